@@ -33,6 +33,13 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS
 torch.set_num_threads(1)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only files with such tests: a GPU node may lack what the others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,20 +7,24 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import fsspec
 import pytest
-import s3fs
 
 from tests.support.runs import BIN, execute, free_port, wait_until
 
 SCRIPTS = Path(__file__).parent
 
 
+def lacking(what):
+    """Skip the test. CI installs everything, so there it fails instead."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 def require(*programs, root=False):
-    """Skip where a server cannot run. CI installs them all, so there that is a failure."""
     missing = [program for program in programs if not shutil.which(program)]
     missing += ["root"] if root and os.geteuid() else []
     if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+        lacking(", ".join(missing))
 
 
 class S3:
@@ -50,7 +54,7 @@ class S3:
     def use(self, monkeypatch):
         for name, value in self.environment.items():
             monkeypatch.setenv(name, value)
-        s3fs.S3FileSystem.clear_instance_cache()
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
 class MLflow:

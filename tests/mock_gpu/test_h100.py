@@ -1,0 +1,96 @@
+"""The GPU's code path, with no GPU. Numerics, streams, pinned memory and NCCL are not exercised."""
+
+import pytest
+import torch
+
+from tests.mock_gpu.steps import trace_step
+
+SHALLOW = ("l16_i21k", "model.depth=2")
+# Each copies a value to the host, which must first wait for all of the device's work.
+WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "model.name=H/14",
+        *(
+            f"model.position={position} model.position_at={placement}"
+            for position in ("learned", "learned_2d", "sincos")
+            for placement in ("stem", "every", "shared")
+        ),
+        "model.position=none",
+        "model.position=relative",
+        "model.pool=mean",
+        "model.pool=mean model.position=relative",
+        "model.stride=8",
+        "model.stages=[1,1,1]",
+        "model.name=R26x1 model.stages=[1,1] model.depth=null model.dropout=0",
+        "train.objective=masked_patch model.pre_logits=false",
+        *(
+            f"model.position={position} train.patch_drop=0.5 train.start_resolution=128"
+            for position in ("learned", "learned_2d", "sincos", "relative")
+        ),
+        "model.drop_path=0.1",
+        "augment.mixup=0.5 train.loss=softmax train.label_smoothing=0.1",
+        "augment.cutmix=1",
+        "train.activation_checkpointing=true",
+        "train.activation_checkpointing=selective",
+        "train.precision=fp16",
+        "train.precision=fp32",
+    ],
+)
+def test_every_variant_runs_forward_and_backward_without_waiting(on_h100, settings):
+    step = on_h100(trace_step, *SHALLOW, *settings.split())
+    assert step.loss == ("cuda", torch.float32, ())
+    assert step.without_gradient == []
+    assert not step.operations & WAITS
+
+
+def test_a_tensor_left_on_the_cpu_is_noticed(on_h100):
+    with pytest.raises(RuntimeError, match=r"cuda:0.*cpu|cpu.*cuda:0"):
+        on_h100(trace_step, *SHALLOW, left_on_cpu="pos_embed")
+
+
+def test_fp8_uses_the_scaled_matrix_product(on_h100):
+    pytest.importorskip("torchao")
+    step = on_h100(trace_step, *SHALLOW, "train.fp8=true")
+    assert "_scaled_mm" in step.operations
+    assert step.without_gradient == []
+
+
+@pytest.mark.parametrize("model", ["L/16", "H/14"])
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient", "math"])
+def test_the_attention_kernel_is_the_one_asked_for(on_h100, model, backend):
+    step = on_h100(trace_step, *SHALLOW, f"model.name={model}", f"train.attention={backend}")
+    assert {kernel for kernel, _ in step.attention} == {backend} - {"math"}
+    assert step.without_gradient == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "images", "checkpointing", "tolerance"),
+    [
+        ("l16_i21k", 128, "false", 0.05),
+        ("h14_i21k", 64, "false", 0.05),
+        ("l16_i21k", 512, "selective", 0.1),
+        ("l16_i21k", 512, "true", 0.1),
+    ],
+)
+def test_plan_predicts_the_peak_of_the_activations(
+    on_h100, recipe, images, checkpointing, tolerance
+):
+    setting = f"train.activation_checkpointing={checkpointing}"
+    step = on_h100(trace_step, recipe, setting, images=images, accumulating=True)
+    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=tolerance)
+
+
+@pytest.mark.parametrize("class_token_only", [False, True], ids=["ordinary", "last"])
+@pytest.mark.parametrize("recipe", ["l16_i21k", "h14_i21k"])
+def test_the_flagships_blocks_compile_for_sm_90(on_h100, recipe, class_token_only):
+    from tests.mock_gpu.compiling import compile_block  # It needs Triton.
+
+    compiled = on_h100(compile_block, recipe, class_token_only)
+    forward, _backward = compiled.graphs
+    assert any("rand" in operation or "dropout" in operation for operation in forward)
+    assert set(compiled.kernels) == {(90, b"\x7fELF")}
