@@ -38,8 +38,10 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
     shared = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
-        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)},
-        **{"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)},
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
     }
     ranks: list[subprocess.Popen[bytes]] = []
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
@@ -12,7 +13,6 @@ from typer import Argument, Option
 from launch.commands import options
 from launch.commands.options import DevicesOption, JsonOption, RecipeArgument
 from launch.commands.training import split_recipe
-from vitscale.console import log
 
 
 def plan(
@@ -44,7 +44,7 @@ def submit(
     stage: Annotated[Literal["pretrain", "finetune"], Argument(metavar="pretrain|finetune")],
     words: RecipeArgument = None,
     nodes: options.CountOption = 1,
-    gpus_per_node: options.CountOption = 1,
+    gpus_per_node: options.GpusOption = None,
     cpus_per_gpu: options.CpusOption = None,
     partition: options.PartitionOption = None,
     account: options.AccountOption = None,
@@ -55,24 +55,34 @@ def submit(
     warning: options.WarningOption = None,
     max_crashes: options.CrashesOption = 3,
     dry_run: options.DryRunOption = False,
+    mem: options.MemoryOption = None,
+    container: options.ContainerOption = None,
+    container_runtime: options.RuntimeOption = None,
+    mount: options.MountOption = None,
 ) -> None:
     """Queue a SLURM job that requeues itself, and print its id."""
     from launch import slurm
-    from launch.submit import training_script
+    from launch.container import Container
+    from launch.submit import check_dry_run, training_script
     from vitscale.recipes import load_recipe
     from vitscale.training.job import micro_batch_size
 
     name, overrides = split_recipe(stage, words or [])
+    gpus_per_node = options.gpus_on_each_node(nodes, gpus_per_node, default=1)
     recipe, ranks = load_recipe(name, overrides), nodes * gpus_per_node
     micro_batch_size(recipe.train.batch_size, ranks, 1)
-    if not (after or dry_run):  # Otherwise the dataset or the weights may not exist yet.
-        importlib.import_module(f"{stage}.job").plan(recipe, ranks)
+    if not after:  # Otherwise the dataset or the weights may not exist yet.
+        check = partial(importlib.import_module(f"{stage}.job").plan, recipe, ranks)
+        if dry_run:
+            check_dry_run(check, [recipe])
+        else:
+            check()
     site = slurm.Site(partition, account, time, after or (), sbatch or (), setup or ())
     title = slurm.job_name(PurePosixPath(recipe.run.dir or name).name)
-    shape = nodes, gpus_per_node, cpus_per_gpu
-    script = training_script(title, [stage, name, *overrides], site, *shape, warning, max_crashes)
-    if cpus_per_gpu is None and not sbatch:
-        log.warning("With no --cpus-per-gpu, each GPU may get one core, too few to feed it.")
+    image = Container.of(container, container_runtime, mount or (), name, [recipe], recipe.run.dir)
+    shape = nodes, gpus_per_node, cpus_per_gpu, warning, max_crashes
+    command = [stage, name, *overrides]
+    script = training_script(title, command, site, *shape, memory=mem, container=image)
     print(script.rstrip() if dry_run else slurm.submit(title, script))
 
 

@@ -1,8 +1,10 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
+
+from vitscale.console import counted, log
 
 DatasetArgument = Annotated[str, Argument(metavar="DATASET", help="A folder or URL of shards.")]
 WeightsArgument = Annotated[
@@ -40,8 +42,25 @@ TrackingOption = Annotated[
 ]
 
 CountOption = Annotated[int, Option(min=1)]
+GpusOption = Annotated[int | None, Option(min=1, help="GPUs on each node.", show_default="1")]
 CpusOption = Annotated[
-    int | None, Option(min=1, help="`vitscale plan` says how many the loader needs.")
+    int | None, Option(min=1, help="Cores for each GPU.", show_default="its share of a node")
+]
+MemoryOption = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Memory per node, such as 500G.", show_default="the GPUs' share"),
+]
+ContainerOption = Annotated[
+    str | None,
+    Option(metavar="IMAGE", help="Run in this image: a .sif or .sqsh file, or a registry's."),
+]
+RuntimeOption = Annotated[
+    Literal["pyxis", "apptainer", "singularity"] | None,
+    Option(case_sensitive=False, help="What runs the image.", show_default="what suits the image"),
+]
+MountOption = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="Show this in the container, beside the recipe's paths."),
 ]
 WarningOption = Annotated[
     int | None,
@@ -63,3 +82,14 @@ SetupOption = Annotated[
     Option(metavar="LINE", help="A shell line to run first, such as a module load."),
 ]
 DryRunOption = Annotated[bool, Option("--dry-run", help="Print the script and submit nothing.")]
+
+
+def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int) -> int:
+    """Commands differ in their default, so several nodes are never read by it in silence."""
+    if gpus_per_node is None and nodes > 1:
+        log.warning(
+            "--nodes %d is read as %d GPUs, with %s on each node. Add --gpus-per-node to say "
+            "how many a node has.",
+            *(nodes, nodes * default, counted(default, "GPU")),
+        )
+    return gpus_per_node or default

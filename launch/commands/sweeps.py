@@ -23,7 +23,7 @@ def sweep(
         bool, Option("--slurm", help="Queue an array, and print the id of the job that ranks it.")
     ] = False,
     nodes: options.CountOption = 1,
-    gpus_per_node: options.CountOption = 1,
+    gpus_per_node: options.GpusOption = None,
     cpus_per_gpu: options.CpusOption = None,
     partition: options.PartitionOption = None,
     account: options.AccountOption = None,
@@ -36,14 +36,19 @@ def sweep(
     dry_run: options.DryRunOption = False,
     trial: Annotated[str | None, Option(hidden=True)] = None,
     ranks: Annotated[int | None, Option(hidden=True)] = None,
+    mem: options.MemoryOption = None,
+    container: options.ContainerOption = None,
+    container_runtime: options.RuntimeOption = None,
+    mount: options.MountOption = None,
 ) -> None:
     """Train at every combination of KEY=A,B,C and rank the runs; the same command resumes.
 
     The fine-tuning recipes bring the paper's grid of rates, and the studies their own.
     """
     from launch import slurm as queue
+    from launch.container import Container
     from launch.local import local_ranks
-    from launch.submit import training_script
+    from launch.submit import check_dry_run, training_script
     from launch.sweep.fairness import check_fairness
     from launch.sweep.record import check_folder, open_parent, publish
     from launch.sweep.results import Results, metric_of
@@ -61,14 +66,19 @@ def sweep(
     site = queue.Site(partition, account, time, after or (), sbatch or (), setup or ())
     if table and slurm:
         raise UserError("--table runs nothing, and --slurm queues the trials. Keep one.")
-    if not slurm and (dry_run or site != queue.Site() or nodes * gpus_per_node > 1):
+    for_sbatch = dry_run or mem or container or container_runtime or mount or site != queue.Site()
+    if not slurm and (for_sbatch or nodes * (gpus_per_node or 1) > 1):
         raise UserError("--dry-run, --nodes and the other options for sbatch need --slurm.")
 
+    gpus_per_node = options.gpus_on_each_node(nodes, gpus_per_node, default=1)
+    recipes = [each.recipe for each in whole.trials]
     count = nodes * gpus_per_node if slurm else 1 if table else local_ranks(devices)
-    for each in whole.trials:
-        micro_batch_size(each.recipe.train.batch_size, count, 1)
+    for recipe in recipes:
+        micro_batch_size(recipe.train.batch_size, count, 1)
     # With --after, the dataset or the weights may not exist yet.
     jobs = [] if after or dry_run else whole.plan(count)
+    if dry_run and not after:
+        check_dry_run(lambda: jobs.extend(whole.plan(count)), recipes)
     check_folder(whole)
     check_fairness(jobs)
     if jobs and metric_of(whole, jobs).startswith("val_") and jobs[0].val_split == "test":
@@ -76,11 +86,14 @@ def sweep(
 
     if slurm:
         title, given = queue.job_name(whole.root.name), [name, *overrides]
+        root = whole.root.url
+        image = Container.of(container, container_runtime, mount or (), name, recipes, root)
         command = ["sweep", *given, *([] if dry_run else open_parent(whole))]
         shape = nodes, gpus_per_node, cpus_per_gpu, warning, max_crashes
-        script = training_script(title, command, site, *shape, [t.name for t in whole.trials])
+        names = [each.name for each in whole.trials]
+        script = training_script(title, command, site, *shape, names, mem, image)
         array = None if dry_run else queue.submit(title, script)
-        last = table_script(title, whole, given, site, array)
+        last = table_script(title, whole, given, site, array, image)
         print(f"{script}\n{last.rstrip()}" if dry_run else queue.submit(f"{title}-table", last))
         return
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from launch import slurm
+from launch.container import IMAGE_VITSCALE, Container
 from launch.local import run_ranks
 from launch.sweep.record import open_parent
 from launch.sweep.trials import Sweep
@@ -30,10 +31,18 @@ def run_here(sweep: Sweep, jobs: list[Job], ranks: int) -> None:
 
 
 def table_script(
-    title: str, sweep: Sweep, words: list[str], site: slurm.Site, array: str | None
+    title: str,
+    sweep: Sweep,
+    words: list[str],
+    site: slurm.Site,
+    array: str | None,
+    container: Container | None = None,
 ) -> str:
     """The job that ranks the trials once the array has ended, whether or not all succeeded."""
-    command = " ".join(slurm.shell_words([*slurm.VITSCALE, "sweep", *words, "--table"]))
+    program = IMAGE_VITSCALE if container else slurm.VITSCALE
+    command = " ".join(slurm.shell_words([*program, "sweep", *words, "--table"]))
+    if container:
+        command = "\n".join([*container.shell_lines(), f'srun "${{container[@]}}" {command}'])
     # Foreign weights are read to identify them.
     memory = "12G" if any(trial.recipe.init for trial in sweep.trials) else "2G"
     options = {"ntasks": 1, "mem": memory, "dependency": f"afterany:{array}" if array else None}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,7 @@ from mlflow import MlflowClient
 from tests.support.archives import tar_of
 from tests.support.pictures import colour_files
 from tests.support.runs import (
+    BIN,
     CHECKOUT,
     column,
     execute,
@@ -26,6 +28,7 @@ from tests.support.runs import (
 )
 from tests.support.servers import S3, Cluster, MLflow, require
 from tests.support.shards import checksums
+from tests.support.slurm import directives
 
 SCRIPT = CHECKOUT / "launch/pretrain.sh"
 # Plain SGD keeps rounding differences between rank layouts from growing over a longer run.
@@ -92,6 +95,62 @@ def test_a_signalled_job_requeues_and_finishes_as_one_run(cluster, images, datas
     history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss"))
     assert history == list(enumerate(column("run"), 1))
     assert run.info.status == "FINISHED"
+
+
+def test_a_contained_job_gets_its_share_and_stops_where_it_may_not_requeue(
+    cluster, dataset, tmp_path
+):
+    """Submitted from inside another job. The stand-in image has a Python and no scontrol."""
+    apptainer = tmp_path / "apptainer"
+    apptainer.write_text(
+        '#!/bin/bash\necho "Task with $SLURM_CPUS_PER_TASK cores, $SLURM_MEM_PER_NODE MB"\n'
+        f'shift 7\nPATH={BIN} PYTHONPATH={CHECKOUT} exec "$@"\n'
+    )
+    apptainer.chmod(0o755)
+    (tmp_path / "pretrain.py").write_text("raise SystemExit('the wrong pretrain')")
+    os.environ.update(
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+        SBATCH_NO_REQUEUE="1",
+        SBATCH_GRES="gpu:2",
+        SBATCH_PARTITION="none",
+    )
+    words = [*small(dataset, "run", "train.steps=100000"), "--nodes=2", "--gpus-per-node=1"]
+    submit = ["vitscale", "submit", "pretrain", *words, "--partition=test", "--container=vit.sif"]
+    job = cluster.run("srun", "--mem-per-cpu=500", *submit).stdout.strip()
+    log = tmp_path / f"slurm/run-{job}.out"
+    wait_until(lambda: logged_step(log) >= 2 or cluster.states(job))
+    assert log.read_text().count("Task with 4 cores, 4096 MB") == 2, log.read_text()
+    cluster.run("scancel", "--signal=USR1", job)
+    cluster.wait_for_jobs()
+    assert "= 2 ranks" in log.read_text()
+    assert "Stopped and saved" in log.read_text()
+    assert f"SLURM did not requeue job {job}. Submit it again" in log.read_text()
+    assert (tmp_path / f"run/checkpoints/step-{logged_step(log):08d}/model.json").exists()
+
+
+def test_the_default_request_respects_a_partitions_limits(cluster):
+    limits = ["Nodes=ALL", "MaxCPUsPerNode=4", "MaxMemPerCPU=500"]
+    cluster.run("scontrol", "create", "PartitionName=small", *limits)
+    words = ["tiny", "--partition=small", "--gpus-per-node=2", "--dry-run"]
+    done = cluster.run("vitscale", "submit", "pretrain", *words)
+    stated = directives(done.stdout)
+    assert (stated["cpus-per-task"], stated["mem"]) == ("2", "2000M")
+    assert "SLURM" not in done.stderr
+    cluster.run("sbatch", "--test-only", input=done.stdout)
+
+
+def test_a_command_typed_in_sruns_shell_is_not_one_of_its_tasks(cluster, tmp_path):
+    (tmp_path / "ranks.py").write_text(
+        "import os, launch.srun\n"
+        "launch.srun.adopt_srun()\n"
+        "print('Ranks:', os.environ.get('WORLD_SIZE'))\n"
+    )
+    show = f"{sys.executable} ranks.py"
+    terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    shell = ["srun", "--ntasks=2", "--pty", "bash", "--norc", "-ic"]
+    typed = f"{show}; srun --overlap --ntasks=2 bash -c '{show}; true'; true"
+    out = cluster.run(*terminal, *shell, typed, input="").stdout
+    assert re.findall(r"Ranks: (\w+)", out)[:3] == ["None", "2", "2"], out
 
 
 def test_the_editable_script_saves_on_scancel_and_stays_cancelled(cluster, dataset, tmp_path):
