@@ -12,6 +12,7 @@ from data_prep.job import ShardJob
 from data_prep.pipeline import shard
 from launch.cli import main
 from tests.support.pictures import colour_files, write_files
+from tests.support.relay import relayed
 from tests.support.runs import BIN, small, train
 from tests.support.servers import S3
 from vitscale.console import show_log
@@ -26,6 +27,7 @@ for name in list(os.environ):
     if name.startswith(("AWS_", "MLFLOW_", "SLURM_", "FSSPEC_")) or name == "VITSCALE_DATA":
         del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", PATH=f"{BIN}:{os.environ['PATH']}")
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 configure_mlflow()
 # The suite is about several ranks on one CPU. GPU tests start processes that see the devices.
 GPU_ENVIRONMENT = dict(os.environ)
@@ -105,6 +107,14 @@ def s3(s3_server, monkeypatch, tmp_path):
     """The URL of an empty folder on a real S3 server."""
     s3_server.use(monkeypatch)
     return f"s3://lab/{tmp_path.name}"
+
+
+@pytest.fixture
+def relay(s3, s3_server, monkeypatch):
+    """Stands between the `s3` fixture's clients and their server."""
+    with relayed(s3_server.endpoint) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
+        yield relay
 
 
 @pytest.fixture(scope="session")

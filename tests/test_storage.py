@@ -1,7 +1,10 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
+import fsspec
 import pytest
+from fsspec import AbstractFileSystem
 
 from tests.support.runs import column, free_port, small
 from tests.support.shards import checksums
@@ -69,6 +72,62 @@ def test_an_unknown_scheme_is_a_users_mistake():
 def test_redaction():
     text = "postgresql://me:p@s/s@db/x and https://host/file?sig=abc, but /disk/a@b?c stays"
     assert redact(text) == "postgresql://***@db/x and https://host/file?*** but /disk/a@b?c stays"
+
+
+def test_an_azure_container_is_not_taken_for_a_secret():
+    for url in ("abfs://my-data@lab.dfs.core.windows.net/a", "abfss://c@lab.dfs.core.windows.net"):
+        assert redact(url) == url
+    assert redact("abfs://me:hunter2@lab/a") == "abfs://***@lab/a"
+    assert redact("https://hunter2@lab/a") == "https://***@lab/a"
+
+
+class Picky(AbstractFileSystem):
+    """Like adlfs it takes only bytes, and like many stores it quotes paths without the scheme."""
+
+    protocol = "picky"
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        if "host" in options:
+            raise ConnectionError(f"No answer from {options['host']}")
+
+    @staticmethod
+    def _get_kwargs_from_urls(url):
+        return {"host": unquote(url.removeprefix("picky://"))} if "down" in url else {}
+
+    def pipe_file(self, path, value):
+        self.written = value
+
+    def cat_file(self, path, **range):
+        raise PermissionError(f"{path} is not yours")
+
+
+@pytest.fixture
+def picky():
+    fsspec.register_implementation("picky", Picky)
+
+
+def test_other_stores_are_given_bytes(picky):
+    Location.of("picky://a").write(bytearray(b"abc"))
+    written = fsspec.filesystem("picky", use_listings_cache=False).written
+    assert (type(written), written) == (bytes, b"abc")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "picky://me:hunter2@host/a",
+        "picky://me:hunter2%21@down/a",
+        "picky://hunter2@host/a",
+        "picky://host/a?token=hunter2",
+        "s3://key:hunter2/more@lab/a",
+        "s4://me:hunter2@host/a",
+    ],
+)
+def test_no_error_holds_the_secret_of_its_url(picky, s3, url):
+    with pytest.raises(UserError, match="Cannot") as raised:
+        Location.of(url).read()
+    assert "hunter2" not in str(raised.value)
 
 
 def test_the_pipeline_on_s3_gives_what_it_gives_on_a_disk(cli, s3, images, tmp_path):

@@ -16,14 +16,17 @@ import fsspec
 
 from vitscale.console import log
 from vitscale.errors import UserError, VitscaleError
+from vitscale.redaction import has_credentials, redact, redact_parts
 
 T = TypeVar("T")
 
 # How long a remote store may be unreachable. A variable, so that loader workers inherit it.
 PATIENCE_VARIABLE = "VITSCALE_RETRY_SECONDS"
-_DEFAULT_PATIENCE = 10.0
+_DEFAULT_PATIENCE, _FIRST_PAUSE_SECONDS = 10.0, 0.25
 _DISK = fsspec.filesystem("file")
 _next_warning = 0.0
+_NO_CREDENTIALS = ("NoCredentialsError", "CredentialRetrievalError")  # botocore's
+_KEYS_REMEDY = "Set AWS_PROFILE or the AWS key variables."
 
 
 class StorageError(VitscaleError):
@@ -32,12 +35,6 @@ class StorageError(VitscaleError):
 
 class MissingFileError(UserError):
     """A file or folder that is not there."""
-
-
-def redact(text: str) -> str:
-    """Hide the credentials and query strings of any URLs in `text`."""
-    text = re.sub(r"(?<=://)([^/\s:@]*:\S*|[^/\s]+)@", "***@", text)
-    return re.sub(r"(://[^\s?]*\?)[^\s\"']+", r"\1***", text)
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,17 +102,14 @@ class Location:
         def fetch(fs: Any, path: str) -> bytes:
             if self.is_local and start is None and end is None:
                 return Path(path).read_bytes()  # fsspec's own set-up costs as much as a small read.
-            if "s3" in fs.protocol and start is not None and end is not None and start < end:
-                from vitscale.signed_reads import read_signed
+            if not (_is_s3(fs) and start is not None and end is not None and start < end):
+                return _cat_file(fs, path, start, end)
+            from vitscale.signed_reads import read_signed, review_signed_reads
 
-                if (data := read_signed(fs, path, start, end)) is not None:
-                    return data
-            try:
-                return fs.cat_file(path, start=start, end=end)
-            except OSError as error:
-                if "InvalidRange" in str(error.__cause__):  # S3's answer to a start past the end.
-                    return b""
-                raise
+            if (data := read_signed(fs, path, start, end)) is None:
+                data = _cat_file(fs, path, start, end)
+                review_signed_reads(fs, path)
+            return data
 
         return self._try("read", fetch)
 
@@ -129,7 +123,7 @@ class Location:
         if self.is_local:
             self._try("write", lambda _, path: _replace(Path(path), data))
         else:  # Unlike `fs.open`, this publishes nothing when it is interrupted.
-            self._try("write", lambda fs, path: fs.pipe_file(path, data))
+            self._try("write", lambda fs, path: fs.pipe_file(path, _as_taken_by(fs, data)))
 
     def create(self, data: bytes) -> bool:
         """Write the file unless it exists. Of several processes that race, one gets True."""
@@ -186,37 +180,71 @@ class Location:
     def _handle(self) -> tuple[Any, str]:
         if self.is_local:
             return _DISK, self.url
+        if re.match(r"s3a?://(?!arn:)", self.url) and has_credentials(self.url):
+            raise UserError(f"Cannot open {self}: an S3 URL cannot hold keys. {_KEYS_REMEDY}")
         try:
             return fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except (ValueError, ImportError) as error:
-            raise UserError(f"Cannot open {self}: {error}") from None
+        except Exception as error:  # Some stores connect here, with exception types of their own.
+            raise UserError(self._describe("open", error)) from None
 
     def _try(self, verb: str, action: Callable[[Any, str], T]) -> T:
-        """Run `action`, riding out a remote store's outage with growing pauses."""
-        fs, path = self._handle
+        """Run `action`, riding out an outage or a change of credentials with growing pauses."""
+        (fs, path), session = self._handle, None
+        if _is_s3(fs):
+            from vitscale.s3_sessions import session_of
+
+            session = session_of(fs)
         deadline = time.monotonic() + float(os.environ.get(PATIENCE_VARIABLE, _DEFAULT_PATIENCE))
-        pause = 0.25
+        pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
+                fs = session.file_system() if session else fs
                 return action(fs, path)
             except Exception as error:  # Every store has exception types of its own.
-                message = redact(f"Cannot {verb} {self}: {getattr(error, 'strerror', 0) or error}")
+                message = self._describe(verb, error)
                 if isinstance(error, FileNotFoundError | NotADirectoryError):
                     raise MissingFileError(message) from None
-                refused = isinstance(error, PermissionError | IsADirectoryError | FileExistsError)
-                anonymous = type(error).__name__ == "NoCredentialsError"
-                # In a long run these pass too, as when temporary credentials are being renewed.
-                if (refused or anonymous) and (
-                    self.is_local or PATIENCE_VARIABLE not in os.environ
-                ):
-                    remedy = ". Set AWS_PROFILE or the AWS key variables." if anonymous else ""
-                    raise UserError(message + remedy) from None
-                if self.is_local or time.monotonic() > deadline:
-                    raise StorageError(message) from None
+                renewed = session is not None and session.renew(fs, error)
+                # Some sources give new keys whenever asked, so new ones get just one more try.
+                if not (renewed and pause == _FIRST_PAUSE_SECONDS):
+                    self._raise_if_final(error, message, time.monotonic() > deadline)
                 if pause >= 2:
                     _warn_of_outage(message)
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 8)
+
+    def _raise_if_final(self, error: Exception, message: str, is_late: bool) -> None:
+        # In a long run a refusal may pass too, as when temporary credentials are being renewed.
+        in_long_run = not self.is_local and PATIENCE_VARIABLE in os.environ
+        refused = isinstance(error, PermissionError | IsADirectoryError | FileExistsError)
+        if refused and not in_long_run:
+            raise UserError(message) from None
+        if is_late and type(error).__name__ in _NO_CREDENTIALS and not in_long_run:
+            raise UserError(f"{message}. {_KEYS_REMEDY}") from None
+        if is_late or self.is_local:
+            raise StorageError(message) from None
+
+    def _describe(self, verb: str, error: Exception) -> str:
+        cause = str(getattr(error, "strerror", 0) or error)
+        return f"Cannot {verb} {self}: {redact_parts(cause, self.url)}"
+
+
+def _is_s3(fs: Any) -> bool:
+    return "s3" in type(fs).protocol
+
+
+def _as_taken_by(fs: Any, data: bytes | bytearray) -> bytes | bytearray:
+    """adlfs refuses a bytearray. s3fs takes one, which saves a copy of each checkpoint file."""
+    return data if _is_s3(fs) else bytes(data)
+
+
+def _cat_file(fs: Any, path: str, start: int | None, end: int | None) -> bytes:
+    try:
+        return fs.cat_file(path, start=start, end=end)
+    except OSError as error:
+        if "InvalidRange" in str(error.__cause__):  # S3's answer to a start past the end.
+            return b""
+        raise
 
 
 def _warn_of_outage(message: str) -> None:

@@ -45,8 +45,8 @@ class S3:
         (folder / "data/lab").mkdir(parents=True)
         self.start()
 
-    def start(self):
-        execute([*self._command, "start"])
+    def start(self, **variables):
+        execute([*self._command, "start"], env=os.environ | variables)
 
     def stop(self):
         execute([*self._command, "stop"])
@@ -57,6 +57,11 @@ class S3:
         fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
+def write_keys(file, key="testing", secret="testing-secret"):
+    """As the tools that renew ~/.aws/credentials do."""
+    file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={secret}\n")
+
+
 class MLflow:
     def __init__(self, folder, host="127.0.0.1", prefix=()):
         self.store, port = f"sqlite:///{folder}/server.db", free_port()
@@ -65,11 +70,11 @@ class MLflow:
         self._command += ["--backend-store-uri", self.store, "--workers", "1"]
         self._folder, self._prefix, self._process = folder, prefix, None
 
-    def start(self):
+    def start(self, *options):
         environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with (self._folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
-                self._command,
+                [*self._command, *options],
                 stdout=log,
                 stderr=log,
                 cwd=self._folder,

@@ -1,0 +1,27 @@
+"""Keeps the secrets in URLs out of messages, logs and stored settings."""
+
+import re
+from urllib.parse import unquote
+
+# What stands before a URL's @, except the container in Azure's abfs://container@account.
+_CREDENTIALS = re.compile(r"((?:abfss?|wasbs?|az)://[a-z0-9-]+@)|(?<=://)([^/\s:@]*:\S*|[^/\s]+)@")
+_QUERY = re.compile(r"(://[^\s?]*\?)([^\s\"']+)")
+
+
+def redact(text: str) -> str:
+    """Hide the credentials and query strings of any URLs in `text`."""
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub(lambda found: found[1] or "***@", text))
+
+
+def redact_parts(text: str, url: str) -> str:
+    """Also hide the password and query of `url` where `text` quotes them without the scheme."""
+    text = redact(text)
+    credentials, query = _CREDENTIALS.search(url), _QUERY.search(url)
+    password = credentials and credentials[2] and credentials[2].split(":", 1)[-1]
+    for secret in filter(None, (password, query and query[2])):
+        text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return text
+
+
+def has_credentials(url: str) -> bool:
+    return any(found[2] for found in _CREDENTIALS.finditer(url))
