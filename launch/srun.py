@@ -9,12 +9,14 @@ from vitscale.world import World
 def adopt_srun() -> None:
     """A lone task, such as an interactive shell, is left to use all of its node's GPUs."""
     env = os.environ
-    if World.is_launched() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_typed_in_a_shell():
         return
-    if _is_typed_in_a_shell():
+    if not World.is_launched():
+        env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
+        env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    elif env["WORLD_SIZE"] != env["SLURM_STEP_NUM_TASKS"] or "LOCAL_WORLD_SIZE" in env:
         return
-    env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
-    env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    # Enroot's hook for PyTorch images makes each task a rank too, but leaves this out.
     per_node = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
     env["LOCAL_WORLD_SIZE"] = str(per_node[int(env["SLURM_NODEID"])])
     # Below the range of temporary ports, and different for jobs that share a node.

@@ -61,7 +61,7 @@ def sweep(
     if trial is not None:
         chosen = whole.trial(trial)
         return train_here(chosen.stage, chosen.words, devices, ranks, context.obj)
-    if World.is_launched():
+    if World.is_launched() and not table:  # A container's hooks can make any task a rank.
         raise UserError("A sweep starts its own ranks. Run it with no launcher, or with --slurm.")
     site = queue.Site(partition, account, time, after or (), sbatch or (), setup or ())
     if table and slurm:

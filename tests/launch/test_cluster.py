@@ -150,7 +150,7 @@ def test_a_command_typed_in_sruns_shell_is_not_one_of_its_tasks(cluster, tmp_pat
     shell = ["srun", "--ntasks=2", "--pty", "bash", "--norc", "-ic"]
     typed = f"{show}; srun --overlap --ntasks=2 bash -c '{show}; true'; true"
     out = cluster.run(*terminal, *shell, typed, input="").stdout
-    assert re.findall(r"Ranks: (\w+)", out)[:3] == ["None", "2", "2"], out
+    assert re.findall(r"Ranks: (\w+)", out) == ["None", "2", "2"], out
 
 
 def test_the_editable_script_saves_on_scancel_and_stays_cancelled(cluster, dataset, tmp_path):

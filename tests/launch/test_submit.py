@@ -152,8 +152,12 @@ def test_waiting_for_a_job_that_slurm_has_forgotten(cli, slurm, sacct, job, expe
         assert directives(slurm.submitted)["dependency"] == "afterok:9"
 
 
-def test_a_task_finds_its_place_with_no_scontrol():
+@pytest.mark.parametrize("from_a_hook", [{}, {"RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "12"}])
+def test_a_task_finds_its_place_with_no_scontrol(from_a_hook):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
+        os.environ.pop(name, None)
     os.environ.update(
+        from_a_hook,
         SLURM_JOB_ID="7",
         SLURM_NODEID="1",
         SLURM_PROCID="9",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import zipfile
 
@@ -13,8 +14,12 @@ from vitscale.recipes import recipe_names
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    execute([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, CHECKOUT])
+    """Built from just the files that the Dockerfile is given."""
+    folder, source = tmp_path_factory.mktemp("wheel"), tmp_path_factory.mktemp("source")
+    for name in re.findall(r"^!(.*)", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE):
+        copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
+        copy(CHECKOUT / name, source / name)
+    execute([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source])
     return next(folder.glob("*.whl"))
 
 
