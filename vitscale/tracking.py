@@ -6,13 +6,16 @@ outage or a restart loses nothing and repeats nothing.
 
 import importlib.util
 import logging
+import math
 import os
 import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,28 +23,34 @@ import vitscale
 from vitscale.config import TrackingSettings
 from vitscale.console import log
 from vitscale.errors import UserError, VitscaleError
+from vitscale.mlflow_store import (
+    create_database,
+    describe_failure,
+    experiment_id,
+    is_outage,
+    tracking_uri,
+    unmade_database,
+)
 from vitscale.storage import redact
 
 T = TypeVar("T")
 PARENT_TAG = "mlflow.parentRunId"
+_REQUEST_SECONDS = 15
 _POLL_SECONDS = 2.0
 _MAX_PAUSE_SECONDS = 60.0
 _CLOSE_SECONDS = 20.0
 _ROWS_A_REQUEST = 50
 
 
-def configure_mlflow() -> None:
-    """Call before MLflow is imported. Its own defaults block for minutes and phone home."""
+def configure_mlflow(uploading: bool = False) -> None:
+    """Call before MLflow is imported. Its own defaults block for minutes and phone home.
+
+    The first call in a process decides. A command that is `uploading` a model can afford to wait.
+    """
+    seconds, retries = (600, 2) if uploading else (_REQUEST_SECONDS, 0)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-
-
-def tracking_uri(settings: TrackingSettings) -> str:
-    """By default, the store that `mlflow ui` opens when it is run in this folder."""
-    return (
-        settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path.cwd()}/mlflow.db"
-    )
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(seconds))
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", str(retries))
 
 
 def connect(settings: TrackingSettings) -> Any:
@@ -49,6 +58,7 @@ def connect(settings: TrackingSettings) -> Any:
 
     for chatty in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
+    create_database(tracking_uri(settings))
     return MlflowClient(tracking_uri(settings))
 
 
@@ -71,8 +81,7 @@ def ask(settings: TrackingSettings, request: Callable[[Any], T], seconds: float 
     except TimeoutError:
         raise VitscaleError(f"MLflow at {uri} did not answer in {seconds:g} s.") from None
     except Exception as error:  # MLflow passes on the errors of whatever store it uses.
-        cause = redact(str(error).partition("\n")[0])[:300]
-        raise VitscaleError(f"MLflow at {uri} failed: {cause}") from None
+        raise VitscaleError(f"MLflow at {uri} failed: {describe_failure(error)}") from None
 
 
 def try_to(settings: TrackingSettings, request: Callable[[Any], T]) -> T | None:
@@ -84,25 +93,44 @@ def try_to(settings: TrackingSettings, request: Callable[[Any], T]) -> T | None:
         return None
 
 
+def check_tracking(settings: TrackingSettings, seconds: float = 60) -> str:
+    """Record a trial run and delete it. Returns what was found, or raises a VitscaleError."""
+    uri = tracking_uri(settings)
+    if importlib.util.find_spec("mlflow") is None:
+        raise UserError("MLflow is not installed. Install it, or set tracking.enabled=false.")
+    if file := unmade_database(uri):  # A check should leave no database behind.
+        folder = next(folder for folder in file.parents if folder.exists())
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UserError(f"Cannot create {file}: {error.strerror}.") from None
+        return f"MLflow will create {redact(uri)}"
+
+    def record(client: Any) -> None:
+        run = mlflow_run(client, settings, uuid.uuid4().hex, "vitscale doctor").info.run_id
+        client.log_param(run, "check", "doctor")
+        client.log_metric(run, "loss", 0)
+        client.set_terminated(run)
+        with suppress(Exception):  # A user who may not delete runs can still record them.
+            client.delete_run(run)
+
+    ask(settings, record, seconds)
+    return f"{redact(uri)} recorded a trial run"
+
+
 def find_run(client: Any, settings: TrackingSettings, identity: str) -> Any:
     """The one MLflow run that belongs to a vitscale run or sweep, if there is one."""
     if not re.fullmatch(r"\w+", identity):  # It goes into a query.
         raise UserError(f"{identity!r} is not the id of a run.")
     query = f"tags.`vitscale.run_id` = '{identity}'"
-    return next(iter(client.search_runs([_experiment(client, settings)], query)), None)
+    return next(iter(client.search_runs([experiment_id(client, settings)], query)), None)
 
 
 def mlflow_run(client: Any, settings: TrackingSettings, identity: str, name: str) -> Any:
     """That run, made if need be."""
     return find_run(client, settings, identity) or client.create_run(
-        _experiment(client, settings), tags={"vitscale.run_id": identity}, run_name=name
+        experiment_id(client, settings), tags={"vitscale.run_id": identity}, run_name=name
     )
-
-
-def _experiment(client: Any, settings: TrackingSettings) -> str:
-    title = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "vitscale"
-    experiment = client.get_experiment_by_name(title)
-    return str(experiment.experiment_id if experiment else client.create_experiment(title))
 
 
 def log_files(client: Any, run: str, files: dict[str, bytes], folder: str | None = None) -> None:
@@ -141,6 +169,7 @@ class Tracker:
         self._params = {key: redact(str(value)) for key, value in params.items()}
         self._tags = tags
         self._status, self._closing, self._delivered = "RUNNING", threading.Event(), False
+        self._failure: Exception | None = None  # The latest, until the store has caught up.
         self._thread = threading.Thread(target=self._keep_trying, name="mlflow", daemon=True)
         if settings.enabled and importlib.util.find_spec("mlflow") is None:
             log.warning("MLflow is not installed: metrics go only to metrics.jsonl.")
@@ -155,8 +184,17 @@ class Tracker:
         self._status = status
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
-        if not self._delivered:
-            log.warning("MLflow lacks some metrics. Running this command again will send them.")
+        if self._delivered:
+            return
+        if (failure := self._failure) is None or is_outage(failure):
+            log.warning(
+                "MLflow lacks some metrics. Once it answers, running this command again will "
+                "send them."
+            )
+        else:
+            log.warning(
+                "MLflow lacks some metrics, and refuses them: %s", describe_failure(failure)
+            )
 
     def _keep_trying(self) -> None:
         pause, last_try = _POLL_SECONDS, False
@@ -165,39 +203,35 @@ class Tracker:
             try:
                 self._follow()
             except Exception as error:  # Whatever MLflow does, training goes on.
-                if pause == _POLL_SECONDS:
-                    reason = redact(str(error).partition("\n")[0])[:200]
-                    log.warning("MLflow failed; training goes on and it will catch up: %s", reason)
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS) if self._failure else _POLL_SECONDS
+                if self._failure is None or is_outage(error) != is_outage(self._failure):
+                    outlook = "and it will catch up if it answers again"
+                    outlook = outlook if is_outage(error) else "without it until this is mended"
+                    cause = describe_failure(error)
+                    log.warning("MLflow failed; training goes on %s: %s", outlook, cause)
+                self._failure = error
                 self._closing.wait(pause)
-                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _follow(self) -> None:
-        from mlflow.entities import Metric
-
         client = connect(self._settings)
         run = self._open_run(client)
-        known = {metric.step for metric in client.get_metric_history(run, "lr")}
+        known = _latest_values(client, run)
         sent, closing = 0, False
         while True:
             while rows := self._rows[sent : sent + _ROWS_A_REQUEST]:
-                metrics = [
-                    Metric(key, value, int(1000 * row["time"]), row["step"])
-                    for row in rows
-                    for key, value in row.items()
-                    if row["step"] not in known
-                    and key not in ("step", "time")
-                    and value is not None
-                ]
-                if metrics:
-                    client.log_batch(run, metrics=metrics)
+                if metrics := [metric for row in rows for metric in _news(row, known)]:
+                    client.log_batch(run.info.run_id, metrics=metrics)
                 sent += len(rows)
+            if self._failure:
+                log.info("MLflow has caught up.")
+                self._failure = None
             if closing:
                 break
             closing = self._closing.wait(_POLL_SECONDS)
-        client.set_terminated(run, self._status)
+        client.set_terminated(run.info.run_id, self._status)
         self._delivered = True
 
-    def _open_run(self, client: Any) -> str:
+    def _open_run(self, client: Any) -> Any:
         from mlflow.entities import Param, RunTag
 
         run = mlflow_run(client, self._settings, self._run_id, self._name)
@@ -212,4 +246,28 @@ class Tracker:
             if logged.get(key, value) != value or f"now.{key}" in run.data.tags:
                 tags[f"now.{key}"] = value
         client.log_batch(run.info.run_id, params=params, tags=[RunTag(*t) for t in tags.items()])
-        return str(run.info.run_id)
+        return run
+
+
+def _latest_values(client: Any, run: Any) -> dict[tuple[str, int], Any]:
+    """What the store has for each key and step."""
+    points = [
+        p for key in run.data.metrics for p in client.get_metric_history(run.info.run_id, key)
+    ]
+    return {(p.key, p.step): p for p in sorted(points, key=lambda point: point.timestamp)}
+
+
+def _news(row: dict[str, Any], known: dict[tuple[str, int], Any]) -> Iterator[Any]:
+    """A row's values that the store lacks, or has from before a resume ran the step again.
+
+    MLflow cannot delete a value, so the new one supersedes it by its later time.
+    """
+    from mlflow.entities import Metric
+
+    step, time = row["step"], int(1000 * row["time"])
+    for key, value in row.items():
+        old = known.get((key, step))
+        stored = None if old is None or math.isnan(old.value) else old.value
+        if key not in ("step", "time") and value != stored:
+            later = max(time, old.timestamp + 1) if old else time  # Nodes' clocks differ.
+            yield Metric(key, math.nan if value is None else value, later, step)

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from launch.sweep.results import Results
 from launch.sweep.trials import Sweep
+from vitscale.config import flatten
 from vitscale.documents import Document
 from vitscale.errors import UserError, some
-from vitscale.tracking import PARENT_TAG, log_files, mlflow_run, try_to
+from vitscale.tracking import PARENT_TAG, Tracker, find_run, log_files, mlflow_run, try_to
 from vitscale.training.job import Job
+from vitscale.training.metrics import read_metrics
 
 
 class SweepRecord(Document):
@@ -48,12 +50,16 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
     identity, settings = _identity(sweep), sweep.recipe.tracking
     for name, data in files.items():
         (sweep.root / name).write(data)
-    finished = [job.run for job in jobs if job.run.is_finished()]
+    finished = [job for job in jobs if job.run.is_finished()]
+
+    def list_unsent(client: Any) -> list[Job]:
+        found = [(job, find_run(client, settings, job.run.id)) for job in finished]
+        return [job for job, run in found if not run or run.info.status != "FINISHED"]
 
     def send(client: Any) -> None:
         parent = mlflow_run(client, settings, identity, sweep.root.name).info.run_id
-        for run in finished:  # Trials that started during an outage were not told of the parent.
-            child = mlflow_run(client, settings, run.id, run.root.name)
+        for job in finished:  # Trials that started during an outage were not told of the parent.
+            child = mlflow_run(client, settings, job.run.id, job.run.root.name)
             if PARENT_TAG not in child.data.tags:
                 client.set_tag(child.info.run_id, PARENT_TAG, parent)
         client.log_metric(parent, f"best_{results.metric}", results.rows[0]["value"])
@@ -61,7 +67,27 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
         client.set_terminated(parent, "FINISHED" if len(finished) == len(jobs) else "KILLED")
         log_files(client, parent, files)
 
-    try_to(settings, send)
+    if (unsent := try_to(settings, list_unsent)) is not None:
+        for job in unsent:  # A finished trial is not started again, so it cannot catch up itself.
+            tracker = Tracker(
+                settings,
+                job.run.id,
+                job.run.root.name,
+                *_params_and_tags(job),
+                read_metrics(job.run.metrics),
+            )
+            tracker.close("FINISHED")
+        try_to(settings, send)
+
+
+def _params_and_tags(job: Job) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its parameters and tags in MLflow. The number of ranks is known only to its own start."""
+    params = flatten(job.run.recipe().model_dump(mode="json", exclude={"sweep"}))
+    params |= {key: value for key, value in job.experiment.items() if key != "init"}
+    return params, {
+        "vitscale.dataset": job.experiment["dataset"],
+        "vitscale.run": str(job.run.root),
+    }
 
 
 def _identity(sweep: Sweep) -> str:

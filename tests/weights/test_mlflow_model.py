@@ -1,10 +1,13 @@
 import json
 import sys
+import time
 
 import pytest
 from mlflow import MlflowClient
 
+from tests.support.relay import serving
 from tests.support.runs import BIN, execute, rewind, small, train
+from vitscale import tracking
 
 USER = """
 import json, sys, mlflow, pandas
@@ -37,3 +40,14 @@ def test_a_logged_model_labels_images_as_predict_does(cli, dataset, images, tmp_
 def test_only_a_finished_run_is_logged(cli, trained, tmp_path):
     unfinished = rewind(trained, tmp_path / "copy", 10)
     assert "not a finished run" in cli("log-model", unfinished, expect=2).err
+
+
+def test_it_waits_longer_for_the_server_than_training_does(cli, trained, monkeypatch):
+    def answer_late(request):
+        time.sleep(1.5)
+        return 403, {}, b"a late answer"
+
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT")
+    monkeypatch.setattr(tracking, "_REQUEST_SECONDS", 1)
+    with serving(answer_late) as uri:
+        assert "a late answer" in cli("log-model", trained, f"--tracking-uri={uri}", expect=1).err

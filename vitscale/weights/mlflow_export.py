@@ -9,7 +9,7 @@ from typing import Any
 
 from vitscale.errors import UserError
 from vitscale.storage import Location, redact
-from vitscale.tracking import ask, find_run, mlflow_run, tracking_uri
+from vitscale.tracking import ask, configure_mlflow, find_run, mlflow_run, tracking_uri
 from vitscale.weights.description import Description, locate_weights
 from vitscale.weights.loading import load_model
 from vitscale.weights.origin import run_of
@@ -62,6 +62,7 @@ def log_model(weights: str, uri: str | None = None, register: str | None = None)
             )
         return str(logged.model_uri)
 
+    configure_mlflow(uploading=True)
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     return ask(settings, upload, _UPLOAD_SECONDS)
 
