@@ -4,12 +4,14 @@ These functions work only in the process of the `on_h100` fixture.
 """
 
 import weakref
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 import pretrain.job
@@ -33,6 +35,13 @@ def skip_device_set_up():
     fake_tensor.FakeTensorMode.avoid_device_init = True
     torch.cuda.get_rng_state = lambda *_: torch.zeros(16, dtype=torch.uint8)
     torch.cuda.set_rng_state = lambda *_: None
+    torch.empty = partial(_empty_without_pinning, torch.empty)
+
+
+def _empty_without_pinning(empty, *size, pin_memory=False, **options):
+    """The host writes to a pinned tensor, so that one gets real memory."""
+    with _disable_current_modes() if pin_memory else nullcontext():
+        return empty(*size, **options)
 
 
 def call_plainly(function, *arguments, **options):

@@ -75,9 +75,8 @@ def test_two_gpus_follow_the_cpu_and_one_resumes_them(on_gpu, gpus, dataset, tmp
 
 def test_bench_measures_generated_images(gpus, gpu_environment):
     command = [*VITSCALE, "bench", "tiny", "--devices=1", "--seconds=10", "--json"]
-    done = execute(command, env=gpu_environment)
-    found = json.loads(done.stdout)
-    assert "cuda" in done.stderr
+    found = json.loads(execute(command, env=gpu_environment).stdout)
+    assert found["device"] != "cpu"
     assert found["images_per_second"] > 0
     assert 0 < found["mfu"] < 1
     assert 0 <= found["data_wait"] <= 1
