@@ -8,6 +8,7 @@
 # (15, 0.5), strong (20, 0.5) or (20, 0.8).
 data:
   root: ${oc.env:VITSCALE_DATA,null}
+  planned_for: imagenet-21k
 augment:
   randaugment_ops: 2
   randaugment_magnitude: 15

@@ -3,6 +3,8 @@
 #   deepspeed launch/pretrain.sh b16_i1k data.root=DATASET
 #
 # Published: 77.91% ImageNet top-1 after finetune_imagenet_384. Not reproduced with vitscale.
+data:
+  planned_for: imagenet-1k
 model:
   name: B/16
   resolution: 224

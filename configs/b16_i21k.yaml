@@ -5,6 +5,7 @@
 # Published: 83.97% ImageNet top-1 after finetune_imagenet_384. Not reproduced with vitscale.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
+  planned_for: imagenet-21k
 model:
   name: B/16
   resolution: 224

@@ -6,6 +6,7 @@
 # Not reproduced with vitscale.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
+  planned_for: imagenet-21k
 model:
   name: B/16
   resolution: 224

@@ -4,6 +4,8 @@
 #   deepspeed launch/finetune.sh finetune_adamw init=RUN data.root=DATASET
 #
 # No published result: it is not from the paper, and its values have not been tuned.
+data:
+  planned_for: imagenet-1k
 augment:
   min_area: 0.08
   randaugment_ops: 2

@@ -5,6 +5,8 @@
 # Published top-1 of L/16 from ImageNet-21k: 99.15% on CIFAR-10 and 93.25% on CIFAR-100, at the
 # best of the rates 0.001, 0.003, 0.01 and 0.03. Not reproduced with vitscale.
 base: finetune_imagenet_384
+data:
+  planned_for: cifar-10
 train:
   steps: 10000
 sweep:

@@ -5,6 +5,8 @@
 # Published top-1 from ImageNet-21k: B/16 83.97%, L/16 85.15%, H/14 85.13%, each at the best of
 # the rates 0.003, 0.01, 0.03 and 0.06. Not reproduced with vitscale.
 # Patch 14 does not divide 384: for H/14 add model.resolution=378.
+data:
+  planned_for: imagenet-1k
 model:
   resolution: 384
 train:

@@ -6,6 +6,8 @@
 # The published results are at the best of the rates that `vitscale sweep finetune_pets` tries.
 # Not reproduced with vitscale.
 base: finetune_cifar
+data:
+  planned_for: oxford-pets
 train:
   steps: 500
   warmup_steps: 100

@@ -3,6 +3,8 @@
 #   deepspeed launch/pretrain.sh s16_plain_i1k data.root=DATASET
 #
 # Published: 76.5% ImageNet top-1, with no fine-tuning. Not reproduced with vitscale.
+data:
+  planned_for: imagenet-1k
 augment:
   randaugment_ops: 2
   randaugment_magnitude: 10

@@ -5,6 +5,7 @@
 # No published result: it is not from the paper. docs/results.md has ours on CIFAR-10.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
+  planned_for: cifar-10
 augment:
   crop: false  # Six epochs are too few for it to pay.
 model:

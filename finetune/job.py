@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from vitscale.config import Recipe
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
-from vitscale.training.job import Job, open_dataset
+from vitscale.training.job import Job, Trainer, open_dataset
 from vitscale.training.stop import StopRequest
 from vitscale.weights.description import ModelInfo, Preprocessing
 from vitscale.weights.origin import Origin, origin_of
@@ -71,7 +71,7 @@ def plan(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_
     return Job("finetune", recipe, dataset, model, ranks, identity).checked()
 
 
-def run(job: Job, stop: StopRequest | None = None) -> None:
+def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
     from finetune.transfer import starting_model
     from vitscale.models.classifier import Classifier
     from vitscale.training.objective import classification
@@ -83,4 +83,5 @@ def run(job: Job, stop: StopRequest | None = None) -> None:
         source, info = load_model(job.recipe.init)
         return starting_model(job, source, kept_outputs(job.recipe, info, job.dataset.classes))
 
-    train(job, build_model, classification(job.model.loss, job.recipe.train.label_smoothing), stop)
+    objective = classification(job.model.loss, job.recipe.train.label_smoothing)
+    (trainer or train)(job, build_model, objective, stop)

@@ -6,7 +6,7 @@ from typing import Any
 from vitscale.config import Recipe, TransferSettings
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ResNetConfig, ViTConfig
-from vitscale.training.job import Job, open_dataset
+from vitscale.training.job import Job, Trainer, open_dataset
 from vitscale.training.stop import StopRequest
 from vitscale.weights.description import ModelInfo, Preprocessing
 
@@ -80,17 +80,17 @@ def plan(recipe: Recipe, ranks: int) -> Job:
     return Job("pretrain", recipe, dataset, model, ranks).checked()
 
 
-def run(job: Job, stop: StopRequest | None = None) -> None:
+def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
     from pretrain.masked_patch import MaskedViT, masked_patch_prediction
     from vitscale.models.kinds import model_type
     from vitscale.training.objective import classification
     from vitscale.training.session import train
 
-    shape, settings = job.model.architecture, job.recipe.train
+    shape, settings, trainer = job.model.architecture, job.recipe.train, trainer or train
     if settings.objective == "masked_patch":
         assert shape.kind == "vit"
         objective = masked_patch_prediction(shape, job.model.preprocessing, job.recipe.seed)
-        train(job, lambda: MaskedViT(shape), objective, stop)
+        trainer(job, lambda: MaskedViT(shape), objective, stop)
     else:
         objective = classification(settings.loss, settings.label_smoothing)
-        train(job, lambda: model_type(shape)(shape, job.head_bias), objective, stop)
+        trainer(job, lambda: model_type(shape)(shape, job.head_bias), objective, stop)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vitscale.data.loader import Batch
+from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
 from vitscale.models.classifier import Head
 from vitscale.models.config import ViTConfig
@@ -51,7 +51,7 @@ class MaskedViT(ViT):
         if corruption is None:
             return super().forward(images, **options)  # type: ignore[arg-type]
         patches = self.patch_embed(images)
-        chosen, source = (_on(images.device, array) for array in corruption)
+        chosen, source = (to_device(array, images.device) for array in corruption)
         z = _rows(patches.flatten(1, 2), source.clamp(max=source.shape[1] - 1))
         z = self.objective.mask(z, source == source.shape[1])
         z = self.encode(z.view_as(patches), None, first_only=False)
@@ -77,14 +77,9 @@ def _rows(z: Tensor, tokens: Tensor) -> Tensor:
     return z.gather(1, tokens[..., None].expand(-1, -1, z.shape[2]))
 
 
-def _on(device: torch.device, values: object) -> Tensor:
-    """Without waiting for the device's earlier work."""
-    return torch.as_tensor(values).to(device, non_blocking=True)
-
-
 def mean_colours(images: Tensor, patch: int, preprocessing: Preprocessing) -> Tensor:
     """Each patch's class, (n, patches): 64 red + 8 green + blue, each from 0 to 7."""
-    mean, std = _on(images.device, [preprocessing.mean, preprocessing.std])
+    mean, std = to_device(np.array([preprocessing.mean, preprocessing.std], "f"), images.device)
     pixels = 255 * (F.avg_pool2d(images, patch).flatten(2).mT * std + mean)
     red, green, blue = (pixels.round().long().clamp(0, 255) * LEVELS // 256).unbind(-1)
     return (red * LEVELS + green) * LEVELS + blue
@@ -94,7 +89,7 @@ def masked_patch_prediction(config: ViTConfig, pixels: Preprocessing, seed: int)
     def objective(model: Callable[..., Tensor], batch: Batch) -> Tensor:
         colours = mean_colours(batch.images, config.patch, pixels)
         corruption = Corruption.draw(seed, batch.positions, colours.shape[1])
-        targets = colours.gather(1, _on(colours.device, corruption.chosen))
+        targets = colours.gather(1, to_device(corruption.chosen, colours.device))
         logits = model(batch.images, corruption=corruption)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 

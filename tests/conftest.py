@@ -24,10 +24,11 @@ settings.load_profile("seeded")
 
 # Tests reach only the servers that they start, whatever the developer's shell is set up for.
 for name in list(os.environ):
-    if name.startswith(("AWS_", "MLFLOW_", "SLURM_", "FSSPEC_")) or name == "VITSCALE_DATA":
+    if name.startswith(("AWS_", "MLFLOW_", "SLURM_", "SBATCH_", "FSSPEC_", "VITSCALE_DATA")):
         del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", PATH=f"{BIN}:{os.environ['PATH']}")
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+os.environ.update(SLURM_CONF=os.devnull)  # A dry run asks SLURM about its partitions.
 configure_mlflow()
 # The suite is about several ranks on one CPU. GPU tests start processes that see the devices.
 GPU_ENVIRONMENT = dict(os.environ)

@@ -37,6 +37,7 @@ Resolution = Annotated[tuple[Count, Count], BeforeValidator(parse_resolution)]
 Word = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Loss = Literal["softmax", "sigmoid"]
+KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
 
 
 class Section(BaseModel):
@@ -55,6 +56,7 @@ class DataSettings(Section):
     max_damaged: Rate = 0.01
     cache_dir: str | None = None
     cache_gb: Positive = 100
+    planned_for: Annotated[KnownDataset | None, Word] = None
 
 
 class AugmentSettings(Section):
@@ -133,9 +135,10 @@ class TrainSettings(Section):
     start_resolution: Resolution | None = None
     full_from: Share = 0.8
 
-    zero_stage: Annotated[int, Field(ge=1, le=3)] = 1
+    zero_stage: Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=3)], Word] = "auto"
     precision: Annotated[Precision, Word] = "auto"
-    compile: bool = False
+    gradient_dtype: Annotated[Literal["fp32", "bf16"], Word] = "fp32"
+    compile: Annotated[Literal["auto"] | bool, Word] = "auto"
     fp8: bool = False
     attention: Annotated[Literal["auto", "cudnn", "flash", "efficient", "math"], Word] = "auto"
     activation_checkpointing: Annotated[bool | Literal["selective"], Word] = False

@@ -17,6 +17,7 @@ from vitscale.data.loader import Batch, device_batches
 from vitscale.data.order import evaluation_batches, stored_order
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import EvalTransform
+from vitscale.data.workers import Workers
 from vitscale.models.classifier import Classifier, Output
 from vitscale.training.group import pick_device
 from vitscale.weights.description import ModelInfo
@@ -32,7 +33,7 @@ class Inference:
     world: World
     device: torch.device
     batch_size: int
-    workers: int
+    workers: int | Workers
     between_batches: Callable[[], None] | None = None  # If given, it stands in for a progress bar.
     precision: str = "fp32"
 

@@ -32,16 +32,22 @@ class World:
         return self.rank == 0
 
     @property
+    def nodes(self) -> int:
+        return -(-self.size // self.local_size)
+
+    @property
     def cores(self) -> int:
         """This rank's share of the machine's cores."""
         available = len(os.sched_getaffinity(0))
         per_task = os.environ.get("SLURM_CPUS_PER_TASK")
         if per_task and os.environ.get("SLURM_STEP_NUM_TASKS") == str(self.size):
             return min(available, int(per_task))  # Each rank is a task, with cores of its own.
-        return max(1, available // self.local_size)
+        # A launcher that binds each rank to some of its own cores has divided them already.
+        shared = max(available, len(os.sched_getaffinity(os.getppid())))
+        return max(1, min(available, shared // self.local_size))
 
-    def loader_workers(self, device_type: str, wanted: int | None = None) -> int:
+    def loader_workers(self, device_type: str, wanted: int | None = None, needed: int = 16) -> int:
         """A GPU is fed by the spare cores. On a CPU, workers would only compete with the model."""
         if wanted is not None:
             return wanted
-        return min(16, max(1, self.cores - 1)) if device_type == "cuda" else 0
+        return min(16, needed, max(1, self.cores - 1)) if device_type == "cuda" else 0

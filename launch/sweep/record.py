@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from launch.sweep.results import Results
 from launch.sweep.trials import Sweep
-from vitscale.config import flatten
 from vitscale.documents import Document
 from vitscale.errors import UserError, some
 from vitscale.tracking import PARENT_TAG, Tracker, find_run, log_files, mlflow_run, try_to
@@ -73,21 +72,11 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
                 settings,
                 job.run.id,
                 job.run.root.name,
-                *_params_and_tags(job),
+                *job.tracked(job.run.recipe()),
                 read_metrics(job.run.metrics),
             )
             tracker.close("FINISHED")
         try_to(settings, send)
-
-
-def _params_and_tags(job: Job) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its parameters and tags in MLflow. The number of ranks is known only to its own start."""
-    params = flatten(job.run.recipe().model_dump(mode="json", exclude={"sweep"}))
-    params |= {key: value for key, value in job.experiment.items() if key != "init"}
-    return params, {
-        "vitscale.dataset": job.experiment["dataset"],
-        "vitscale.run": str(job.run.root),
-    }
 
 
 def _identity(sweep: Sweep) -> str:

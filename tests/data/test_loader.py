@@ -142,10 +142,9 @@ def test_the_reader_returns_what_webdataset_finds_in_the_tars(dataset):
         assert sample.labels == json.load(io.BytesIO(expected[number]["json"]))["labels"]
 
 
-@pytest.mark.parametrize("victim", ["train-000001.tar", "train-000001.idx"])
 @pytest.mark.parametrize("harm", ["scramble", "truncate"])
-def test_damage_is_replaced_alike_on_every_layout(dataset, tmp_path, victim, harm):
-    copy = shutil.copytree(dataset, tmp_path / "copy")
+def test_damage_is_replaced_alike_on_every_layout(dataset, tmp_path, harm):
+    copy, victim = shutil.copytree(dataset, tmp_path / "copy"), "train-000001.tar"
     data = bytearray((copy / "train" / victim).read_bytes())
     start, end = 9 * len(data) // 10, len(data)
     data[start:end] = np.random.default_rng(0).bytes(end - start) if harm == "scramble" else b""

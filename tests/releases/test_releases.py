@@ -1,5 +1,6 @@
 """What a release stored still opens, its runs resume to its losses, and its interface remains."""
 
+import hashlib
 import json
 import pkgutil
 import tarfile
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 from tests.releases.interface import interface, parameters
-from tests.support.runs import column
+from tests.support.runs import column, plan
 from tests.support.shards import checksums
+from vitscale.data.order import SampleOrder
 
 HERE = Path(__file__).parent
 RELEASE = json.loads((HERE / "cca2c1e.json").read_text())
@@ -38,6 +40,23 @@ def test_its_runs_resume_to_its_losses(cli, stored, name, layout):
     assert f"after step {step}" in cli(*run["command"], *layout).err
     assert column(name) == pytest.approx(run["losses"], rel=1e-4)
     assert column(name, "time")[step] > times[step]  # These steps have been trained again.
+
+
+def test_its_order_of_imagenet_21k_remains():
+    order = SampleOrder.for_training(14_197_122, 0, 4096)
+    for step, digest in RELEASE["order"].items():
+        samples = order(range(4096 * int(step), 4096 * (int(step) + 1)))
+        assert hashlib.sha256(samples.tobytes()).hexdigest() == digest
+
+
+def test_on_a_gpu_its_runs_are_compiled_only_if_that_changes_no_random_draw(stored):
+    def compiles(name, *more):
+        return plan([*RELEASE["runs"][name]["command"][1:], *more]).compiles(on_gpu=True)
+
+    assert not compiles("adamw")
+    assert compiles("adamw", "train.compile=true")
+    assert compiles("adamw", "run.dir=new")
+    assert compiles("muon")
 
 
 def test_a_runs_own_config_resumes_it(cli, stored):

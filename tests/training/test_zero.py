@@ -93,16 +93,38 @@ RECOMPUTED = [
 ]
 
 
+# Any setting that lean_zero.py does not obey leaves the reduction and the update to DeepSpeed.
+UNAIDED = [
+    (recipe, stage, 3, precision, "deepspeed.zero_optimization.reduce_scatter=true")
+    for recipe, precision in (("sgd", "fp32"), ("adamw", "bf16"))
+    for stage in (1, 2)
+]
+HALF_TRAFFIC = [("sgd", stage, 3, "bf16", "train.gradient_dtype=bf16") for stage in (1, 2, 3)]
+SMALL_BUCKETS = [
+    ("sgd", stage, micro, "fp32", "deepspeed.zero_optimization.reduce_bucket_size=3000")
+    for stage, micro in (("auto", 24), (1, 3), (2, 3))
+]
+ON_TWO_RANKS = [*LAYOUTS, *RECOMPUTED, *UNAIDED, *HALF_TRAFFIC, *SMALL_BUCKETS]
+
+
 @pytest.fixture(scope="module")
 def two_ranks(dataset, tmp_path_factory):
     root = tmp_path_factory.mktemp("two-ranks")
-    on_ranks(2, [arguments(dataset, root, *layout) for layout in [*LAYOUTS, *RECOMPUTED]], root)
+    on_ranks(2, [arguments(dataset, root, *layout) for layout in ON_TWO_RANKS], root)
     return root
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, *RECOMPUTED], ids=str)
+@pytest.mark.parametrize("layout", ON_TWO_RANKS, ids=str)
 def test_two_ranks(dataset, two_ranks, layout):
     check(dataset, arguments(dataset, two_ranks, *layout), layout[0], layout[3])
+
+
+@pytest.mark.parametrize("layout", HALF_TRAFFIC, ids=str)
+def test_bf16_traffic_rounds_the_gradients(dataset, two_ranks, layout):
+    runs = [plan(arguments(dataset, two_ranks, *each)).run.root for each in (layout, layout[:4])]
+    rounded, exact = (column(run, "grad_norm")[0] for run in runs)
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.parametrize(("stage", "recompute"), [(1, "selective"), (3, "false")])

@@ -28,6 +28,7 @@ class ShardCache:
             s.sha256: total for s, total in zip(shards, totals, strict=True) if total <= limit
         }
         self._held, self._spare = set(fitting), limit - max(fitting.values(), default=0)
+        self.held_share = (limit - self._spare) / sum(s.bytes + s.index_bytes for s in shards)
 
     def holds(self, shard: Shard) -> bool:
         return shard.sha256 in self._held

@@ -1,13 +1,14 @@
 """Turns a range of positions into a uint8 batch: first the fetching, then the decoding."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from vitscale.data.index import pad_labels
-from vitscale.data.order import generator
+from vitscale.data.order import Window, generator
 from vitscale.data.reader import Sample, SplitReader
 from vitscale.data.transforms import EvalTransform, TrainTransform
 from vitscale.errors import DamagedFileError
@@ -39,13 +40,26 @@ class Feed:
     reader: SplitReader
     order: Callable[[range], np.ndarray]
     transform: TrainTransform | EvalTransform
+    window: Window | None = None  # The steps whose samples are fetched together.
 
     def shape(self, count: int) -> tuple[int, int, int, int]:
         return count, *self.transform.resolution, 3
 
     def fetch(self, positions: range) -> Fetched:
-        numbers = self.order(positions)
-        samples, damaged = self.reader.read(numbers), {}
+        return self.fetch_together([positions])[0]
+
+    def fetch_together(self, spans: Sequence[range]) -> list[Fetched]:
+        numbers = [self.order(span) for span in spans]
+        samples = iter(self.reader.read(np.concatenate(numbers)))
+        return [
+            self._mended(span, each, list(itertools.islice(samples, len(span))))
+            for span, each in zip(spans, numbers, strict=True)
+        ]
+
+    def _mended(
+        self, positions: range, numbers: np.ndarray, samples: list[Sample | None]
+    ) -> Fetched:
+        damaged = {}
         for i, position in enumerate(positions):
             if samples[i] is None:
                 damaged[position] = self.reader.describe(int(numbers[i]))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitscale.data.feed import Feed, HostBatch
 from vitscale.data.index import NO_LABEL
-from vitscale.data.workers import host_batches
+from vitscale.data.workers import Workers, host_batches
 from vitscale.weights.description import Preprocessing
 
 
@@ -37,11 +37,20 @@ class Normalise:
         return torch.addcmul(self.shift, pixels, self.scale).permute(0, 3, 1, 2)
 
 
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device's earlier work."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        tensor = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(tensor.numpy(), array)  # `pin_memory()` would copy with a thread for each core.
+    return tensor.to(device, non_blocking=True)
+
+
 def device_batches(
     feed: Feed,
     spans: Iterator[range],
     largest: int,
-    workers: int,
+    workers: int | Workers,
     preprocessing: Preprocessing,
     device: torch.device,
 ) -> Generator[Batch, None, None]:
@@ -64,7 +73,7 @@ def _copied(
 
     def start(host: HostBatch) -> tuple[HostBatch, Tensor, Tensor, torch.cuda.Event]:
         def copy(array: np.ndarray) -> Tensor:
-            tensor = torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
+            tensor = to_device(array, device)
             tensor.record_stream(main)
             return tensor
 

@@ -7,10 +7,13 @@ Nothing here knows of ranks or workers, and there is no state to save.
 import random
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 MAX_BLOCK = 32
+_LANE = 8  # The samples that a step takes from one block, when the order has lanes.
+_LEAST_BATCH_FOR_LANES = 1024  # A smaller one makes few requests, on any useful number of ranks.
 
 
 def generator(seed: int, purpose: str, position: int) -> random.Random:
@@ -25,6 +28,17 @@ def uniform(seed: int, purpose: str, positions: range, count: int) -> np.ndarray
     return (bits.random_raw((len(positions), count)) >> 11) / 2**53
 
 
+class Window(NamedTuple):
+    """Consecutive steps that take their samples from the same blocks."""
+
+    steps: int
+    batch_size: int
+
+    @property
+    def size(self) -> int:
+        return self.steps * self.batch_size
+
+
 @dataclass(frozen=True)
 class SampleOrder:
     """Visits each sample once an epoch, in shuffled blocks of neighbours.
@@ -32,33 +46,59 @@ class SampleOrder:
     Shards are shuffled already, so a block is a random sample that costs one read. Each epoch
     moves the block boundaries and permutes the blocks. Even and odd positions walk through
     different blocks, so the two samples that mixup pairs are not neighbours on disk.
+
+    A large batch is spread over so many ranks that each takes only part of a block. With a
+    `window`, the batch is therefore divided into lanes, two for each 16 positions, and a lane takes
+    a window's steps to get through one block. However many ranks there are, down to 16 positions
+    each, a block then belongs to one of them and is read once.
     """
 
     size: int
     seed: int
     block: int
+    window: Window | None = None
 
     @classmethod
     def for_training(
-        cls, size: int, seed: int, batch_size: int, shuffled: bool = True
+        cls, size: int, seed: int, batch_size: int, shuffled: bool = True, lanes: bool = False
     ) -> "SampleOrder":
         """Blocks small enough that a batch spans 8 of them and an epoch 256.
 
         In adopted shards that are sorted by class, a block is no random sample: it is one image.
         """
         block = min(MAX_BLOCK, batch_size // 8, size // 256) if shuffled else 1
-        return cls(size, seed, max(1, block))
+        fits = block == MAX_BLOCK and batch_size >= _LEAST_BATCH_FOR_LANES and batch_size % 16 == 0
+        window = Window(MAX_BLOCK // _LANE, batch_size) if lanes and fits else None
+        return cls(size, seed, max(1, block), window)
 
     def __call__(self, positions: range) -> np.ndarray:
         """The numbers of the samples at these positions."""
         epochs, within = np.divmod(np.arange(positions.start, positions.stop), self.size)
-        slots = within // 2 + (within % 2) * ((self.size + 1) // 2)
-        samples = np.empty_like(slots)
+        samples = np.empty_like(within)
         for epoch in np.unique(epochs).tolist():
             shift, blocks = _shuffle(self, epoch)
-            block, offset = np.divmod(slots[epochs == epoch], self.block)
+            block, offset = np.divmod(self._slots(epoch, within[epochs == epoch]), self.block)
             samples[epochs == epoch] = (shift + blocks[block] * self.block + offset) % self.size
         return samples
+
+    def _slots(self, epoch: int, within: np.ndarray) -> np.ndarray:
+        """Where positions `within` an epoch fall among its shuffled blocks, laid end to end."""
+        if self.window is None:
+            return _alternating(within, self.size)
+        # Whole windows take the first blocks. What the epoch has before and after takes the rest.
+        before = min(self.size, -epoch * self.size % self.window.size)
+        laned = (self.size - before) // self.window.size * self.window.size
+        window, inside = np.divmod(within - before, self.window.size)
+        step, place = np.divmod(inside, self.window.batch_size)
+        lane, in_lane = 2 * (place // (2 * _LANE)) + place % 2, place // 2 % _LANE
+        in_lanes = window * self.window.size + lane * self.block + step * _LANE + in_lane
+        rest = laned + _alternating(within - laned * (within >= before), self.size - laned)
+        return np.where((before <= within) & (within < before + laned), in_lanes, rest)
+
+
+def _alternating(numbers: np.ndarray, count: int) -> np.ndarray:
+    """Even numbers walk through the first half of `count`, and odd ones through the second."""
+    return numbers // 2 + (numbers % 2) * ((count + 1) // 2)
 
 
 @lru_cache(maxsize=2)

@@ -1,7 +1,6 @@
-"""Fetches samples by number, with two ranged reads for each run of neighbours."""
+"""Fetches samples by number, with one ranged read for each run of neighbours."""
 
 import functools
-import hashlib
 import io
 import itertools
 import math
@@ -15,8 +14,9 @@ import numpy as np
 from vitscale.data.cache import ShardCache
 from vitscale.data.images import open_image, to_rgb
 from vitscale.data.index import NO_LABEL, Entry, record_type, unpack_index
+from vitscale.data.index_store import HeldIndexes, RecentIndexes, read_index
 from vitscale.data.manifest import Dataset, Shard
-from vitscale.errors import DamagedFileError
+from vitscale.data.open_shards import OpenShards
 
 _PARALLEL_REQUESTS = 48
 
@@ -45,10 +45,13 @@ class SplitReader:
         split: str,
         cache: ShardCache | None = None,
         only: range | np.ndarray | None = None,
+        indexes: HeldIndexes | None = None,
     ) -> None:
         self.root, self.cache = dataset.root, cache
         self.classes = len(dataset.classes)
         self.shards = dataset.split(split).shards
+        self._indexes = indexes or RecentIndexes(self.root, self.shards, cache)
+        self._files = OpenShards()
         self._is_local = all(shard.tar(self.root).is_local for shard in self.shards)
         self.starts = np.cumsum([0, *(shard.samples for shard in self.shards)])
         self._size = int(self.starts[-1])
@@ -85,9 +88,7 @@ class SplitReader:
         """The label of every stored sample, or NO_LABEL for one that has several."""
 
         def read(shard: Shard) -> np.ndarray:
-            file = self.root / shard.index
-            if hashlib.sha256(data := file.read()).hexdigest() != shard.index_sha256:
-                raise DamagedFileError(f"{file} is damaged. Run: vitscale verify {self.root}")
+            data = read_index(self.root, shard)
             labels = np.frombuffer(data, record_type(shard.max_labels))["labels"]
             return np.where((labels[:, 1:] == NO_LABEL).all(1), labels[:, 0], NO_LABEL)
 
@@ -105,7 +106,7 @@ class SplitReader:
         number = self._shard_of(run[:1])[0]
         shard, first = self.shards[number], int(run[0] - self.starts[number])
         cache = self.cache if self.cache and self.cache.holds(shard) else None
-        missing = self._entries(shard, first, len(run), cache)
+        missing = self._entries(shard, first, len(run))
         samples: list[Sample | None] = [None] * len(run)
         for read in (cache.read, cache.fetch) if cache else (self._fetch,):
             if not missing:
@@ -120,23 +121,13 @@ class SplitReader:
         return samples
 
     def _fetch(self, shard: Shard, start: int, end: int) -> bytes:
-        return shard.tar(self.root).read(start, end)
+        return self._files.read(shard.tar(self.root), start, end)
 
-    def _entries(
-        self, shard: Shard, first: int, count: int, cache: ShardCache | None
-    ) -> dict[int, Entry]:
-        """The index records that make sense, by their place in the run."""
+    def _entries(self, shard: Shard, first: int, count: int) -> dict[int, Entry]:
+        """The index records, by their place in the run."""
         start, end = (n * record_type(shard.max_labels).itemsize for n in (first, first + count))
-        data = (
-            cache.index(shard)[start:end] if cache else (self.root / shard.index).read(start, end)
-        )
-        return {
-            i: entry
-            for i, entry in enumerate(unpack_index(data, shard.max_labels))
-            if 0 < entry.size <= shard.bytes - entry.offset
-            and entry.labels
-            and all(0 <= label < self.classes for label in entry.labels)
-        }
+        data = self._indexes.read(shard, start, end)
+        return dict(enumerate(unpack_index(data, shard.max_labels)))
 
 
 def _converted(image: bytes) -> bytes:

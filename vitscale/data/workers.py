@@ -4,6 +4,7 @@ Workers are fresh interpreters that never import torch. They are not forks, so t
 CUDA context or S3 connection, and they end when their socket to the parent closes.
 """
 
+import ctypes
 import itertools
 import math
 import mmap
@@ -14,9 +15,8 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
 
 import cv2
@@ -24,63 +24,89 @@ import numpy as np
 
 from vitscale.console import show_log
 from vitscale.data.feed import Feed, Fetched, HostBatch
+from vitscale.data.reads import Fetcher, Task, look_ahead, tasks
 from vitscale.errors import VitscaleError
 
-# Batches given to each worker at a time: one being decoded while the others are fetched.
-_DEPTH = 3
 # Launchers signal every process of a job. Only the rank decides when its workers stop.
-_JOB_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_JOB_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+_CLOSE_ON_EXEC = 1
 
 
 def host_batches(
-    feed: Feed, spans: Iterable[range], largest: int, workers: int
+    feed: Feed, spans: Iterable[range], largest: int, workers: "int | Workers"
 ) -> Generator[HostBatch, None, None]:
     """One batch for each range of at most `largest` positions, in order."""
-    if workers == 0:
-        yield from _in_this_process(feed, iter(spans), largest)
-        return
-    with ExitStack() as stack:
-        pool = [stack.enter_context(closing(_Worker(largest, feed))) for _ in range(workers)]
-        for worker in pool:
-            worker.connection.send((feed, largest))
+    if isinstance(workers, Workers):
+        yield from workers.batches(feed, spans, largest)
+    else:
+        with closing(Workers(workers)) as pool:
+            yield from pool.batches(feed, spans, largest)
+
+
+class Workers:
+    """Up to `count` processes, started as they are needed and kept from one feed to the next."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._started: list[_Worker] = []
+
+    def batches(
+        self, feed: Feed, spans: Iterable[range], largest: int
+    ) -> Generator[HostBatch, None, None]:
+        todo, depth = tasks(feed, spans), look_ahead(feed)
+        if self.count == 0:
+            yield from _in_this_process(feed, todo, largest)
+            return
+        first = list(itertools.islice(todo, self.count * depth))
+        needed = min(self.count, len({task.read for task in first}))
         busy: deque[_Worker] = deque()
-        for worker, positions in zip(itertools.cycle(pool), spans):
-            if len(busy) == workers * _DEPTH:
+        try:
+            while len(self._started) < needed:
+                self._started.append(_Worker())
+            for worker in self._started[:needed]:
+                worker.begin(feed, largest)
+            for task in itertools.chain(first, todo):
+                worker = self._started[task.read % needed]
+                while worker.pending == depth:
+                    yield busy.popleft().receive()
+                worker.submit(task)
+                busy.append(worker)
+            while busy:
                 yield busy.popleft().receive()
-            worker.submit(positions)
-            busy.append(worker)
-        for worker in busy:
-            yield worker.receive()
+        except BaseException:  # Their replies would be taken for the next feed's.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        while self._started:
+            self._started.pop().close()
 
 
-def _in_this_process(feed: Feed, spans: Iterator[range], largest: int) -> Iterator[HostBatch]:
+def _in_this_process(feed: Feed, todo: Iterator[Task], largest: int) -> Iterator[HostBatch]:
     cv2.setNumThreads(0)
     images = np.empty(feed.shape(largest), np.uint8)
-    pool = ThreadPoolExecutor(_DEPTH)
-    try:
-        ahead = deque(pool.submit(feed.fetch, span) for span in itertools.islice(spans, _DEPTH))
+    with closing(Fetcher(feed)) as fetcher:
+        ahead = deque(map(fetcher.start, itertools.islice(todo, look_ahead(feed))))
         while ahead:
-            fetched = ahead.popleft().result()
-            ahead.extend(pool.submit(feed.fetch, span) for span in itertools.islice(spans, 1))
+            fetched = ahead.popleft()()
+            ahead.extend(map(fetcher.start, itertools.islice(todo, 1)))
             labels = feed.decode(fetched, images)
             yield HostBatch(fetched.positions, images[: len(labels)], labels, fetched.damaged)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Worker:
     """The parent's end of one worker."""
 
-    def __init__(self, largest: int, feed: Feed) -> None:
+    def __init__(self) -> None:
+        self.pending = 0
         # Anonymous memory: it needs no room in /dev/shm and cannot outlive a killed job.
-        memory = os.memfd_create("vitscale-batches")
-        os.ftruncate(memory, _DEPTH * math.prod(feed.shape(largest)))
-        self.slots = _slots(memory, feed, largest)
-        self.connection, theirs = Pipe()
-        handles = (theirs.fileno(), memory)
+        # It is asked of libc, since conda's Python is built without os.memfd_create.
+        self._memory = ctypes.CDLL(None).memfd_create(b"vitscale-batches", _CLOSE_ON_EXEC)
+        self._connection, theirs = Pipe()
+        handles = (theirs.fileno(), self._memory)
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # The child inherits it.
         try:
-            self.process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *map(str, handles)],
                 pass_fds=handles,
                 stdin=subprocess.DEVNULL,
@@ -89,54 +115,78 @@ class _Worker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             theirs.close()
-            os.close(memory)
 
-    def submit(self, positions: range) -> None:
-        with suppress(OSError):  # `receive` reports a dead worker.
-            self.connection.send(positions)
+    def begin(self, feed: Feed, largest: int) -> None:
+        shape = (look_ahead(feed), *feed.shape(largest))
+        # It never shrinks, since an earlier feed's last batch may still be mapped.
+        os.ftruncate(self._memory, max(math.prod(shape), os.fstat(self._memory).st_size))
+        self._slots = _slots(self._memory, shape)
+        self._send((feed, shape))
+
+    def submit(self, task: Task) -> None:
+        self.pending += 1
+        self._send(task)
 
     def receive(self) -> HostBatch:
         try:
-            reply = self.connection.recv()
+            reply = self._connection.recv()
         except (EOFError, OSError):
             raise VitscaleError(
-                f"A loader worker died with exit status {self.process.wait()}. "
+                f"A loader worker died with exit status {self._process.wait()}. "
                 "If memory ran out, lower data.workers."
             ) from None
         if isinstance(reply, VitscaleError):
             raise reply
+        self.pending -= 1
         positions, labels, damaged = reply
-        return HostBatch(positions, next(self.slots)[: len(labels)], labels, damaged)
+        return HostBatch(positions, next(self._slots)[: len(labels)], labels, damaged)
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.connection.close()
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        os.close(self._memory)
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # `receive` reports a dead worker.
+            self._connection.send(message)
 
 
-def _slots(memory: int, feed: Feed, largest: int) -> Iterator[np.ndarray]:
+def _slots(memory: int, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """The shared batch buffers, which the worker and its parent take in the same rotation."""
-    pixels = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
-    return itertools.cycle(pixels.reshape(_DEPTH, *feed.shape(largest)))
+    pixels = np.frombuffer(mmap.mmap(memory, math.prod(shape)), np.uint8)
+    return itertools.cycle(pixels.reshape(shape))
 
 
 def _serve(connection: Connection, memory: int) -> None:
     show_log(leader=False)
     cv2.setNumThreads(0)
-    feed, largest = connection.recv()
-    fetches: queue.SimpleQueue[Future[Fetched]] = queue.SimpleQueue()
+    ready: queue.SimpleQueue[tuple[Feed, Callable[[], Fetched], np.ndarray]] = queue.SimpleQueue()
 
     def listen() -> None:
-        pool = ThreadPoolExecutor(_DEPTH)
-        with suppress(EOFError, OSError):
+        """Each feed comes before its tasks."""
+        with suppress(EOFError, OSError):  # The parent has gone.
+            message = connection.recv()
             while True:
-                fetches.put(pool.submit(feed.fetch, connection.recv()))
+                feed, shape = message
+                slots = _slots(memory, shape)
+                with closing(Fetcher(feed)) as fetcher:
+                    while isinstance(message := connection.recv(), Task):
+                        ready.put((feed, fetcher.start(message), next(slots)))
+
+    def listen_then_exit() -> None:
+        try:
+            listen()
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
-    for images in _slots(memory, feed, largest):
+    threading.Thread(target=listen_then_exit, daemon=True).start()
+    while True:
+        feed, fetch, images = ready.get()
         try:
-            fetched = fetches.get().result()
+            fetched = fetch()
             connection.send((fetched.positions, feed.decode(fetched, images), fetched.damaged))
         except VitscaleError as error:
             connection.send(error)

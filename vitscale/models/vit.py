@@ -63,9 +63,17 @@ class Attention(nn.Module):
 
     def forward(self, z: Tensor, offsets: Offsets | None, first_only: bool) -> Tensor:
         q, k, v = self.project(z, first_only)
-        # softmax(q k^T / sqrt(D_h)) v, in one fused kernel
-        heads = F.scaled_dot_product_attention(q, k, v, offsets.logits(q) if offsets else None)
+        # softmax(q k^T / sqrt(D_h)) v, in one fused kernel if there are several queries
+        attend = _attend_plainly if first_only else F.scaled_dot_product_attention
+        heads = attend(q, k, v, offsets.logits(q) if offsets else None)
         return self.drop(self.proj(heads.transpose(1, 2).flatten(2)))
+
+
+def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, /) -> Tensor:
+    """For a single query, cuDNN's fused backward kernel is reported to give NaNs."""
+    exact = torch.promote_types(q.dtype, torch.float32)  # As the fused kernels are inside.
+    logits = q.to(exact) @ k.to(exact).mT / q.shape[-1] ** 0.5
+    return (logits if bias is None else logits + bias).softmax(-1).to(v.dtype) @ v
 
 
 class MLP(nn.Module):

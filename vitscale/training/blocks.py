@@ -36,19 +36,23 @@ _COSTLY = [
 ]
 
 
-def speed_up_blocks(model: nn.Module, train: TrainSettings, device: torch.device) -> None:
-    """Block by block: all share one graph, and ZeRO's module hooks stay outside it."""
+def speed_up_blocks(
+    model: nn.Module, train: TrainSettings, device: torch.device, compiles: bool = False
+) -> None:
+    """Block by block: all share one graph, and ZeRO's module hooks stay outside it.
+
+    `compiles` is what `train.compile=auto` has come to.
+    """
+    compiles = compiles or train.compile is True
     if train.fp8:
         _convert_to_fp8(model, device)
-        if device.type == "cuda" and not train.compile:
+        if device.type == "cuda" and not compiles:
             log.warning("Without train.compile, fp8's casts are likely to cost more than it saves.")
     run: Callable[..., Tensor] = _plain
     if train.activation_checkpointing:
         run = _selectively if train.activation_checkpointing == "selective" else _recomputed
-    if train.compile:
-        # A graph for each shape: the phases of a run, the last block, a ResNet's stages.
-        torch._dynamo.config.recompile_limit = 64
-        run = torch.compile(run, dynamic=False)
+    if compiles:
+        run = _compiled(run, insist=train.compile is True)
     for block in model.modules():
         if isinstance(block, Block | Unit) and run is not _plain:
             block.forward = partial(_in_training, run, block)  # type: ignore[method-assign]
@@ -66,6 +70,31 @@ def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractC
         F.scaled_dot_product_attention(*torch.ones(3, 1, 1, 16, 64, device=device).half())
     others = [] if name == "math" else [b for other, b in _BACKENDS.items() if other != name]
     return partial(sdpa_kernel, [_BACKENDS[name], *others], set_priority=True)
+
+
+def _compiled(eager: Callable[..., Tensor], insist: bool) -> Callable[..., Tensor]:
+    # A graph for each shape: the phases of a run, the last block, a ResNet's stages.
+    torch._dynamo.config.recompile_limit = 64
+    # So that a backward graph which cannot be compiled fails now, while eager is still an option.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    current = torch.compile(eager, dynamic=False)
+
+    def run(*inputs: Any) -> Tensor:
+        nonlocal current
+        try:
+            return current(*inputs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0][:300]
+            if insist:
+                raise UserError(
+                    f"torch.compile does not work here: {cause}\n"
+                    "Install a C++ compiler and Python's headers, or set train.compile=false."
+                ) from None
+            log.warning("torch.compile does not work here, so the blocks run eagerly: %s", cause)
+            current = eager
+        return eager(*inputs)
+
+    return run
 
 
 def _in_training(run: Callable[..., Tensor], block: nn.Module, *inputs: Any) -> Tensor:

@@ -7,10 +7,11 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +21,10 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.resnet import Unit
 from vitscale.models.vit import Block
 from vitscale.training.blocks import attention_backend, speed_up_blocks
+from vitscale.training.group import gather_rows
 from vitscale.training.job import Job
-from vitscale.training.memory import bucket_size
+from vitscale.training.lean_zero import LeanZero
+from vitscale.training.memory import Footprint, bucket_size
 from vitscale.training.optimizers import build_optimizer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -59,19 +62,20 @@ def choose_precision(wanted: Precision, device: torch.device) -> str:
 
 
 def deepspeed_config(job: Job, precision: str, device: torch.device) -> dict[str, Any]:
-    train = job.recipe.train
+    train, layout = job.recipe.train, job.layout
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": job.micro_batch_size,
         "gradient_accumulation_steps": job.accumulation,
         "gradient_clipping": train.clip,  # DeepSpeed's own default is 1.
         "bf16.enabled": precision == "bf16",
         "fp16.enabled": precision == "fp16",
-        # Sums over micro-batches and ranks lose too much in 16 bits.
-        "data_types.grad_accum_dtype": "fp32",
-        "communication_data_type": "fp32",
-        "zero_optimization.stage": train.zero_stage,
+        # Sums lose too much in 16 bits. LeanZero keeps its own in fp32, and cannot take over the
+        # optimizer that DeepSpeed would choose for fp32 sums under ZeRO-1.
+        "data_types.grad_accum_dtype": precision if layout.is_lean else "fp32",
+        "communication_data_type": train.gradient_dtype,
+        "zero_optimization.stage": layout.zero_stage,
         "zero_optimization.overlap_comm": device.type == "cuda",
-        "zero_optimization.reduce_bucket_size": bucket_size(job.model.architecture),
+        "zero_optimization.reduce_bucket_size": bucket_size(job.model.architecture, job.ranks),
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers.throughput.enabled": False,  # It synchronises the device twice a step.
@@ -89,31 +93,38 @@ def _await_input_gradient(block: torch.nn.Module, inputs: tuple[Any, ...]) -> No
         inputs[0].requires_grad_()
 
 
+def _no_news() -> Sequence[float]:
+    return ()
+
+
 class Engine:
     """Steps a model under ZeRO. A step whose loss or gradient is not finite changes nothing."""
 
+    all_news: np.ndarray
+
     def __init__(self, model: Classifier, job: Job, device: torch.device) -> None:
-        deepspeed, train = import_deepspeed(), job.recipe.train
+        deepspeed, train, layout = import_deepspeed(), job.recipe.train, job.layout
         self.model, self.device = model, device
         self.precision = choose_precision(train.precision, device)
         if self.precision == "fp32":
             torch.backends.cudnn.allow_tf32 = False
-        speed_up_blocks(model, train, device)
+        self.compiles = job.compiles(on_gpu=device.type == "cuda")
+        speed_up_blocks(model, train, device, self.compiles)
         self._attention = attention_backend(train.attention, device)
-        if train.zero_stage == 3:
+        if layout.zero_stage == 3:
             # One gather for a whole block, outside of what is compiled or recomputed.
             blocks = [module for module in model.modules() if isinstance(module, Block | Unit)]
             deepspeed.utils.set_z3_leaf_modules(model, list(set(map(type, blocks))))
             for block in blocks:
                 if next(block.parameters()).requires_grad:
                     block.register_forward_pre_hook(_await_input_gradient)
-        self.optimizer = build_optimizer(model, train)
+        config = deepspeed_config(job, self.precision, device)
+        bucket = Footprint(job.recipe, model.config, self.precision).bucket_size(job.ranks)
+        self.optimizer = build_optimizer(model, train, bucket if layout.is_lean else None)
         try:
             with redirect_stdout(io.StringIO()):  # It prints memory reports at any log level.
                 self.deepspeed, *_ = deepspeed.initialize(
-                    model=model,
-                    optimizer=self.optimizer,
-                    config=deepspeed_config(job, self.precision, device),
+                    model=model, optimizer=self.optimizer, config=config
                 )
         except Exception as error:  # It checks its settings with errors of many types.
             if not job.recipe.deepspeed or isinstance(error, RuntimeError):
@@ -121,24 +132,46 @@ class Engine:
             raise UserError(f"DeepSpeed refuses the recipe's deepspeed section: {error}") from None
         self.deepspeed.train()
         self.process_group = self.deepspeed.seq_data_parallel_group
+        self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
+        self._is_lean, self._news = layout.is_lean, _no_news
+        if layout.is_lean:
+            traffic = DTYPES[train.gradient_dtype]
+            LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
 
     def __call__(self, images: Tensor, **options: Any) -> Tensor:
-        return self.deepspeed(images.to(DTYPES[self.precision]), **options)
+        # DeepSpeed's forward only sets up its own backward pass, which LeanZero has replaced.
+        model = self.model if self._is_lean else self.deepspeed
+        return model(images.to(DTYPES[self.precision]), **options)
 
-    def step(self, losses: Iterable[Tensor], lr: float) -> Tensor:
-        """One optimizer step from a lazy series of micro-batch losses. Returns their mean."""
+    def step(
+        self, losses: Iterable[Tensor], lr: float, news: Callable[[], Sequence[float]] = _no_news
+    ) -> Tensor:
+        """One optimizer step from a lazy series of micro-batch losses. Returns their mean.
+
+        `news` is what this rank has to tell the others once its gradients are computed. It travels
+        with the gradient's norm, and `all_news` then has a row for each rank.
+        """
         if not self.model.training:  # The engine's own flag never changes.
             self.deepspeed.train()
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["scale"]
-        seen = []
+        seen, self._news = [], news
         with self._attention():
             for loss in losses:
                 seen.append(loss.detach())
                 # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
                 self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
+                self.clock("backward")
                 self.deepspeed.step()
+                self.clock("update")
+        if not self._is_lean:
+            self.all_news = gather_rows(news(), self.device, self.process_group).numpy()
         return torch.stack(seen).mean()
+
+    def _pool(self, scalar: Tensor) -> float:
+        rows = gather_rows(self._news(), self.device, self.process_group, scalar).numpy()
+        self.all_news = rows[:, :-1]
+        return float(rows[:, -1].sum())
 
     @property
     def step_was_applied(self) -> bool:

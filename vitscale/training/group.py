@@ -23,11 +23,13 @@ NETWORK_REMEDY = (
 
 
 def pick_device(world: World) -> torch.device:
+    # By default each rank would start a thread, and a compiler process, for every core there is.
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(world.cores)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(8, world.cores)))
     if not torch.cuda.is_available():
         if os.environ.get("SLURM_GPUS_ON_NODE") and world.local_rank == 0:
             log.warning("SLURM gave this job GPUs, but PyTorch sees none. Run: vitscale doctor")
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(world.cores)
         keep_freed_memory()
         return torch.device("cpu")
     if world.local_rank >= torch.cuda.device_count():
@@ -67,6 +69,8 @@ class Group:
                     rank=world.rank,
                     world_size=world.size,
                     timeout=self._timeout,
+                    # Without it NCCL connects in the first collective, outside this `try`.
+                    device_id=device if device.type == "cuda" else None,
                 )
                 atexit.register(dist.destroy_process_group)
             self._channel: Any = dist.new_group(backend="gloo", timeout=self._timeout)
@@ -84,14 +88,7 @@ class Group:
 
     def gather(self, values: Sequence[float]) -> torch.Tensor:
         """Every rank's values, as the rows of a float64 matrix."""
-        mine = torch.tensor(values, dtype=torch.float64)
-        if self.world.size == 1:
-            return mine[None]
-        # A sum, because NCCL's tree takes far fewer hops than a ring's gather.
-        rows = mine.new_zeros(self.world.size, len(mine))
-        rows[self.world.rank] = mine
-        dist.all_reduce(rows := rows.to(self.device))
-        return rows.cpu()
+        return gather_rows(values, self.device, dist.group.WORLD)
 
     def each(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank. All get every result, or all raise the first failure."""
@@ -104,6 +101,20 @@ class Group:
         outcome = [_outcome(action) if self.world.is_leader else None]
         dist.broadcast_object_list(outcome, src=0, group=self._channel)
         return _result(outcome[0])
+
+
+def gather_rows(
+    values: Sequence[float], device: torch.device, group: Any, last: torch.Tensor | None = None
+) -> torch.Tensor:
+    """A row for each rank, on the host: its values, and then `last`, a scalar on the device."""
+    rows = torch.zeros(group.size(), len(values) + (last is not None), dtype=torch.float64)
+    rows.numpy()[group.rank(), : len(values)] = values
+    rows = rows.to(device, non_blocking=True)
+    if last is not None:
+        rows[group.rank(), -1] = last
+    if group.size() > 1:  # A sum, because NCCL's tree takes far fewer hops than a ring's gather.
+        dist.all_reduce(rows, group=group)
+    return rows.cpu()
 
 
 def _outcome(action: Callable[[], Any]) -> Any:

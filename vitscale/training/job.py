@@ -1,19 +1,23 @@
 """A recipe resolved against its dataset and ranks. Whatever can be refused early is, here."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from vitscale.config import DataSettings, Recipe, flatten
 from vitscale.data.cache import ShardCache
-from vitscale.data.manifest import UNLABELLED, Dataset
+from vitscale.data.index_store import HeldIndexes
+from vitscale.data.manifest import UNLABELLED, Dataset, Shard
+from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.fewshot.task import FewshotTask
 from vitscale.storage import Location
+from vitscale.training.layout import Layout
 from vitscale.training.phases import Phase, phases
-from vitscale.training.run_folder import RunFolder
+from vitscale.training.run_folder import RunFolder, RunRecord
 from vitscale.weights.description import ModelInfo
 
 # Keys that change how a run is carried out and not what it computes, so a resume may change
@@ -24,7 +28,12 @@ _OPERATIONAL = (
     *("train.steps", "train.epochs", "train.warmup_", "train.micro_batch_size"),
     *("train.zero_stage", "train.precision", "train.compile", "train.activation_checkpointing"),
     *("train.log_every", "train.checkpoint_", "train.keep_", "train.max_", "train.timeout_"),
+    "train.gradient_dtype",
 )
+
+
+# What a stage hands its job to: `session.train`, or anything that takes the same arguments.
+Trainer = Callable[..., None]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Job:
     ranks: int
     init_fingerprint: str | None = None
     fitting: int = 1  # The largest micro-batch that the devices hold, once they are known.
+    indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
 
     @property
     def samples(self) -> int:
@@ -47,11 +57,39 @@ class Job:
         return parts_of_train(self.dataset.split(data.train_split).samples, data)
 
     def training_samples(self) -> SplitReader:
-        return SplitReader(self.dataset, self.recipe.data.train_split, self.cache, self._parts[0])
+        split = self.recipe.data.train_split
+        return SplitReader(self.dataset, split, self.cache, self._parts[0], self.indexes)
 
     def validation_samples(self) -> SplitReader:
         assert self.val_split
-        return SplitReader(self.dataset, self.val_split, self.cache, self._parts[1] or None)
+        only = self._parts[1] or None
+        return SplitReader(self.dataset, self.val_split, self.cache, only, self.indexes)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Those that are trained on, and then those that are validated on."""
+        splits = dict.fromkeys(filter(None, (self.recipe.data.train_split, self.val_split)))
+        return [shard for split in splits for shard in self.dataset.split(split).shards]
+
+    @cached_property
+    def sample_bytes(self) -> float:
+        split = self.dataset.split(self.recipe.data.train_split)
+        return split.bytes / split.samples
+
+    @cached_property
+    def order(self) -> SampleOrder:
+        recipe, lanes = self.recipe, self.run_version > 1
+        shuffled = self.dataset.split(recipe.data.train_split).shuffled
+        return SampleOrder.for_training(
+            self.samples, recipe.seed, recipe.train.batch_size, shuffled, lanes
+        )
+
+    @property
+    def validation_identity(self) -> str | None:
+        """Scores with the same identity can be compared."""
+        if not self.val_split:
+            return None
+        return f"{self.dataset.fingerprint(self.val_split)}, crop {self.model.preprocessing.crop}"
 
     @cached_property
     def steps(self) -> int:
@@ -70,7 +108,23 @@ class Job:
 
     @property
     def accumulation(self) -> int:
-        return self.recipe.train.batch_size // (self.ranks * self.micro_batch_size)
+        return self.layout.accumulation
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.recipe, self.ranks, self.micro_batch_size)
+
+    def compiles(self, on_gpu: bool) -> bool:
+        """Compiled blocks draw other random numbers, so a run that began eagerly stays so."""
+        model = self.recipe.model
+        if self.recipe.train.compile == "auto" and (model.dropout or model.drop_path):
+            return self.layout.compiles(on_gpu) and self.run_version > 1
+        return self.layout.compiles(on_gpu)
+
+    @cached_property
+    def run_version(self) -> int:
+        """Of the format that the run was begun in, which decides its samples and random draws."""
+        return self.run.version() if self.recipe.run.dir else RunRecord.VERSION
 
     @property
     def val_split(self) -> str | None:
@@ -113,9 +167,8 @@ class Job:
         data = self.recipe.data
         if data.cache_dir is None:
             return None
-        splits = dict.fromkeys(filter(None, (data.train_split, self.val_split)))
-        shards = [shard for split in splits for shard in self.dataset.split(split).shards]
-        return ShardCache(self.dataset.root, shards, data.cache_dir, round(data.cache_gb * 1e9))
+        limit = round(data.cache_gb * 1e9)
+        return ShardCache(self.dataset.root, self.shards, data.cache_dir, limit)
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
@@ -134,6 +187,13 @@ class Job:
             "train.warmup_steps": self.warmup_steps,
             "train.clip": recipe.deepspeed.get("gradient_clipping", recipe.train.clip),
         }
+
+    def tracked(self, recipe: Recipe) -> tuple[dict[str, Any], dict[str, str]]:
+        """Its parameters and tags in MLflow, when it is started with `recipe`."""
+        params = flatten(recipe.model_dump(mode="json", exclude={"sweep"}))
+        params |= {key: value for key, value in self.experiment.items() if key != "init"}
+        tags = {"vitscale.dataset": self.experiment["dataset"], "vitscale.run": str(self.run.root)}
+        return params, tags
 
     def checked(self) -> "Job":
         """Raise a UserError unless the job can start. Nothing is written."""

@@ -4,12 +4,18 @@ import logging
 import time
 from contextlib import ExitStack, closing
 
-from vitscale.config import flatten
 from vitscale.console import counted, duration, log, progress
+from vitscale.data.demand import cache_doubt
+from vitscale.errors import DamagedFileError
+from vitscale.storage import MissingFileError
 from vitscale.tracking import Tracker
 from vitscale.training.job import Job
 from vitscale.training.lock import RunLock
 from vitscale.training.metrics import MetricsFile, Row
+from vitscale.training.steps import Steps
+from vitscale.weights.description import Description, checkpoint_folder
+from vitscale.weights.tensors import read_tensors
+from vitscale.world import World
 
 # The log says so when ranks have waited this share of the time for their loader, for this long.
 STARVED_SHARE, STARVED_SECONDS = 0.2, 30.0
@@ -32,7 +38,7 @@ class Journal:
         job = self._job
         self._lock = self._resources.enter_context(closing(RunLock(job.run.root)))
         self._run_id = job.run.claim(job.experiment, job.recipe)
-        return job.run.is_finished()
+        return job.run.is_finished() and _results_are_whole(job)
 
     def start(self, step: int) -> None:
         """Continue the records after `step`."""
@@ -40,10 +46,8 @@ class Journal:
         assert self._lock
         self._metrics = MetricsFile(job.run.metrics, step, self._lock.check)
         self._resources.callback(self._metrics.close)
-        params = flatten(job.recipe.model_dump(mode="json", exclude={"sweep"}))
+        params, tags = job.tracked(job.recipe)
         params["ranks"] = job.ranks
-        params |= {key: value for key, value in job.experiment.items() if key != "init"}
-        tags = {"vitscale.dataset": job.experiment["dataset"], "vitscale.run": str(job.run.root)}
         tracker = Tracker(
             job.recipe.tracking, self._run_id, job.run.root.name, params, tags, self._metrics.rows
         )
@@ -62,8 +66,16 @@ class Journal:
         log.info(
             f"{counted(job.steps, 'step')} of {train.batch_size} images = "
             f"{counted(job.ranks, 'rank')} x {job.accumulation} x {job.micro_batch_size}; "
-            f"ZeRO-{train.zero_stage}, {precision}, {device}"
+            f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
+            f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
         )
+        if job.ranks > 1:
+            log.info("%s", job.layout.describe_communication())
+        if job.layout.compiles(device == "cuda") and not job.compiles(device == "cuda"):
+            log.info(
+                "This run began without compiling, and compiled dropout draws other random "
+                "numbers. Add train.compile=true if you accept that for the speed."
+            )
         log.info(f"Resuming {job.run.root} after step {step}" if step else f"Run: {job.run.root}")
         if job.warmup_steps >= job.steps > 1 and log.isEnabledFor(logging.INFO):
             log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
@@ -71,6 +83,24 @@ class Journal:
             log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
         if not job.val_split and train.objective == "supervised":
             log.info("The dataset has no held-out split, so there is no validation.")
+
+    def advise(self, steps: Steps, world: World, device: str) -> None:
+        """Warn of whatever will make this job slow."""
+        if not world.is_leader:
+            return
+        job, on_gpu = self._job, device == "cuda"
+        doubts = job.layout.doubts(job.model.architecture, steps.image_seconds if on_gpu else None)
+        if on_gpu and steps.workers < min(steps.cores_needed, 16):
+            doubts.append(
+                f"Each GPU has {counted(steps.workers, 'loader worker')}, and may need "
+                f"{steps.cores_needed}. Give each rank more cores (--cpus-per-gpu, data.workers), "
+                "or shard with --short-side."
+            )
+        epochs = job.steps * job.recipe.train.batch_size / job.samples
+        if job.cache and (doubt := cache_doubt(job.cache.held_share, world.nodes, epochs)):
+            doubts.append(doubt)
+        for doubt in doubts:
+            log.warning("%s", doubt)
 
     def stepped(self) -> None:
         if self._metrics:
@@ -119,3 +149,20 @@ class Journal:
                 "more cores (data.workers), shards made with --short-side, or data.cache_dir.",
                 100 * share_waited,
             )
+
+
+def _results_are_whole(job: Job) -> bool:
+    """Damaged weights are written again from the last checkpoint, if that is still there."""
+    try:
+        for folder in [job.run.final, *[job.run.averaged] * bool(job.recipe.train.average)]:
+            for file in Description.read(folder).files:
+                read_tensors(folder, file)
+    except (DamagedFileError, MissingFileError) as error:
+        if not Description.is_in(checkpoint_folder(job.run.root, job.steps)):
+            raise DamagedFileError(
+                f"{error}\nThe run has finished, and its last checkpoint is gone. Restore either "
+                f"from a copy, or move {job.run.final} away to train on from what is left."
+            ) from None
+        log.warning("%s Writing the weights again from the last checkpoint.", error)
+        return False
+    return True

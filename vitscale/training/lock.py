@@ -28,7 +28,7 @@ SILENCE_SECONDS = 30.0
 class RunLock:
     def __init__(self, run: Location) -> None:
         self._run, self._folder = run, run / "locks"
-        self.lost = False
+        self.lost, self._loss = False, ""
         self._me = _identity()
         self._releasing = threading.Event()
         self.number = self._acquire()  # How many times the run has been started.
@@ -37,9 +37,18 @@ class RunLock:
 
     def check(self) -> None:
         """Call before a write that would harm a job which has taken the run over."""
-        if self.lost or max(self._numbers(), default=0) > self.number:
-            self.lost = True
-            raise UserError(f"Another job has taken over {self._run}, so this one has ended.")
+        if not self.lost:
+            numbers = self._numbers()
+            if max(numbers, default=0) > self.number:
+                self._loss = f"Another job has taken over {self._run}, so this one has ended."
+            elif self.number not in numbers:
+                self._loss = (
+                    f"{self._run} was moved or deleted while this job was writing it. If it was "
+                    "moved, resume with run.dir set to its new place."
+                )
+            self.lost = bool(self._loss)
+        if self.lost:
+            raise UserError(self._loss)
 
     def close(self) -> None:
         self._releasing.set()

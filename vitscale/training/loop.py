@@ -2,28 +2,24 @@
 
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
-import torch
+import numpy as np
 
-from vitscale.data.loader import Batch
-from vitscale.data.order import generator
+from vitscale.data.workers import Workers
 from vitscale.errors import Stopped
-from vitscale.training.batches import training_batches
 from vitscale.training.checkpoints import Checkpoints
-from vitscale.training.engine import DTYPES, Engine
+from vitscale.training.engine import Engine
 from vitscale.training.group import Group
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
-from vitscale.training.meter import Meter
 from vitscale.training.objective import Objective
-from vitscale.training.optimizers import learning_rate
 from vitscale.training.profiler import Profiler
 from vitscale.training.state import TrainingState
+from vitscale.training.steps import Steps
 from vitscale.training.stop import StopRequest, Watchdog
 from vitscale.training.validation import Validation
 from vitscale.weights.description import Progress
@@ -43,29 +39,34 @@ class Loop:
 
     def run(self, progress: Progress) -> None:
         job, train, engine = self.job, self.job.recipe.train, self.engine
-        meter = Meter(self.group, train.batch_size, DTYPES[engine.precision])
-        guards = Guards(job, progress, self.group.world.is_leader)
-        saved_step, saved_at, save_due = progress.step, time.monotonic(), False
         world, device = self.group.world, self.group.device
-        workers = world.loader_workers(device.type, job.recipe.data.workers)
-        validation = Validation(job, engine, self.state, world, workers)
+        guards = Guards(job, progress, world.is_leader)
+        saved_step, saved_at, save_due = progress.step, time.monotonic(), False
 
-        with (
-            closing(training_batches(job, progress.step, world.rank, workers, device)) as batches,
-            closing(Profiler(job.run.root, train.profile * world.is_leader, device)) as profiler,
-        ):
+        with ExitStack() as stack:
+            steps = Steps(job, engine, self.objective, self.group, progress.step)
+            stack.callback(steps.close)
+            self.journal.advise(steps, world, device.type)
+            # Without a backward pass, the device takes images three times as fast.
+            count = world.loader_workers(device.type, job.recipe.data.workers, 3 * steps.workers)
+            workers = stack.enter_context(closing(Workers(count)))
+            validation = Validation(job, engine, self.state, world, workers)
+            profiler = Profiler(job.run.root, train.profile * world.is_leader, device)
+            stack.callback(profiler.close)
+
+            meter = steps.meter
             meter.restart(progress.step)
             for step in range(progress.step + 1, job.steps + 1):
-                lr = learning_rate(step, job.steps, job.warmup_steps, train)
-                damaged: list[str] = []
-                loss = engine.step(self._losses(batches, meter, damaged), lr)
+                loss, lr, damaged, damaged_count, news = steps.take(
+                    step, partial(self._news, saved_at)
+                )
                 progress.step, last = step, step == job.steps
                 self.watchdog.feed()
                 self.journal.stepped()
                 profiler.stepped(step)
 
                 guards.name_damaged(damaged)
-                stop_signal, overdue, damaged_count = self._confer(saved_at, len(damaged))
+                stop_signal, overdue = self._agree_on(news)
                 guards.check(engine.step_was_applied, damaged_count, engine.precision == "fp16")
                 if engine.step_was_applied:
                     self.checkpoints.confirm()
@@ -78,7 +79,8 @@ class Loop:
                     row = {"step": step, **meter.read(step, loss, flops), **self._row(progress, lr)}
                     if validate:
                         row |= validation.run(progress, partial(self._between_batches, last))
-                        stop_signal = self._confer(saved_at)[0]
+                        news = self.group.gather(self._news(saved_at)).numpy()
+                        stop_signal, _ = self._agree_on(news)
                         meter.restart(step)
                     self.journal.record(row)
 
@@ -98,31 +100,19 @@ class Loop:
         self.watchdog.feed()
         self.checkpoints.save_final(progress)
 
-    def _losses(
-        self, batches: Iterator[Batch], meter: Meter, damaged: list[str]
-    ) -> Iterator[torch.Tensor]:
-        for _ in range(self.job.accumulation):
-            batch = meter.wait_for(batches)
-            damaged.extend(batch.damaged.values())
-            # Dropout follows the position too, so there is no generator state to save.
-            rng = generator(self.job.recipe.seed, "dropout", batch.positions.start)
-            seed = rng.getrandbits(63)
-            torch.default_generator.manual_seed(seed)
-            if self.group.device.type == "cuda":
-                torch.cuda.manual_seed(seed)
-            yield self.objective(self.engine, batch)
-
-    def _confer(self, saved_at: float, damaged: int = 0) -> tuple[int, bool, int]:
-        """Pool what single ranks know: a signal, a save overdue by the clock, damaged samples."""
+    def _news(self, saved_at: float) -> list[float]:
+        """What single ranks know: a signal, a save overdue by the clock, a failure to write."""
         minutes = self.job.recipe.train.checkpoint_minutes
         overdue = minutes is not None and time.monotonic() - saved_at > 60 * minutes
-        trouble = self.checkpoints.failed or self.journal.lock_is_lost
-        ranks = self.group.gather([self.stop.signal, overdue, trouble, damaged])
-        stop_signal, any_overdue, any_trouble, _ = ranks.amax(0).tolist()
-        if any_trouble:
+        return [self.stop.signal, overdue, self.checkpoints.failed or self.journal.lock_is_lost]
+
+    def _agree_on(self, news: np.ndarray) -> tuple[int, bool]:
+        """The signal and whether a save is overdue. Any rank's failure is raised on all."""
+        stop_signal, overdue, failed = news.max(0)
+        if failed:
             self.group.each(self.checkpoints.wait)
             self.group.lead(self.journal.before_write)
-        return int(stop_signal), bool(any_overdue), int(ranks[:, 3].sum())
+        return int(stop_signal), bool(overdue)
 
     def _row(self, progress: Progress, lr: float) -> dict[str, float]:
         return {

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from vitscale.config import Recipe, flatten
 from vitscale.models.config import Architecture
 
-USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL and fragmentation.
+USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
 
 
-def bucket_size(model: Architecture) -> int:
-    """Gradients in one collective. DeepSpeed's 5e8 exceeds all of ViT-L: nothing would overlap."""
-    return min(50_000_000, model.parameters)
+def bucket_size(model: Architecture, ranks: int = 1) -> int:
+    """Gradients in one collective. DeepSpeed's 5e8 exceeds all of ViT-L: nothing would overlap.
+
+    On many ranks it grows, or each rank's part would be too small to use the network's bandwidth.
+    """
+    return min(max(50_000_000, 500_000 * ranks), model.parameters)
+
+
+def last_bucket_size(model: Architecture, bucket: int) -> float:
+    """The backward pass ends with this one, and so cannot hide its sending."""
+    return min(bucket / 4, model.parameters / 16)
 
 
 @dataclass(frozen=True)
@@ -26,22 +34,18 @@ class Footprint:
     def value_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
 
+    def bucket_size(self, ranks: int) -> int:
+        stated = flatten(self.recipe.deepspeed).get("zero_optimization.reduce_bucket_size")
+        return int(stated) if isinstance(stated, int | float) else bucket_size(self.model, ranks)
+
     def state_bytes(self, stage: int, ranks: int) -> dict[str, int]:
         """What one GPU holds whatever the batch."""
         train, model, count = self.recipe.train, self.model, self.model.parameters
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
-        overrides = flatten(self.recipe.deepspeed)
-        bucket = int(overrides.get("zero_optimization.reduce_bucket_size", bucket_size(model)))
-        share, is_fp32 = count // ranks, self.value_bytes == 4
-        # What DeepSpeed keeps between micro-batches, as tests/support/memory.py finds it.
-        if stage == 1:
-            gradients = 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.
-        elif stage == 2 and is_fp32:
-            largest = model.width * (model.mlp if model.kind == "vit" else model.width)
-            straddling = largest * (ranks - 1) // ranks
-            gradients = 4 * (share + straddling + (bucket if bucket < count else 0))
-        else:
-            gradients = 4 * (share + (bucket if stage == 3 else 0))
+        # The fp32 sums that are kept between micro-batches, as tests/support/memory.py finds them.
+        gradients = 4 * (count if stage == 1 else count // ranks)
+        if stage == 3:
+            gradients += 4 * self.bucket_size(ranks)
         # The backward pass keeps each filter centred and standardised, on every rank.
         filters = (
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
@@ -85,6 +89,7 @@ class Footprint:
         root_and_one_unit = 2 * maps[0] + 3 * max(maps)
         return root_and_one_unit + between_units + sum(maps) * (recompute == "selective")
 
-    def largest_micro_batch(self, memory: float, stage: int, ranks: int) -> int:
+    def largest_micro_batch(self, memory: float, stage: int | str, ranks: int) -> int:
+        stage = 1 if stage == "auto" else int(stage)  # Which `auto` may choose, and needs most.
         room = USABLE_MEMORY * memory - sum(self.state_bytes(stage, ranks).values())
         return max(0, int(room // self.activation_bytes))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
+import psutil
 import torch
 
 from vitscale import hardware
@@ -18,7 +19,7 @@ class Meter:
 
     def __init__(self, group: Group, batch_size: int, dtype: torch.dtype) -> None:
         self._group, self._batch_size = group, batch_size
-        self._peak_flops = peak_flops(group.device, dtype)
+        self.peak_flops = peak_flops(group.device, dtype)
         self.restart(0)
 
     def restart(self, step: int) -> None:
@@ -33,7 +34,7 @@ class Meter:
     def read(self, step: int, loss: torch.Tensor, image_flops: float) -> dict[str, float]:
         """Collective. The loss is averaged over the ranks; waiting and memory are the worst."""
         memory = peak_memory(self._group.device)
-        ranks = self._group.gather([loss.item(), self._waited, memory, self._peak_flops])
+        ranks = self._group.gather([loss.item(), self._waited, memory, self.peak_flops])
         seconds = time.perf_counter() - self._started
         rate = (step - self._step) * self._batch_size / seconds
         self.restart(step)
@@ -44,6 +45,12 @@ class Meter:
             "data_wait": min(1.0, ranks[:, 1].max().item() / seconds),
             "peak_memory_gb": ranks[:, 2].max().item() / 1e9,
         }
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
 
 
 def peak_memory(device: torch.device) -> int:

@@ -36,10 +36,19 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Collective. ZeRO calls it with all groups, or with one at a time."""
-        for group in self.param_groups:
-            for flat in group["params"]:
-                if flat.grad is not None:
-                    (self._muon if group["matrices"] else self._adamw)(flat, flat.grad, group)
+        shards = [
+            (flat, flat.grad, group)
+            for group in self.param_groups
+            for flat in group["params"]
+            if flat.grad is not None
+        ]
+        for flat, grad, group in shards:
+            (self._momentum if group["matrices"] else self._adamw)(flat, grad, group)
+        matrices = [(flat, group) for flat, _, group in shards if group["matrices"]]
+        self._orthogonalise([name for _, group in matrices for name in group["names"]])
+        for flat, group in matrices:
+            flat.mul_(1 - group["lr"] * group["weight_decay"])
+            flat.add_(self.state[flat][UPDATE], alpha=-group["lr"])
 
     def _adamw(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state, (beta1, beta2) = self.state[flat], group["betas"]
@@ -52,20 +61,22 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        state, momentum, world = self.state[flat], group["momentum"], self.whole.world
+    def _momentum(self, flat: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        state, momentum = self.state[flat], group["momentum"]
         state["momentum_buffer"].lerp_(grad, 1 - momentum)
         torch.lerp(grad, state["momentum_buffer"], momentum, out=state[UPDATE])  # Nesterov's.
-        # A matrix may lie across shares. The ranks take one whole matrix each, turn by turn.
-        for first in range(0, len(group["names"]), world.size):
-            names = group["names"][first : first + world.size]
+
+    def _orthogonalise(self, matrices: list[str]) -> None:
+        """A matrix may lie across shares. The ranks take one whole matrix each, turn by turn."""
+        world = self.whole.world
+        for first in range(0, len(matrices), world.size):
+            names = matrices[first : first + world.size]
             updates = [self.whole.get(UPDATE, name) for name in names]
             if world.rank < len(names):
                 parts = 3 if names[world.rank].endswith("qkv.weight") else 1
                 updates[world.rank] = orthogonalised(updates[world.rank], parts)
             for rank, (name, update) in enumerate(zip(names, updates, strict=True)):
                 self.whole.set(UPDATE, name, self.whole.broadcast(update, rank))
-        flat.mul_(1 - group["lr"] * group["weight_decay"]).add_(state[UPDATE], alpha=-group["lr"])
 
 
 def orthogonalised(update: Tensor, parts: int = 1) -> Tensor:

@@ -21,12 +21,15 @@ _DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
 
 
 class RunRecord(Document):
+    """A run keeps its version. In version 1, samples are in no lanes and `compile=auto` is off."""
+
     FILE: ClassVar = "run.json"
     FORMAT: ClassVar = "vitscale-run"
-    VERSION: ClassVar = 1
+    VERSION: ClassVar = 2
 
     id: str
     experiment: dict[str, Any]
+    version: int = VERSION
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class RunFolder:
     @property
     def id(self) -> str:
         return RunRecord.read(self.root).id
+
+    def version(self) -> int:
+        begun = RunRecord.is_in(self.root)
+        return RunRecord.read(self.root).version if begun else RunRecord.VERSION
 
     def recipe(self) -> Recipe:
         """As of its latest start."""

@@ -1,11 +1,10 @@
 """Sets a job up on this rank, runs the loop, and takes everything down again."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
-import psutil
 import torch
 
 from vitscale.console import log
@@ -19,9 +18,12 @@ from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
 from vitscale.training.memory import Footprint
+from vitscale.training.meter import device_memory
+from vitscale.training.node_indexes import held_indexes
 from vitscale.training.objective import Objective
 from vitscale.training.state import TrainingState
 from vitscale.training.stop import StopRequest, Watchdog
+from vitscale.weights.description import Progress
 from vitscale.world import World
 
 _START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
@@ -42,8 +44,7 @@ def train(
         world = World.from_environment()
         group = Group(world, pick_device(world), timeout_seconds=max(timeout, _START_SECONDS) + 60)
         precision = choose_precision(job.recipe.train.precision, group.device)
-        if job.recipe.train.micro_batch_size == "auto":
-            job = replace(job, fitting=_largest_micro_batch(job, group, precision))
+        job = fitted_to_devices(job, group)
 
         journal = stack.enter_context(closing(Journal(job)))
         stack.callback(watchdog.close)  # Closing the journal has a time limit of its own.
@@ -59,20 +60,15 @@ def train(
             # The stores have answered once, so a failure is now an outage and not a typing error.
             os.environ[PATIENCE_VARIABLE] = str(timeout / 2)
             stack.callback(os.environ.pop, PATIENCE_VARIABLE)
-        if cache := job.cache:
-            group.each(lambda: cache.make_room() if world.local_rank == 0 else None)
-        torch.manual_seed(job.recipe.seed)
-        model = build_model()
-        initial = model.state_dict()  # These stay fp32 when the engine converts the model.
-        engine = stack.enter_context(closing(Engine(model, job, group.device)))
-        group.share_timeout(engine.process_group)
-        state = TrainingState(engine, group.world, initial)
-        del initial
+        job = stack.enter_context(with_node_data(job, group))
+        watchdog.feed(_START_SECONDS)
+        engine, state = stack.enter_context(started_engine(job, build_model, group))
         checkpoints = Checkpoints(job, state, group, journal.before_write)
         stack.enter_context(closing(checkpoints))
         watchdog.feed(_START_SECONDS)
         progress = checkpoints.restore()
         checkpoints.reserve_memory()
+        _forget_incomparable_best(progress, job)
 
         first_step = progress.step
         journal.announce(progress.step, precision, group.device.type)
@@ -101,12 +97,50 @@ def train(
             log.info("Their average is in %s", job.run.averaged)
 
 
-def _largest_micro_batch(job: Job, group: Group, precision: str) -> int:
+@contextmanager
+def with_node_data(job: Job, group: Group) -> Iterator[Job]:
+    """The job, once each node has its indexes and room for its cache."""
+    if cache := job.cache:
+        group.each(lambda: cache.make_room() if group.world.local_rank == 0 else None)
+    with held_indexes(job, group) as indexes:
+        yield replace(job, indexes=indexes)
+
+
+@contextmanager
+def started_engine(
+    job: Job, build_model: Callable[[], Classifier], group: Group
+) -> Iterator[tuple[Engine, TrainingState]]:
+    torch.manual_seed(job.recipe.seed)
+    model = build_model()
+    initial = model.state_dict()  # These stay fp32 when the engine converts the model.
+    with closing(Engine(model, job, group.device)) as engine:
+        group.share_timeout(engine.process_group)
+        state = TrainingState(engine, group.world, initial)
+        del initial
+        yield engine, state
+
+
+def fitted_to_devices(job: Job, group: Group) -> Job:
+    if job.recipe.train.micro_batch_size != "auto":
+        return job
+    return replace(job, fitting=largest_micro_batch(job, group))
+
+
+def largest_micro_batch(job: Job, group: Group) -> int:
     """By the devices' whole memory and not what is free, so that a restart chooses alike."""
-    if group.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(group.device).total_memory
-    else:
-        memory = psutil.virtual_memory().total // (4 * group.world.local_size)
+    memory = device_memory(group.device)
+    if group.device.type != "cuda":
+        memory //= 4 * group.world.local_size
+    precision = choose_precision(job.recipe.train.precision, group.device)
     footprint = Footprint(job.recipe, job.model.architecture, precision)
     least = group.gather([memory]).min().item()
     return max(1, footprint.largest_micro_batch(least, job.recipe.train.zero_stage, job.ranks))
+
+
+def _forget_incomparable_best(progress: Progress, job: Job) -> None:
+    if job.validation_identity is None:
+        return
+    if progress.best_step and progress.validated_on not in (None, job.validation_identity):
+        log.info("The validation images have changed, so the best checkpoint is chosen afresh.")
+        progress.best_top1 = progress.best_step = None
+    progress.validated_on = job.validation_identity

@@ -1,6 +1,6 @@
 """Reads and writes ZeRO's partitioned state as whole fp32 tensors, by parameter name.
 
-Every use of DeepSpeed's private attributes is in this file.
+This file and lean_zero.py hold every use of DeepSpeed's private attributes.
 """
 
 from collections.abc import Iterator

@@ -4,18 +4,27 @@ import faulthandler
 import os
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import Any, TextIO
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up asks for nothing.
+    SIGNALS += (signal.SIGHUP,)
 
 
 class StopRequest:
-    """Notes a signal, for the loop to act on between steps. A second Ctrl-C does not wait."""
+    """Notes a signal, for the loop to act on between steps. A second Ctrl-C does not wait.
+
+    A log that can no longer be written, as when its terminal or pipe has closed, counts as SIGHUP.
+    """
 
     def __init__(self) -> None:
         self.signal = 0
         self._interrupted = False
         self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        self._stderr = sys.stderr
+        sys.stderr = _WatchedLog(sys.stderr, lambda: self._note(signal.SIGHUP, None))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -27,6 +36,31 @@ class StopRequest:
     def close(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        sys.stderr = self._stderr
+
+
+class _WatchedLog:
+    """Once a write has failed, this and all later ones go nowhere, so that the save can be made."""
+
+    def __init__(self, stream: TextIO, on_loss: Callable[[], None]) -> None:
+        self._stream, self._on_loss = stream, on_loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._guarded(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+    def _guarded(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            self._on_loss()
 
 
 class Watchdog:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from vitscale.data.workers import Workers
 from vitscale.errors import Stopped
 from vitscale.evaluation import judge
 from vitscale.fewshot.scoring import score_fewshot
@@ -20,7 +21,7 @@ class Validation:
     engine: Engine
     state: TrainingState
     world: World
-    workers: int
+    workers: int | Workers
 
     def is_due(self, step: int) -> bool:
         return self._validates_at(step) or self._probes_at(step)

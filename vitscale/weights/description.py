@@ -97,6 +97,7 @@ class Progress(BaseModel):
     best_top1: float | None = None
     best_step: int | None = None
     loss_scaler: dict[str, float] = {}
+    validated_on: str | None = None  # What `best_top1` was measured on.
 
 
 class Description(Document):

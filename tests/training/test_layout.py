@@ -1,0 +1,128 @@
+"""What a job chooses for its devices and ranks, and what it warns of."""
+
+import json
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from launch.workload import workload
+from tests.support.runs import CHECKOUT, column, execute, small, train
+from vitscale.hardware import GPUS, identify
+from vitscale.recipes import load_recipe
+from vitscale.training import group
+from vitscale.training.job import Job
+from vitscale.world import World
+
+
+def flagship(ranks, *overrides):
+    work = workload("", load_recipe("l16_i21k", overrides), None, None)
+    return work.layout(GPUS["h100"], ranks), work.model
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (8, 1), (16, 1), (32, 2), (256, 2)])
+def test_gradients_are_sharded_when_a_rank_has_one_micro_batch(ranks, stage):
+    layout, _ = flagship(ranks)
+    assert (layout.zero_stage, layout.is_lean, layout.compiles(on_gpu=True)) == (stage, True, True)
+    assert layout.describe_communication().startswith(f"ZeRO-{stage}, chosen for")
+    assert not layout.compiles(on_gpu=False)
+    assert flagship(ranks, "train.zero_stage=3")[0].zero_stage == 3
+
+
+def test_a_deepspeed_setting_that_we_would_ignore_leaves_the_step_to_deepspeed():
+    layout, _ = flagship(64, "deepspeed.zero_optimization.offload_optimizer.device=cpu")
+    assert not layout.is_lean
+    assert "offload_optimizer.device" in layout.describe_communication()
+    assert flagship(64, "deepspeed.zero_optimization.reduce_bucket_size=1e8")[0].is_lean
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "words"),
+    [
+        (64, [], None),
+        (8, ["train.zero_stage=3"], None),
+        (64, ["train.zero_stage=3"], "ZeRO-3 is slow on 64 ranks"),
+        (512, [], "Use fewer GPUs, or a larger train.batch_size"),
+        (8, ["train.micro_batch_size=4"], "Use a larger train.micro_batch_size"),
+    ],
+)
+def test_doubts(ranks, overrides, words):
+    layout, model = flagship(ranks, *overrides)
+    doubts = layout.doubts(model, image_seconds=0.7e-3)
+    assert [words in doubt for doubt in doubts] == [True] * bool(words)
+
+
+def test_the_budgets_of_many_ranks_hold_and_deepspeed_alone_would_break_them():
+    def rows(*more, expect):
+        command = [sys.executable, CHECKOUT / "benchmarks/scale.py", "--counts", "--json", *more]
+        return json.loads(execute(command, expect).stdout)
+
+    assert [row["ratio"] >= 1 for row in rows(expect=0)] == [True] * 8
+    worse = ["deepspeed.zero_optimization.reduce_scatter=true"]
+    worse += ["train.zero_stage=1"]
+    assert [row["ratio"] < 1 for row in rows("--no-storage", "--set", *worse, expect=1)] == [
+        True
+    ] * 2
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+def test_with_no_compiler_the_default_runs_eagerly_and_says_so(cli, dataset, no_compiler):
+    noisy = "model.dropout=0.1"
+    train(small(dataset, "eager", noisy))
+    with mock.patch.object(Job, "compiles", return_value=True):  # As on a GPU.
+        said = cli("pretrain", *small(dataset, "auto", noisy)).err
+    assert said.count("Warning: torch.compile does not work here") == 1
+    assert column("auto") == column("eager")
+    insisting = small(dataset, "true", "train.compile=true")
+    assert "train.compile=false" in cli("pretrain", *insisting, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "cores"), [(112, 112, 14), (14, 112, 14), (56, 112, 14), (16, 16, 2)]
+)
+def test_cores_are_divided_once_whether_or_not_ranks_are_bound(monkeypatch, own, launchers, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own))
+    assert World(0, 8, 0, 8).cores == cores
+
+
+def test_a_gpus_rank_keeps_to_its_cores_and_connects_nccl_at_once(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(24))
+    cuda = mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, device_count=lambda: 8, set_device=mock.DEFAULT
+    )
+    with cuda, mock.patch.object(torch, "set_num_threads") as threads:
+        device = group.pick_device(world := World(5, 8, 5, 8))
+    threads.assert_called_once_with(3)
+    with mock.patch.object(group, "dist") as dist:
+        dist.is_initialized.return_value = False
+        dist.init_process_group.side_effect = RuntimeError("NCCL error")
+        with pytest.raises(group.VitscaleError, match="NCCL_SOCKET_IFNAME"):
+            group.Group(world, device, 60)
+    assert dist.init_process_group.call_args.kwargs["device_id"] == torch.device("cuda", 5)
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA L40", None),
+        ("NVIDIA RTX A4000", None),
+    ],
+)
+def test_a_gpu_is_known_by_whole_words(reported, name):
+    assert identify(reported) == GPUS.get(name)

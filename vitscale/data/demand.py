@@ -1,0 +1,65 @@
+"""What feeding a job takes, by arithmetic: cores, requests, and what a node's cache can spare."""
+
+import math
+
+import numpy as np
+
+from vitscale.config import AugmentSettings
+from vitscale.data.order import SampleOrder, Window, micro_batches
+
+# One core's time for each pixel given, again for RandAugment's two operations, and for each byte
+# decoded. These are about 1.5 times what benchmarks/loader.py measures, to leave headroom.
+_PIXEL_SECONDS, _RANDAUGMENT_PIXEL_SECONDS, _BYTE_SECONDS = 14e-9, 4e-9, 22e-9
+_FIXED_SECONDS = 50e-6
+_WINDOW_BYTES = 512_000_000  # The most encoded images that a rank holds for later steps.
+
+
+def core_seconds(
+    sample_bytes: float, resolution: tuple[int, int], augment: AugmentSettings
+) -> float:
+    """To decode and augment one image."""
+    pixel = _PIXEL_SECONDS + _RANDAUGMENT_PIXEL_SECONDS * augment.randaugment_ops
+    return _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
+
+
+def read_window(order: SampleOrder, ranks: int, sample_bytes: float) -> Window | None:
+    """The steps that a rank reads at once. With a large share, it reads step by step."""
+    window = order.window
+    return window if window and window.size / ranks * sample_bytes <= _WINDOW_BYTES else None
+
+
+def requests_a_step(
+    order: SampleOrder, batch_size: int, ranks: int, micro: int, sample_bytes: float
+) -> float:
+    """Over all ranks: the runs of neighbouring samples in steps from the middle of an epoch."""
+    window = read_window(order, ranks, sample_bytes) or Window(1, batch_size)
+    first = order.size // 2 // window.size * window.steps
+    samples = order(range(first * batch_size, first * batch_size + window.size))
+    by_step, runs = samples.reshape(window.steps, batch_size), 0
+    for span in micro_batches(0, batch_size, micro, rank=0, ranks=1):
+        runs += 1 + int((np.diff(np.unique(by_step[:, span.start : span.stop])) > 1).sum())
+    return runs / window.steps
+
+
+def cache_hit_share(held_share: float, nodes: int, epochs: float) -> float:
+    """Of all reads. In each epoch a node reads a new random 1 / `nodes` of the samples."""
+    whole, rest = divmod(epochs, 1)
+    missed = 1 - 1 / nodes
+    misses = nodes * (1 - missed**whole) + rest * missed**whole
+    return held_share * (1 - misses / epochs)
+
+
+def cache_doubt(held_share: float, nodes: int, epochs: float) -> str | None:
+    if (hits := cache_hit_share(held_share, nodes, epochs)) >= 0.5 or epochs <= 1:
+        return None
+    if hits == 0 or held_share < hits / held_share:
+        cause = f"data.cache_gb holds {held_share:.0%} of the shards. Raise it"
+    else:
+        cause = (
+            f"each of {nodes} nodes reads a different part of every epoch, and there are only "
+            f"{epochs:.3g} epochs. Leave the cache out"
+        )
+    return (
+        f"data.cache_dir will serve only about {hits:.0%} of this run's reads: {cause}, or copy "
+        "the dataset to each node's disk and set data.root to the copy."
+    )

@@ -1,0 +1,94 @@
+"""Training steps, from the loader to the optimizer, as the loop and `bench` take them."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vitscale.data.demand import core_seconds
+from vitscale.data.order import generator
+from vitscale.training.batches import training_batches
+from vitscale.training.engine import DTYPES, Engine
+from vitscale.training.group import Group
+from vitscale.training.job import Job
+from vitscale.training.meter import Meter
+from vitscale.training.objective import Objective
+from vitscale.training.optimizers import learning_rate
+
+_BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
+
+
+class Step(NamedTuple):
+    loss: torch.Tensor  # This rank's.
+    lr: float
+    damaged: list[str]  # Where this rank's damaged samples are stored.
+    damaged_count: int  # On all ranks.
+    news: np.ndarray  # A row from each rank.
+
+
+class Steps:
+    """All ranks must call alike."""
+
+    def __init__(
+        self, job: Job, engine: Engine, objective: Objective, group: Group, steps_done: int
+    ) -> None:
+        self._job, self._engine, self._objective, self._device = (
+            job,
+            engine,
+            objective,
+            group.device,
+        )
+        self.meter = Meter(group, job.recipe.train.batch_size, DTYPES[engine.precision])
+        world, self._first = group.world, steps_done + 1
+        self.cores_needed = self._loader_cores()
+        self.workers = world.loader_workers(
+            group.device.type, job.recipe.data.workers, self.cores_needed + 1
+        )
+        self._batches = training_batches(job, steps_done, world.rank, self.workers, group.device)
+
+    @property
+    def image_seconds(self) -> float:
+        """The least that the device could take for an image, in the run's cheapest phase."""
+        flops = min(phase.flops for phase in self._job.phases)
+        return flops / (_BEST_UTILISATION * self.meter.peak_flops)
+
+    def take(self, step: int, news: Callable[[], Sequence[float]]) -> Step:
+        """`news` is asked for after the backward pass, and reaches all ranks at no extra cost."""
+        job, damaged = self._job, list[str]()
+        lr = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+        loss = self._engine.step(self._losses(damaged), lr, lambda: [len(damaged), *news()])
+        if step == self._first and self._device.type == "cuda":
+            # A full collection walks all that was imported and compiled, while every rank waits.
+            gc.collect()
+            gc.freeze()
+        rows = self._engine.all_news
+        return Step(loss, lr, damaged, int(rows[:, 0].sum()), rows[:, 1:])
+
+    def close(self) -> None:
+        self._batches.close()
+        gc.unfreeze()
+
+    def _losses(self, damaged: list[str]) -> Iterator[torch.Tensor]:
+        for _ in range(self._job.accumulation):
+            batch = self.meter.wait_for(self._batches)
+            self._engine.clock("data")
+            damaged.extend(batch.damaged.values())
+            # Dropout follows the position too, so there is no generator state to save.
+            rng = generator(self._job.recipe.seed, "dropout", batch.positions.start)
+            seed = rng.getrandbits(63)
+            torch.default_generator.manual_seed(seed)
+            if self._device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            loss = self._objective(self._engine, batch)
+            self._engine.clock("forward")
+            yield loss
+
+    def _loader_cores(self) -> int:
+        job, model = self._job, self._job.model.architecture
+        share = job.recipe.train.batch_size // job.ranks
+        step_seconds = max(share * self.image_seconds, job.layout.host_seconds(model))
+        decoding = core_seconds(job.sample_bytes, model.resolution, job.recipe.augment)
+        return math.ceil(share * decoding / step_seconds)
