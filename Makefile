@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: .venv/.installed
 
@@ -16,6 +16,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# On a machine with a GPU: the GPU tests, the flagship recipes' speed, and the step beside timm's.
+gpu: install
+	$(BIN)/pytest -m gpu
+	$(BIN)/vitscale bench l16_i21k
+	$(BIN)/vitscale bench h14_i21k
+	$(BIN)/python benchmarks/step.py
 
 lint: install
 	$(BIN)/ruff check .

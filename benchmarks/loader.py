@@ -1,10 +1,15 @@
-"""Shards to uint8 training batches at 224 px on one core, beside webdataset and timm."""
+"""Shards to uint8 training batches at 224 px on one core, beside timm and NVIDIA DALI.
 
+DALI's CPU pipeline needs no GPU: pip install nvidia-dali-cuda130
+"""
+
+import importlib.util
 import itertools
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -38,7 +43,7 @@ def ours(root: str, randaugment: bool, epochs: int = 1) -> int:
     return sum(len(batch.images) for batch in host_batches(feed, spans, BATCH, workers=0))
 
 
-def peer(root: str, randaugment: bool) -> int:
+def with_timm(root: str, randaugment: bool) -> int:
     transform = timm.data.create_transform(
         224,
         is_training=True,
@@ -52,6 +57,40 @@ def peer(root: str, randaugment: bool) -> int:
     samples = webdataset.WebDataset(tars, shardshuffle=False).decode("pil").to_tuple("jpg", "cls")
     images = (transform(image) for image, _ in samples)
     return sum(len(np.stack(list(itertools.islice(images, BATCH)))) for _ in range(COUNT // BATCH))
+
+
+def dali_pipelines(root: str) -> list[Callable[[], int]]:
+    """Its two ways to crop, each with and without antialiasing and the fast inverse DCT."""
+    from nvidia import dali
+
+    tars = sorted(map(str, Path(root).glob("train/*.tar")))
+    crop = {"random_area": [0.05, 1], "random_aspect_ratio": [3 / 4, 4 / 3]}
+
+    # With no prefetching, a pipeline takes no time from the next contender.
+    @dali.pipeline_def(
+        batch_size=BATCH, num_threads=1, device_id=None, exec_async=False, exec_pipelined=False
+    )
+    def pipeline(decodes_crop: bool, exact: bool) -> tuple[object, object]:
+        jpegs, labels = dali.fn.readers.webdataset(paths=tars, ext=["jpg", "cls"])
+        if decodes_crop:
+            images = dali.fn.decoders.image_random_crop(jpegs, use_fast_idct=not exact, **crop)
+            images = dali.fn.resize(images, size=(224, 224), antialias=exact)
+        else:
+            images = dali.fn.decoders.image(jpegs, use_fast_idct=not exact)
+            images = dali.fn.random_resized_crop(images, size=(224, 224), antialias=exact, **crop)
+        return dali.fn.flip(images, horizontal=dali.fn.random.coin_flip()), labels
+
+    def epoch(built: "dali.Pipeline") -> int:
+        return sum(len(built.run()[0]) for _ in range(COUNT // BATCH))
+
+    return [partial(epoch, pipeline(*ways)) for ways in itertools.product((True, False), repeat=2)]
+
+
+def has_dali() -> bool:
+    if found := importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
+        return bool(found)
+    print("DALI is not installed, so there are no rows for it.", file=sys.stderr)
+    return False
 
 
 if __name__ == "__main__":
@@ -73,8 +112,14 @@ if __name__ == "__main__":
             *((name, f"{folder}/{side}", False) for name, side in shards.items()),
             ("short side 256, RandAugment", f"{folder}/256", True),
         ):
-            rates = harness.alternate(partial(ours, *case), partial(peer, *case), rounds=15)
-            rows.append(harness.rate_row(f"{name}, images/s a core", *rates))
+            rates = harness.alternate(partial(ours, *case), partial(with_timm, *case), rounds=15)
+            rows.append(harness.rate_row(f"{name}, beside timm", *rates))
+        for name, side in shards.items() if has_dali() else ():
+            pipelines = dali_pipelines(root := f"{folder}/{side}")
+            rates = harness.alternate(*pipelines, rounds=2)
+            fastest = pipelines[rates.index(max(rates))]
+            rates = harness.alternate(partial(ours, root, False), fastest, rounds=15)
+            rows.append(harness.rate_row(f"{name}, beside DALI", *rates))
         for name, side in shards.items() if has_s3 else ():
             local, remote = f"{folder}/{side}", f"s3://lab/{side}"
             fsspec.filesystem("s3").put(local, remote, recursive=True)

@@ -1,6 +1,7 @@
 """Our whole training step under DeepSpeed, beside timm in a bare loop with fused AdamW.
 
-Both take the same uint8 batch through normalisation, the same ViT, the sigmoid loss and AdamW.
+Both train the ViT of the ImageNet-21k recipes as they ship, with dropout and the pre-logits layer.
+They take the same uint8 batch through normalisation, the model, the sigmoid loss and AdamW.
 On a CPU they take turns, in fp32 and at one batch size. On a GPU each has the card to itself, in
 bf16 and at the largest batch that fits, and timm has autocast and torch.compile. `mfu` counts
 the plain model's FLOPs for both.
@@ -35,15 +36,14 @@ from vitscale.training.state import TrainingState
 from vitscale.weights.description import ModelInfo, Preprocessing
 from vitscale.world import World
 
-PEER, COMPILE = "timm", "train.compile=true"
-VARIANTS = {
-    "compiled": [COMPILE],
-    "eager": [],
-    "compiled, fp8": [COMPILE, "train.fp8=true"],
-    "compiled, ZeRO-2": [COMPILE, "train.zero_stage=2"],
-    "compiled, ZeRO-3": [COMPILE, "train.zero_stage=3"],
-    "compiled, cuDNN attention": [COMPILE, "train.attention=cudnn"],
-    "compiled, flash attention": [COMPILE, "train.attention=flash"],
+PEER = "timm"
+VARIANTS = {  # On a GPU, the recipe's blocks are compiled.
+    "as shipped": [],
+    "eager": ["train.compile=false"],
+    "fp8": ["train.fp8=true"],
+    "ZeRO-3": ["train.zero_stage=3", "train.compile=true"],
+    "cuDNN attention": ["train.attention=cudnn"],
+    "flash attention": ["train.attention=flash"],
 }
 Step = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -76,10 +76,14 @@ def timm_step(recipe: Recipe, classes: int, device: torch.device) -> Step:
 
     shape, on_gpu = architecture(recipe, classes), device.type == "cuda"
     size = {"embed_dim": shape.width, "depth": shape.depth, "num_heads": shape.heads}
+    dropout = {"pos_drop_rate": shape.dropout, "proj_drop_rate": shape.dropout}
+    options = {"num_classes": classes, "act_layer": shape.activation, **size, **dropout}
     with device:
-        model = timm.models.VisionTransformer(
-            shape.resolution, shape.patch, num_classes=classes, act_layer=shape.activation, **size
-        )
+        model = timm.models.VisionTransformer(shape.resolution, shape.patch, **options)
+        if shape.pre_logits:
+            hidden = torch.nn.Linear(shape.width, shape.width)
+            model.head = torch.nn.Sequential(hidden, torch.nn.Tanh(), model.head)
+    assert sum(tensor.numel() for tensor in model.parameters()) == shape.parameters
     torch.backends.cudnn.benchmark = True
     groups = timm.optim.param_groups_weight_decay(model, 0.03, model.no_weight_decay())
     optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
@@ -103,9 +107,8 @@ class Contender:
         self.device = pick_device(World())  # On a CPU, this tunes the allocator for both sides.
         self.on_gpu = self.device.type == "cuda"
         self.classes = 21_841 if self.on_gpu else 1000
-        plain = [f"model.name={model}", "model.dropout=0", "model.pre_logits=false"]
-        plain += ["train.batch_size=1", *VARIANTS.get(variant, []), *settings]  # No accumulation.
-        recipe = load_recipe("b16_i21k", plain)
+        one_pass = [f"model.name={model}", "train.batch_size=1"]  # No accumulation.
+        recipe = load_recipe("b16_i21k", [*one_pass, *VARIANTS.get(variant, []), *settings])
         self.shape = architecture(recipe, self.classes)
         self.step = (timm_step if variant == PEER else our_step)(recipe, self.classes, self.device)
         self.batch = batch or (self._largest_batch() if self.on_gpu else 32)
@@ -228,7 +231,7 @@ if __name__ == "__main__":
         "--models", nargs="+", default=["L/16", "H/14"] if on_gpu else ["S/16", "B/16"]
     )
     parser.add_argument(
-        "--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS][:5] if on_gpu else ["eager"]
+        "--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS][: 4 if on_gpu else 1]
     )
     parser.add_argument("--batch", type=int, help="by default 32 on a CPU")
     parser.add_argument("--rounds", type=int, default=5)

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import vitscale
-from launch.commands import cluster, data, models, scoring, sweeps, training
+from launch.commands import bench, cluster, data, models, scoring, sweeps, training
 from launch.srun import adopt_srun
 from vitscale.console import show_log
 from vitscale.errors import Stopped, VitscaleError
@@ -31,7 +31,7 @@ COMMANDS: list[Callable[..., None]] = [
     *(training.pretrain, training.finetune, sweeps.sweep),
     *(scoring.evaluate, scoring.fewshot, scoring.embed),
     *(models.predict, models.export, models.log_model, models.report),
-    *(cluster.plan, cluster.submit, cluster.doctor, cluster.env),
+    *(cluster.plan, bench.bench, cluster.submit, cluster.doctor, cluster.env),
 ]
 for command in COMMANDS:
     # Recipe overrides may be typed as --train.lr=0.1 too.

@@ -3,23 +3,22 @@
 import importlib.metadata
 import socket
 import sys
-import time
 import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 import vitscale
+from launch.fabric import SLOW_REMEDY, bus_bandwidth, judge_bandwidth
 from vitscale.config import Recipe
 from vitscale.console import byte_size, counted
 from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError, VitscaleError, some
 from vitscale.storage import Location, redact
-from vitscale.tracking import ask, configure_mlflow, tracking_uri
+from vitscale.tracking import check_tracking, configure_mlflow
 from vitscale.training.engine import choose_precision, import_deepspeed
 from vitscale.training.group import NETWORK_REMEDY, Group, pick_device
 from vitscale.training.job import open_dataset
@@ -41,7 +40,8 @@ class Note(Exception):
     """Not a failure, but worth a remedy: raised with the detail and the remedy."""
 
 
-def examine(recipe: Recipe) -> list[Finding]:
+def examine(recipe: Recipe, job_ranks: int | None = None) -> list[Finding]:
+    """`job_ranks` is the size of the job that the network must serve, if not these ranks."""
     configure_mlflow()
     world = World.from_environment()
     try:
@@ -67,7 +67,7 @@ def examine(recipe: Recipe) -> list[Finding]:
             Finding("versions", "fail", "They differ.", "Use one environment on all nodes.")
         )
     findings += everywhere("devices", partial(_device, group), "Check the driver with nvidia-smi.")
-    findings.append(_run("network", partial(_all_reduce, group), NETWORK_REMEDY))
+    findings.append(_network(recipe, group, job_ranks or world.size))
     data_remedy = "Check data.root, its credentials, and that every node can reach it."
     findings += everywhere("data", partial(_data, recipe), data_remedy)
 
@@ -128,21 +128,29 @@ def _device(group: Group) -> str:
     return text
 
 
-def _all_reduce(group: Group) -> str:
-    ranks, size = group.world.size, 256_000_000 if group.device.type == "cuda" else 16_000_000
-    if ranks == 1:
-        return "One rank: nothing to measure."
-    times = []
-    for _ in range(4):
-        data = torch.ones(size // 4, device=group.device)
-        group.gather([data[0].item()])
-        started = time.perf_counter()
-        dist.all_reduce(data)
-        if data[-1].item() != ranks:
-            raise RuntimeError("An all-reduce gave a wrong sum.")
-        times.append(time.perf_counter() - started)
-    bus = size * 2 * (ranks - 1) / ranks / min(times)
-    return f"{ranks} ranks all-reduce {byte_size(size)} at a bus bandwidth of {byte_size(bus)}/s"
+def _network(recipe: Recipe, group: Group, job_ranks: int) -> Finding:
+    if group.world.size == 1:
+        return Finding("network", "ok", "One rank: nothing to measure.")
+    rates: list[float] = []
+
+    def measure() -> str:
+        rates.append(bus_bandwidth(group))
+        return f"{group.world.size} ranks all-reduce at a bus bandwidth of {byte_size(rates[0])}/s"
+
+    def judge() -> Finding:
+        try:
+            is_enough, verdict = judge_bandwidth(recipe, group, rates[0], job_ranks)
+        except VitscaleError as error:
+            return Finding("network", "note", f"{found.detail}; not judged: {error}")
+        detail = f"{found.detail}\n{verdict}"
+        return (
+            found._replace(detail=detail)
+            if is_enough
+            else Finding("network", "fail", detail, SLOW_REMEDY)
+        )
+
+    found = _run("network", measure, NETWORK_REMEDY)
+    return group.lead(judge) if rates else found
 
 
 def _data(recipe: Recipe) -> str:
@@ -189,8 +197,4 @@ class _Probe:
 def _tracker(recipe: Recipe) -> str:
     if not recipe.tracking.enabled:
         return "Turned off."
-    uri = redact(tracking_uri(recipe.tracking))
-    if uri.startswith("sqlite:///") and not Location.of(uri.removeprefix("sqlite:///")).exists():
-        return f"mlflow {importlib.metadata.version('mlflow')} will create {uri}"
-    ask(recipe.tracking, lambda client: client.search_experiments(max_results=1), _TRACKER_SECONDS)
-    return f"{uri} answers"
+    return check_tracking(recipe.tracking, _TRACKER_SECONDS)

@@ -13,31 +13,63 @@ from typer import Argument, Option
 from launch.commands import options
 from launch.commands.options import DevicesOption, JsonOption, RecipeArgument
 from launch.commands.training import split_recipe
+from vitscale.console import log
+from vitscale.errors import UserError
 
 
 def plan(
     words: RecipeArgument = None,
     nodes: options.CountOption = 1,
-    gpus_per_node: options.CountOption = 8,
+    gpus_per_node: Annotated[
+        int | None, Option(min=1, help="GPUs on each node.", show_default="8")
+    ] = None,
     gpu: Annotated[
-        str, Option(help="h100, h200, a100, a100-40gb, l40s, v100 and others.")
-    ] = "h100",
-    mfu: Annotated[float, Option(min=0.01, max=1, help="Assumed share of the peak rate.")] = 0.4,
+        str | None,
+        Option(help="b200, h200, h100, a100, l40s, rtx-4090 and others.", show_default="h100"),
+    ] = None,
+    mfu: Annotated[
+        float | None,
+        Option(min=0.01, max=1, help="Assumed share of the peak rate.", show_default="0.4"),
+    ] = None,
     network: Annotated[
-        float, Option(metavar="GBIT", min=0.1, help="Of each node, a second.")
+        float, Option(metavar="GBIT", min=0.1, help="Network bandwidth per node, in Gbit/s.")
     ] = 400,
     samples: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
     classes: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
     as_json: JsonOption = False,
+    tflops: Annotated[
+        float | None, Option(min=0.001, help="The GPU's dense 16-bit peak, in TFLOP/s.")
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, Option(metavar="GB", min=0.1, help="The GPU's memory.")
+    ] = None,
+    link: Annotated[
+        float | None, Option(metavar="GB", min=0.01, help="Bandwidth inside a node, in GB/s.")
+    ] = None,
+    measured: Annotated[
+        str | None, Option(metavar="FILE", help="Extrapolate from `vitscale bench --json`.")
+    ] = None,
 ) -> None:
     """Estimate a run's memory, traffic and GPU-hours, with no GPU."""
+    from launch.bench.report import Report
     from launch.plan import Cluster, plan_facts, plan_text, workload
+    from launch.speed import chosen_gpu
     from vitscale.recipes import load_recipe
 
     name, overrides = split_recipe("pretrain", words or [])
     work = workload(name, load_recipe(name, overrides), samples, classes)
-    facts = plan_facts(work, Cluster.of(gpu, nodes, gpus_per_node, mfu, network))
-    print(json.dumps(facts, indent=1) if as_json else plan_text(facts))
+    if measured and (gpu or mfu or tflops):
+        raise UserError("--measured gives the GPU and its speed. Drop --gpu, --mfu and --tflops.")
+    report = Report.read(measured) if measured else None
+    if report:
+        gpu, tflops = report.device, report.peak_tflops
+        gpu_memory = gpu_memory or report.device_memory_gb
+    shape = nodes, options.gpus_on_each_node(nodes, gpus_per_node, default=8)
+    card = chosen_gpu(gpu, tflops, gpu_memory, link)
+    facts = plan_facts(work, Cluster(*card, *shape, mfu or 0.4, network, report))
+    print(json.dumps(facts, indent=1) if as_json else plan_text(facts), flush=True)
+    for warning in facts["warnings"]:
+        log.warning("%s", warning)
 
 
 def submit(
@@ -91,6 +123,10 @@ def doctor(
     words: RecipeArgument = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, help="Judge the network for a job of this size.", show_default="these ranks"),
+    ] = None,
 ) -> None:
     """Check versions, devices, the network, the data, the run folder and MLflow.
 
@@ -104,7 +140,7 @@ def doctor(
     recipe = load_recipe(*split_recipe("pretrain", words or []))
     if (count := local_ranks(devices)) > 1:
         raise typer.Exit(run_ranks(context.obj, count))
-    findings = examine(recipe)
+    findings = examine(recipe, gpus)
     if World.from_environment().is_leader:
         listed = json.dumps([finding._asdict() for finding in findings], indent=1)
         print(listed if as_json else findings_text(findings))

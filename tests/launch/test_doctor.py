@@ -1,6 +1,14 @@
 import json
+from operator import call
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from launch import doctor, fabric
 from tests.support.runs import free_port, small
+from vitscale.recipes import load_recipe
+from vitscale.world import World
 
 
 def statuses(out):
@@ -26,3 +34,15 @@ def test_each_failure_comes_with_a_remedy(cli, tmp_path):
 
 def test_it_needs_no_arguments(cli):
     assert "Add data.root" in cli("doctor").out
+
+
+@pytest.mark.parametrize(("gigabits", "status"), [(25, "fail"), (400, "ok")])
+def test_the_network_is_judged_by_what_the_recipe_sends(monkeypatch, gigabits, status):
+    """Two nodes of H100s, of which only the measurements are made up."""
+    monkeypatch.setattr(doctor, "bus_bandwidth", lambda group: gigabits * 1e9 / 8)
+    monkeypatch.setattr(fabric, "peak_flops", lambda *_: 989e12)
+    group = SimpleNamespace(world=World(0, 16, 0, 8), device=torch.device("cpu"), lead=call)
+    recipe = load_recipe("l16_i21k", ["train.precision=bf16"])
+    found = doctor._network(recipe, group, 16)
+    assert (found.status, "InfiniBand" in found.remedy) == (status, status == "fail")
+    assert doctor._network(recipe, group, 512).status == "fail"

@@ -84,3 +84,52 @@ def test_a_model_too_large_for_the_card_is_said_to_be(cli):
     assert "Assumptions" in out
     assert "does not fit" not in cli("plan", "h14_i21k").out
     assert "Did you mean h100?" in cli("plan", "tiny", "--gpu=h1000", expect=2).err
+
+
+def planned(cli, *words):
+    return json.loads(cli("plan", *words, "--json").out)
+
+
+def test_the_host_sets_a_floor_and_poor_efficiency_comes_with_advice(cli):
+    fast = ["l16_i21k", "--gpus-per-node=8", "--network=3200"]
+    assert not planned(cli, *fast, "--nodes=8")["warnings"]
+    rates = {row["gpus"]: row["images_per_second"] for row in planned(cli, *fast)["scaling"]}
+    assert rates[1024] < 1.1 * rates[256] < 4096 / 0.015
+    said = cli("plan", *fast, "--nodes=128").err
+    assert "Warning: The efficiency on 1,024 GPUs is only" in said
+    assert "too small to keep a GPU busy" in said
+
+
+def test_a_slow_network_is_named_and_bf16_gradients_help(cli):
+    slow = ["l16_i21k", "--nodes=8", "--gpus-per-node=8", "--network=100"]
+    before, after = planned(cli, *slow), planned(cli, *slow, "train.gradient_dtype=bf16")
+    assert "train.gradient_dtype=bf16" in before["warnings"][-1]
+    assert before["zero"]["2"]["traffic"] == pytest.approx(6 * before["parameters"], rel=0.02)
+    assert after["images_per_second"] > 1.4 * before["images_per_second"]
+
+
+def test_requests_a_second_follow_the_steps_and_not_the_ranks(cli):
+    for nodes in (1, 32):
+        facts = planned(cli, "l16_i21k", f"--nodes={nodes}", "--gpus-per-node=8")
+        steps = facts["images_per_second"] / 4096
+        assert facts["storage_requests_per_second"] == pytest.approx(128 * steps, rel=0.02)
+
+
+def test_a_gpu_of_ones_own(cli):
+    own = planned(cli, "l16_i21k", "--tflops=494.5", "--gpu-memory=16", "--gpus-per-node=1")
+    listed = planned(cli, "l16_i21k", "--gpus-per-node=1")
+    assert own["gpu_hours"] == pytest.approx(2 * listed["gpu_hours"])
+    assert (own["gpu"], own["zero"]["1"]["largest_micro_batch"]) == ("custom", 32)
+    assert planned(cli, "l16_i21k", "--gpu=B200")["gpu_hours"] < listed["gpu_hours"] / 2
+
+
+def test_the_dataset_comes_from_the_recipe_and_never_from_its_name(cli, tmp_path):
+    (tmp_path / "imagenet21k_cifar.yaml").write_text("base: l16_i21k")
+    assert planned(cli, "imagenet21k_cifar.yaml")["classes"] == 21_841
+    (tmp_path / "mine.yaml").write_text("base: s16_plain_i1k")
+    assert planned(cli, "mine.yaml")["samples"] == 1_281_167
+    assert "names no dataset" in cli("plan", "mine.yaml", "data.planned_for=null").err
+
+
+def test_nodes_without_gpus_are_not_read_in_silence(cli):
+    assert "--nodes 32 is read as 256 GPUs" in cli("plan", "l16_i21k", "--nodes=32").err

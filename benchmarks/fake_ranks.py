@@ -1,0 +1,153 @@
+"""The real training loop as rank 0 of many, on the CPU, with collectives that move nothing."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import harness  # noqa: F401
+import torch
+import torch.distributed as dist
+from storage_load import CLASSES, job_on
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from launch.bench.images import generated_dataset
+from vitscale.data.loader import Batch
+from vitscale.data.manifest import Dataset
+from vitscale.models.vit import ViT
+from vitscale.training.engine import import_deepspeed
+from vitscale.training.group import Group, pick_device
+from vitscale.training.job import Job
+from vitscale.training.journal import Journal
+from vitscale.training.loop import Loop
+from vitscale.training.memory import bucket_size
+from vitscale.training.objective import classification
+from vitscale.training.run_folder import RunFolder
+from vitscale.training.session import started_engine
+from vitscale.training.stop import StopRequest, Watchdog
+from vitscale.weights.description import Progress
+from vitscale.world import World
+
+# What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.
+AS_ON_A_GPU = ["train.precision=bf16", "data.workers=1", "model.resolution=4", "model.patch=4"]
+NARROW = 16
+OBJECTIVE = classification("sigmoid")
+# Each gives the host a tensor's values, and so must wait for them.
+READS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
+
+
+class Finished(Exception):
+    """Ends the loop from inside."""
+
+
+def prepared(ranks: int, settings: list[str], folder: str) -> Job:
+    """A narrow model has L/16's tensors and buckets, and so its host's work, but no arithmetic."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE="8")
+    torch.set_num_threads(1)
+    dataset = Dataset.open(generated_dataset(Path(folder), (4, 4)))
+    settings = [*AS_ON_A_GPU, "train.steps=1000000", *settings]
+    wide = job_on(dataset, settings, ranks).model.architecture
+    classes = CLASSES * NARROW // wide.width
+    settings += [f"model.width={NARROW}", f"model.mlp={4 * NARROW}", "model.heads=1"]
+    count = job_on(dataset, settings, ranks, classes).model.architecture.parameters
+    bucket = bucket_size(wide, ranks) * count // wide.parameters
+    settings.append(f"deepspeed.zero_optimization.reduce_bucket_size={bucket}")
+    return job_on(dataset, settings, ranks, classes)
+
+
+def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
+    """Until `after_step` raises Finished. Nothing is saved or logged."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
+    world, progress = World.from_environment(), Progress()
+    with mock.patch.object(dist, "new_group"):
+        group = Group(world, pick_device(world), 600)
+    journal, checkpoints = Journal(job), mock.Mock(failed=False, confirm=lambda: None)
+    journal.stepped = lambda: after_step(progress.step)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(group, "share_timeout"))
+        stack.enter_context(mock.patch.object(Job, "run", RunFolder(job.dataset.root)))
+        parts = stack.enter_context(started_engine(job, lambda: ViT(job.model.architecture), group))
+        ends = [stack.enter_context(closing(each)) for each in (StopRequest(), Watchdog(600))]
+        try:
+            Loop(job, *parts, OBJECTIVE, group, checkpoints, journal, *ends).run(progress)
+        except Finished:
+            assert not progress.skipped_steps, "a skipped step does less"
+
+
+class Traffic(TorchDispatchMode):
+    """A collective counts as hidden once a matrix product of the backward pass has followed it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exposed = self._in_backward = 0
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        in_backward = torch._C._current_graph_task_id() != -1
+        if op.namespace == "c10d":
+            size = max(each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+            self.exposed += size
+            self._in_backward += size * in_backward
+        elif op is torch.ops.aten.mm.default:
+            self.exposed -= self._in_backward * in_backward
+            self._in_backward = 0
+        return op(*args, **(kwargs or {}))
+
+
+def counts(ranks: int, settings: list[str]) -> tuple[float, int]:
+    """Of one step: bytes a parameter that the backward pass does not hide, and the host's waits."""
+    traffic, waits, watching = Traffic(), [], ExitStack()
+
+    def watch(owner: Any, name: str) -> None:
+        original = getattr(owner, name)
+
+        def counted(*inputs: Any, **options: Any) -> Any:
+            waits.append(name)
+            return original(*inputs, **options)
+
+        watching.enter_context(mock.patch.object(owner, name, counted))
+
+    def after_step(step: int) -> None:
+        if step == 2:
+            for name in READS:
+                watch(torch.Tensor, name)
+            watch(import_deepspeed().get_accelerator(), "synchronize")
+            watching.enter_context(traffic)
+        elif step == 3:
+            watching.close()
+            raise Finished
+
+    with tempfile.TemporaryDirectory() as folder:
+        run_loop(job := prepared(ranks, settings, folder), after_step)
+    return traffic.exposed / job.model.architecture.parameters, len(waits)
+
+
+def host_time(ranks: int, settings: list[str], rounds: int = 300) -> float:
+    """The training thread's time for a step, over that of the model's two passes, taking turns."""
+    ratios, started = [], 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        job = prepared(ranks, [f"train.batch_size={ranks}", *settings], folder)
+        bare = ViT(job.model.architecture).bfloat16()
+        images, labels = torch.randn(1, 3, 4, 4), torch.zeros(1, 1, dtype=torch.long)
+        batch = Batch(range(1), images, labels, torch.ones(1, 1), {})
+
+        def after_step(step: int) -> None:
+            nonlocal started
+            ours = time.thread_time() - started
+            bare.zero_grad()
+            started = time.thread_time()
+            OBJECTIVE(lambda x, **options: bare(x.bfloat16(), **options), batch).backward()
+            ratios.append(ours / (time.thread_time() - started))
+            if step == rounds:
+                raise Finished
+            started = time.thread_time()
+
+        run_loop(job, after_step)
+    return statistics.median(ratios[5:])

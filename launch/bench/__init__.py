@@ -1,0 +1,1 @@
+"""`vitscale bench`: real training steps, timed, with nothing saved."""
