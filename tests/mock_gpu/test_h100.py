@@ -53,6 +53,13 @@ def test_a_tensor_left_on_the_cpu_is_noticed(on_h100):
         on_h100(trace_step, *SHALLOW, left_on_cpu="pos_embed")
 
 
+@pytest.mark.parametrize("settings", ["", "train.attention=cudnn", "model.position=relative"])
+def test_no_fused_attention_kernel_gets_a_single_query(on_h100, settings):
+    """cuDNN's backward kernel for that case is reported to give NaNs."""
+    step = on_h100(trace_step, *SHALLOW, *settings.split())
+    assert [queries for _, queries in step.attention] == [197]
+
+
 def test_fp8_uses_the_scaled_matrix_product(on_h100):
     pytest.importorskip("torchao")
     step = on_h100(trace_step, *SHALLOW, "train.fp8=true")
