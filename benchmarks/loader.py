@@ -86,18 +86,13 @@ def dali_pipelines(root: str) -> list[Callable[[], int]]:
     return [partial(epoch, pipeline(*ways)) for ways in itertools.product((True, False), repeat=2)]
 
 
-def has_dali() -> bool:
-    if found := importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
-        return bool(found)
-    print("DALI is not installed, so there are no rows for it.", file=sys.stderr)
-    return False
-
-
 if __name__ == "__main__":
     options = harness.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     first, *others = sorted(os.sched_getaffinity(0))
     shards, rows = {"original JPEGs": None, "short side 256": 256}, []
+    if not (has_dali := all(map(importlib.util.find_spec, ("nvidia", "nvidia.dali")))):
+        print("DALI is not installed, so there are no rows for it.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if has_s3 := shutil.which("minio"):
             os.sched_setaffinity(0, others or [first])  # The server is not part of the loader.
@@ -114,7 +109,7 @@ if __name__ == "__main__":
         ):
             rates = harness.alternate(partial(ours, *case), partial(with_timm, *case), rounds=15)
             rows.append(harness.rate_row(f"{name}, beside timm", *rates))
-        for name, side in shards.items() if has_dali() else ():
+        for name, side in shards.items() if has_dali else ():
             pipelines = dali_pipelines(root := f"{folder}/{side}")
             rates = harness.alternate(*pipelines, rounds=2)
             fastest = pipelines[rates.index(max(rates))]
