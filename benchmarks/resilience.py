@@ -3,6 +3,7 @@
 It needs `minio` on the PATH and 12 GB of memory.
 """
 
+import hashlib
 import multiprocessing
 import tempfile
 import time
@@ -11,12 +12,14 @@ from contextlib import closing
 from pathlib import Path
 
 import harness
+import numpy as np
 import psutil
 
 from data_prep.job import ShardJob
 from data_prep.pipeline import shard
 from pretrain.job import plan
-from vitscale.data.manifest import Dataset, Manifest
+from vitscale.data.index import record_type
+from vitscale.data.manifest import Dataset, Manifest, Shard
 from vitscale.recipes import load_recipe
 from vitscale.storage import Location
 
@@ -28,16 +31,35 @@ def peak_megabytes(process: psutil.Process) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
+def relabelled(root: str, original: Shard, label: int) -> Shard:
+    """The same tar under an index of its own."""
+    records = np.fromfile(Path(root, original.index), record_type(original.max_labels))
+    records["labels"] = label
+    records.tofile(Path(root, name := f"{label}.idx"))
+    checksum = hashlib.sha256(records.tobytes()).hexdigest()
+    return original.model_copy(update={"index": name, "index_sha256": checksum})
+
+
 def resume(root: str) -> list[harness.Row]:
-    """One of 32 ranks, with 2 workers, from reading the recipe to holding a batch of 128."""
+    """One of 32 ranks, with 2 workers, from reading the recipe to holding a batch of 128.
+
+    It reads all of the indexes itself, where a job's ranks would share that work.
+    """
     import torch
 
     from vitscale.training.batches import training_batches
+    from vitscale.training.group import Group
+    from vitscale.training.session import with_node_data
+    from vitscale.world import World
 
     me, started = psutil.Process(), time.perf_counter()
     imports = peak_megabytes(me)
     job = plan(load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=32)
-    with closing(training_batches(job, 250_000, 0, 2, torch.device("cpu"))) as batches:
+    group = Group(World(), torch.device("cpu"), 600)
+    with (
+        with_node_data(job, group) as job,
+        closing(training_batches(job, 250_000, 0, 2, group.device)) as batches,
+    ):
         next(batches)
         seconds = time.perf_counter() - started
         worker = max(map(peak_megabytes, me.children()))
@@ -117,7 +139,8 @@ if __name__ == "__main__":
         shard(ShardJob(source=str(source), dataset=root, shard_bytes=10**9), workers=2)
         split = Dataset.open(root).split("train")
         classes = [f"n{number:08d}" for number in range(21_841)]
-        large = {"samples": 4096 * COUNT, "shards": 4096 * split.shards}
+        shards = [relabelled(root, split.shards[0], label) for label in range(4096)]
+        large = {"samples": 4096 * COUNT, "shards": shards}
         large["class_counts"] = [641] * len(classes)
         splits = {"train": split.model_copy(update=large)}
         Manifest(classes=classes, dropped_classes=[], splits=splits).write(Location.of(root))
