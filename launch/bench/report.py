@@ -83,9 +83,9 @@ class Report(BaseModel):
         total = sum(self.step_ms.values())
         lines = [
             f"{self.model} on {counted(self.ranks, 'rank')} of {self.device}, with {self.data}",
-            f"{counted(self.steps, 'step')} of {self.batch_size} images = {self.ranks} x "
-            f"{accumulation} x {self.micro_batch_size}; ZeRO-{self.zero_stage}, {self.precision}, "
-            f"{'compiled' if self.compile else 'eager'}, "
+            f"{counted(self.steps, 'step')} of {counted(self.batch_size, 'image')} = "
+            f"{self.ranks} x {accumulation} x {self.micro_batch_size}; ZeRO-{self.zero_stage}, "
+            f"{self.precision}, {'compiled' if self.compile else 'eager'}, "
             f"{counted(self.workers, 'loader worker')} a rank",
             "",
             f"{_rate(self.images_per_second)} images/s, {self.mfu:.0%} of "
