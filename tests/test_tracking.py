@@ -50,7 +50,7 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(dataset, tmp_path, mo
     run, losses = only_run(uri)
     assert [step for step, _ in losses] == list(range(1, 11))
     assert (run.data.params["train.zero_stage"], run.data.tags["now.train.zero_stage"]) == (
-        "1",
+        "auto",
         "2",
     )
     assert not (tmp_path / "mlflow.db").exists()

@@ -108,7 +108,7 @@ def measure(
             micro_batch_size=job.micro_batch_size,
             zero_stage=job.layout.zero_stage,
             precision=engine.precision,
-            compile=engine.compiles,
+            compile=engine.is_compiled(),
             activation_checkpointing=job.recipe.train.activation_checkpointing,
             workers=steps.workers,
         )

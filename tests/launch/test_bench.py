@@ -81,7 +81,7 @@ def test_under_deepspeeds_launcher_its_output_feeds_plan(cli):
 
 def test_tuning_tries_real_settings(cli, monkeypatch):
     def never_compiled(model, train, device, compiles):  # Which would take a minute.
-        speed_up_blocks(model, train.model_copy(update={"compile": False}), device)
+        return speed_up_blocks(model, train.model_copy(update={"compile": False}), device)
 
     monkeypatch.setattr("vitscale.training.engine.speed_up_blocks", never_compiled)
     words = ["tiny", *SMALL, "train.micro_batch_size=1", "data.workers=1", "--seconds=0.3"]

@@ -41,9 +41,9 @@ class Sm90(CudaDriver):
         return 0
 
 
-def compile_block(recipe, class_token_only):
+def compile_block(recipe, class_token_only, *settings):
     """Compile a forward and a backward pass. A graph break raises an error."""
-    job = imagenet21k_job(recipe, ["train.compile=true"])
+    job = imagenet21k_job(recipe, ["train.compile=true", *settings])
     shape, found = job.model.architecture, SimpleNamespace(graphs=[], kernels=[])
 
     def compile_graph(module, inputs, **options):

@@ -101,3 +101,13 @@ def test_the_flagships_blocks_compile_for_sm_90(on_h100, recipe, class_token_onl
     forward, _backward = compiled.graphs
     assert any("rand" in operation or "dropout" in operation for operation in forward)
     assert set(compiled.kernels) == {(90, b"\x7fELF")}
+
+
+@pytest.mark.parametrize("checkpointing", ["true", "selective"])
+def test_recomputed_dropout_draws_from_the_generator_that_each_step_seeds(on_h100, checkpointing):
+    from tests.mock_gpu.compiling import compile_block
+
+    settings = [f"train.activation_checkpointing={checkpointing}", "model.name=Ti/16"]
+    forward, backward = on_h100(compile_block, "l16_i21k", False, *settings).graphs
+    assert not any("graphsafe" in operation for operation in forward | backward)
+    assert "run_with_rng_state" in backward

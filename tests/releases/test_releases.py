@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pretrain.job import architecture
 from tests.releases.interface import interface, parameters
 from tests.support.runs import column, plan
 from tests.support.shards import checksums
 from vitscale.data.order import SampleOrder
+from vitscale.recipes import load_recipe
+from vitscale.training.memory import Footprint
 
 HERE = Path(__file__).parent
 RELEASE = json.loads((HERE / "cca2c1e.json").read_text())
@@ -57,6 +60,14 @@ def test_on_a_gpu_its_runs_are_compiled_only_if_that_changes_no_random_draw(stor
     assert compiles("adamw", "train.compile=true")
     assert compiles("adamw", "run.dir=new")
     assert compiles("muon")
+
+
+def test_its_runs_keep_the_micro_batch_that_auto_gave_them():
+    """Which their dropout depends on. These are its sizes for L/16 on 256 GPUs of 16 GB."""
+    recipe = load_recipe("l16_i21k")
+    for precision, sizes in {"bf16": [59, 69, 72], "fp32": [31, 35, 39]}.items():
+        needs = Footprint(recipe, architecture(recipe, 21_841), precision, run_version=1)
+        assert [needs.largest_micro_batch(16e9, stage, 256) for stage in (1, 2, 3)] == sizes
 
 
 def test_a_runs_own_config_resumes_it(cli, stored):

@@ -83,8 +83,17 @@ def test_with_no_compiler_the_default_runs_eagerly_and_says_so(cli, dataset, no_
         said = cli("pretrain", *small(dataset, "auto", noisy)).err
     assert said.count("Warning: torch.compile does not work here") == 1
     assert column("auto") == column("eager")
+    with mock.patch.object(Job, "compiles", return_value=True):
+        report = cli("bench", *small(dataset, "bench"), "--seconds=0.1", "--json").out
+    assert json.loads(report)["compile"] is False
     insisting = small(dataset, "true", "train.compile=true")
     assert "train.compile=false" in cli("pretrain", *insisting, expect=2).err
+
+
+def test_a_python_that_torch_cannot_compile_runs_eagerly(cli, dataset):
+    refusal = mock.patch("torch.compile", side_effect=RuntimeError("not supported on Python 3.15"))
+    with refusal, mock.patch.object(Job, "compiles", return_value=True):
+        assert "eagerly: not supported on" in cli("pretrain", *small(dataset, "run")).err
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,11 @@ _COSTLY = [
 
 def speed_up_blocks(
     model: nn.Module, train: TrainSettings, device: torch.device, compiles: bool = False
-) -> None:
+) -> Callable[[], bool]:
     """Block by block: all share one graph, and ZeRO's module hooks stay outside it.
 
-    `compiles` is what `train.compile=auto` has come to.
+    `compiles` is what `train.compile=auto` has come to. The result tells whether the blocks run
+    compiled, which is certain only after their first pass.
     """
     compiles = compiles or train.compile is True
     if train.fp8:
@@ -52,10 +53,11 @@ def speed_up_blocks(
     if train.activation_checkpointing:
         run = _selectively if train.activation_checkpointing == "selective" else _recomputed
     if compiles:
-        run = _compiled(run, insist=train.compile is True)
+        run = _Compiled(run, insist=train.compile is True)
     for block in model.modules():
         if isinstance(block, Block | Unit) and run is not _plain:
             block.forward = partial(_in_training, run, block)  # type: ignore[method-assign]
+    return lambda: isinstance(run, _Compiled) and run.works
 
 
 def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractContextManager]:
@@ -72,29 +74,39 @@ def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractC
     return partial(sdpa_kernel, [_BACKENDS[name], *others], set_priority=True)
 
 
-def _compiled(eager: Callable[..., Tensor], insist: bool) -> Callable[..., Tensor]:
-    # A graph for each shape: the phases of a run, the last block, a ResNet's stages.
-    torch._dynamo.config.recompile_limit = 64
-    # So that a backward graph which cannot be compiled fails now, while eager is still an option.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
-    current = torch.compile(eager, dynamic=False)
+class _Compiled:
+    """Runs a function through torch.compile, or eagerly once that has failed."""
 
-    def run(*inputs: Any) -> Tensor:
-        nonlocal current
+    def __init__(self, eager: Callable[..., Tensor], insist: bool) -> None:
+        self._eager, self._insist, self.works = eager, insist, True
+        # A graph for each shape: the phases of a run, the last block, a ResNet's stages.
+        torch._dynamo.config.recompile_limit = 64
+        # So that a backward graph which cannot be compiled fails while eager is still an option.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+        # Or recomputed dropout would draw from a generator of its own, and not from the seeded one.
+        torch._functorch.config.graphsafe_rng_functionalization = False
         try:
-            return current(*inputs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0][:300]
-            if insist:
-                raise UserError(
-                    f"torch.compile does not work here: {cause}\n"
-                    "Install a C++ compiler and Python's headers, or set train.compile=false."
-                ) from None
-            log.warning("torch.compile does not work here, so the blocks run eagerly: %s", cause)
-            current = eager
-        return eager(*inputs)
+            self._compiled = torch.compile(eager, dynamic=False)
+        except RuntimeError as error:  # On a Python that it does not support.
+            self._give_up(error)
 
-    return run
+    def __call__(self, *inputs: Any) -> Tensor:
+        if self.works:
+            try:
+                return self._compiled(*inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._give_up(error)
+        return self._eager(*inputs)
+
+    def _give_up(self, error: Exception) -> None:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if self._insist:
+            raise UserError(
+                f"torch.compile does not work here: {cause}\n"
+                "Install a C++ compiler and Python's headers, or set train.compile=false."
+            ) from None
+        log.warning("torch.compile does not work here, so the blocks run eagerly: %s", cause)
+        self.works = False
 
 
 def _in_training(run: Callable[..., Tensor], block: nn.Module, *inputs: Any) -> Tensor:

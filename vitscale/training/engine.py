@@ -108,8 +108,8 @@ class Engine:
         self.precision = choose_precision(train.precision, device)
         if self.precision == "fp32":
             torch.backends.cudnn.allow_tf32 = False
-        self.compiles = job.compiles(on_gpu=device.type == "cuda")
-        speed_up_blocks(model, train, device, self.compiles)
+        compiles = job.compiles(on_gpu=device.type == "cuda")
+        self.is_compiled = speed_up_blocks(model, train, device, compiles)
         self._attention = attention_backend(train.attention, device)
         if layout.zero_stage == 3:
             # One gather for a whole block, outside of what is compiled or recomputed.

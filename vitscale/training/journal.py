@@ -69,7 +69,7 @@ class Journal:
             f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
             f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
         )
-        if job.ranks > 1:
+        if job.ranks > 1 or job.layout.settings_for_deepspeed_alone:
             log.info("%s", job.layout.describe_communication())
         if job.layout.compiles(device == "cuda") and not job.compiles(device == "cuda"):
             log.info(

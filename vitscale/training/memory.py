@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vitscale.config import Recipe, flatten
 from vitscale.models.config import Architecture
+from vitscale.training.layout import Layout
 
 USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
 
@@ -29,6 +30,8 @@ class Footprint:
     recipe: Recipe
     model: Architecture
     precision: str
+    # A run of version 1 is sized as it was then, so that `auto` keeps its micro-batch and dropout.
+    run_version: int = 2
 
     @property
     def value_bytes(self) -> int:
@@ -42,10 +45,6 @@ class Footprint:
         """What one GPU holds whatever the batch."""
         train, model, count = self.recipe.train, self.model, self.model.parameters
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
-        # The fp32 sums that are kept between micro-batches, as tests/support/memory.py finds them.
-        gradients = 4 * (count if stage == 1 else count // ranks)
-        if stage == 3:
-            gradients += 4 * self.bucket_size(ranks)
         # The backward pass keeps each filter centred and standardised, on every rank.
         filters = (
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
@@ -53,10 +52,24 @@ class Footprint:
         copies = (4 + self.value_bytes) * filters
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
-            "gradients": gradients,
+            "gradients": self._gradient_bytes(stage, ranks),
             # With the fp32 master weights, and their average.
             "optimizer": 4 * (1 + moments + (train.average > 0)) * count // ranks,
         }
+
+    def _gradient_bytes(self, stage: int, ranks: int) -> int:
+        """What is kept between micro-batches, as tests/support/memory.py finds it."""
+        model, count, is_fp32 = self.model, self.model.parameters, self.value_bytes == 4
+        share, bucket = count // ranks, self.bucket_size(ranks if self.run_version > 1 else 1)
+        if self.run_version > 1 and Layout(self.recipe, ranks, 1).at_stage(stage).is_lean:
+            return 4 * (count if stage == 1 else share)
+        if stage == 1:
+            return 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.
+        if stage == 2 and is_fp32:
+            largest = model.width * (model.mlp if model.kind == "vit" else model.width)
+            straddling = largest * (ranks - 1) // ranks
+            return 4 * (share + straddling + (bucket if bucket < count else 0))
+        return 4 * (share + (bucket if stage == 3 else 0))
 
     @property
     def activation_bytes(self) -> int:

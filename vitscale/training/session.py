@@ -132,7 +132,7 @@ def largest_micro_batch(job: Job, group: Group) -> int:
     if group.device.type != "cuda":
         memory //= 4 * group.world.local_size
     precision = choose_precision(job.recipe.train.precision, group.device)
-    footprint = Footprint(job.recipe, job.model.architecture, precision)
+    footprint = Footprint(job.recipe, job.model.architecture, precision, job.run_version)
     least = group.gather([memory]).min().item()
     return max(1, footprint.largest_micro_batch(least, job.recipe.train.zero_stage, job.ranks))
 
