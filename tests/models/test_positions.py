@@ -141,7 +141,10 @@ def test_kept_patches_keep_their_places(position, place):
     def masked(q, k, v, bias):
         return attend(q, k, v, hidden[:, None, None] + (0 if bias is None else bias))
 
-    with mock.patch.object(F, "scaled_dot_product_attention", masked):
+    with (
+        mock.patch.object(F, "scaled_dot_product_attention", masked),
+        mock.patch("vitscale.models.vit._attend_plainly", masked),
+    ):
         torch.testing.assert_close(found, model(images))
 
 
