@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from data_prep import attempts
 from data_prep.archives import TAR_SUFFIX, is_compressed
 from data_prep.check import MIN_SIDE, decode_fully
 from data_prep.job import ShardJob, content_key, read_json, write_json
 from data_prep.layout import Layout, folder_of
+from data_prep.listing import File, own_manifest
 from data_prep.numbering import Numbering
 from data_prep.parts import LeftOut
 from data_prep.pool import run_tasks
 from data_prep.publish import discard_work, new_split, publish
+from data_prep.scaling import warn_of_lost_detail
 from data_prep.shards import Receipt, write_index
 from data_prep.sources import Piece, Source
 from data_prep.webdatasets import Label, is_webdataset, webdataset_records
@@ -37,9 +40,10 @@ class Tar(NamedTuple):
     name: str
     size: int
     split: str
+    stamp: str = ""
 
     def findings(self, job: ShardJob) -> Location:
-        return job.work / content_key([self.file.url, self.size, self.split])
+        return job.work / content_key([self.file.url, self.size, self.split, self.stamp])
 
 
 class Findings(BaseModel):
@@ -48,20 +52,33 @@ class Findings(BaseModel):
     labels: list[list[Label]] = []
     sizes: list[tuple[int, int]] = []
     rejected: list[LeftOut] = []
+    levels: Counter[int] = Counter()  # Its 16-bit images, by `levels_kept`.
 
 
 def adopt(job: ShardJob, workers: int = 1) -> Manifest:
     source = Source(job.source)
+    with attempts.locked(job):
+        if attempts.finish_published(job, lambda: content_key(_tar_files(source))):
+            return Manifest.read(job.root)
+        return _adopt(job, source, workers)
+
+
+def _adopt(job: ShardJob, source: Source, workers: int) -> Manifest:
     listed = read_class_list(job.classes) if job.classes else None
-    own = Manifest.read(source.folder).classes if Manifest.is_in(source.folder) else None
-    numbering = Numbering.of(job, listed).for_shards(own, listed)
-    tars = _tars(job, source)
+    own = own_manifest(source.folder)
+    numbering = Numbering.of(job, listed).for_shards(own.classes if own else None, listed)
+    files = _tar_files(source)
+    tars = _tars(job, source, files)
     sizes = {number: tar.size for number, tar in enumerate(tars)}
     run_tasks("index", partial(_examine, job, tars), sizes, workers, in_bytes=True)
 
     found: dict[str, set[str]] = {tar.split: set() for tar in tars}
+    levels = Counter[int]()
     for tar in tars:
-        found[tar.split].update(numbering.name(n) for row in _read(job, tar).labels for n in row)
+        findings = _read(job, tar)
+        found[tar.split].update(numbering.name(n) for row in findings.labels for n in row)
+        levels.update(findings.levels)
+    warn_of_lost_detail(job, levels, None)
     numbering = numbering.model_copy(update={"is_filter": False, "dropped": []})
     numbering.check(job, found)
     classes = numbering.ordered(set().union(*found.values()))
@@ -71,7 +88,9 @@ def adopt(job: ShardJob, workers: int = 1) -> Manifest:
             raise UserError(f"No sample of {name} in {source.given} has a usable image and label.")
         splits[name] = _index(job, [tar for tar in tars if tar.split == name], numbering, classes)
     rejected = (file for tar in tars for file in _read(job, tar).rejected)
-    manifest = publish(job, classes, [], splits, rejected, excluded=[])
+    attempts.begin(job)
+    attempts.record(job, inputs=content_key(files), publishing=list(splits))
+    manifest = publish(job, classes, [], splits, rejected, [], own.intensity if own else None)
     discard_work(job)
     return manifest
 
@@ -83,14 +102,21 @@ def is_sorted(neighbours: int, alike: int, class_counts: list[int]) -> bool:
     return alike > max(1.25 * expected, expected + 4 * (expected * (1 - chance)) ** 0.5 + 2)
 
 
-def _tars(job: ShardJob, source: Source) -> list[Tar]:
-    pieces = [Piece(n, size, "webdataset") for n, size in source.files() if TAR_SUFFIX.search(n)]
+def _tar_files(source: Source) -> list[File]:
+    files = [file for file in source.listing() if TAR_SUFFIX.search(file.name)]
+    if unreadable := [file for file in files if file.kind == "unreadable"]:
+        raise UserError(f"Cannot read {source.folder / unreadable[0].name}: {unreadable[0].note}.")
+    return [file for file in files if file.kind == "file"]
+
+
+def _tars(job: ShardJob, source: Source, files: list[File]) -> list[Tar]:
+    pieces = [Piece(file.name, file.size, "webdataset", stamp=file.stamp) for file in files]
     if not pieces:
         raise UserError(f"There are no .tar shards at {source.given}.")
     layout = Layout.of_shards({folder_of(piece) for piece in pieces}, job.split)
     job.check_free(layout.split_names, copying=False)
     tars = [
-        Tar(source.folder / piece.name, piece.name, piece.size, split)
+        Tar(source.folder / piece.name, piece.name, piece.size, split, piece.stamp)
         for split in layout.split_names
         for piece in pieces
         if layout.place(folder_of(piece))[0] == split
@@ -125,6 +151,10 @@ def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
                 raise BadImageError("no class", "it has no label")
             check_file_size(record.image.size)
             decoded = decode_fully(record.data, MIN_SIDE)
+            if decoded.span:
+                raise BadImageError(
+                    "no intensity range", "only `vitscale shard` scales such pixels"
+                )
         except BadImageError as error:
             name = f"{tar.name}/{record.image.name if record.image else record.key}"
             findings.rejected.append(LeftOut(tar.split, name, error.reason, error.detail))
@@ -134,6 +164,7 @@ def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
         )
         findings.labels.append(record.labels)
         findings.sizes.append(decoded.size)
+        findings.levels.update([decoded.levels] if decoded.levels else [])
     write_json(tar.findings(job), findings.model_dump())
 
 

@@ -5,21 +5,23 @@ import gzip
 import lzma
 import posixpath
 import re
+import shutil
 import tarfile
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import IO, Any, NamedTuple, Self
 
 from vitscale.errors import UserError
 
-TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE)
+TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+ARCHIVE_SUFFIX = re.compile(rf"{TAR_SUFFIX.pattern}|\.zip$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError, zlib.error, lzma.LZMAError)
@@ -31,6 +33,7 @@ class Member(NamedTuple):
     size: int
     offset: int | None  # Of its bytes in the archive, if they can be read from there as they are.
     read: Callable[[], bytes] | None  # Valid until the next member. None for a link to nothing.
+    copy_to: Callable[[IO[bytes]], None] | None = None  # For one that is too large to read.
 
 
 def is_zip(file: IO[bytes]) -> bool:
@@ -51,13 +54,11 @@ def tar_members(file: IO[bytes], title: str) -> Iterator[Member]:
             links[target].append(member.name)
     unresolved = set(links)
     for member, target in _tar_entries(file, title) if links else ():
-        parts, content = member.name.split("/"), None
+        parts, read = member.name.split("/"), cache(member.read) if member.read else None
         for depth in range(1, len(parts) + 1) if target is None and member.read else ():
             for link in links.get("/".join(parts[:depth]), ()):  # To the file, or a folder above.
                 unresolved.discard("/".join(parts[:depth]))
-                content = member.read() if content is None and member.read else content
-                name = "/".join([link, *parts[depth:]])
-                yield member._replace(name=name, read=partial(bytes, content or b""))
+                yield member._replace(name="/".join([link, *parts[depth:]]), read=read)
     for target in sorted(unresolved):
         yield from (Member(link, 0, None, None) for link in links[target])
 
@@ -73,16 +74,35 @@ def zip_members(file: IO[bytes], title: str) -> Iterator[Member]:
     except UnicodeDecodeError:
         raise UserError(f"The names in {title} are not UTF-8. Unpack it first.") from None
 
-    def read(entry: zipfile.ZipInfo) -> bytes:
+    @contextmanager
+    def opened(entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         try:
-            return archive.read(entry)
+            with archive.open(entry) as content:
+                yield content
         except (*_DAMAGE, RuntimeError) as error:  # The last is for passwords and rare methods.
             raise UserError(f"Cannot read {entry.filename} in {title}: {error}") from None
 
     for entry in archive.infolist():
         if not entry.is_dir():
             name = _tidy(entry.filename.replace("\\", "/"))
-            yield Member(name, entry.file_size, None, partial(read, entry))
+            yield _member(name, entry.file_size, None, partial(opened, entry))
+
+
+def _member(
+    name: str,
+    size: int,
+    offset: int | None,
+    opened: Callable[[], AbstractContextManager[IO[bytes]]],
+) -> Member:
+    def read() -> bytes:
+        with opened() as content:
+            return content.read(size + 1)  # A zip's entry may understate its size.
+
+    def copy_to(file: IO[bytes]) -> None:
+        with opened() as content:
+            shutil.copyfileobj(content, file, 1 << 20)
+
+    return Member(name, size, offset, read, copy_to)
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -118,11 +138,12 @@ def _tar_entries(file: IO[bytes], title: str) -> Iterator[tuple[Member, str | No
                 f"far as {last} ({error}). Copy or download it again."
             ) from None
 
-    def read(header: tarfile.TarInfo) -> bytes:
+    @contextmanager
+    def opened(header: tarfile.TarInfo) -> Iterator[IO[bytes]]:
         with naming_the_place():
             content = archive.extractfile(header)
             assert content is not None
-            return content.read()
+            yield content
 
     with naming_the_place():
         archive = tarfile.TarFile(fileobj=stream, tarinfo=_StrictHeader, encoding="utf-8")
@@ -131,11 +152,13 @@ def _tar_entries(file: IO[bytes], title: str) -> Iterator[tuple[Member, str | No
             last = _tidy(header.name)
             if header.isfile():
                 offset = None if decompress or header.issparse() else header.offset_data
-                yield Member(last, header.size, offset, partial(read, header)), None
+                yield _member(last, header.size, offset, partial(opened, header)), None
             elif header.islnk() or header.issym():
                 beside = posixpath.dirname(last) if header.issym() else ""
                 target = posixpath.normpath(posixpath.join(beside, header.linkname))
                 yield Member(last, 0, None, None), _tidy(target)
+            elif header.isdev():  # Pipes too.
+                yield Member(last, 0, None, None), None
         # This also reaches a gzip's checksum. A download's unfilled hole looks like the end.
         rest = stream.read(_MAX_PADDING)
         if len(rest) == _MAX_PADDING or rest.strip(b"\0"):

@@ -13,6 +13,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
+from data_prep.scaling import Scaling
 from vitscale.data.images import (
     MAX_PIXELS,
     BadImageError,
@@ -21,6 +22,7 @@ from vitscale.data.images import (
     open_image,
     to_rgb,
 )
+from vitscale.data.intensity import Intensity, deep_values, levels_kept, scaled, value_range
 from vitscale.data.transforms import decode
 
 MIN_SIDE = 8
@@ -32,8 +34,11 @@ _LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rs
 class Decoded(NamedTuple):
     pixels: np.ndarray  # Upright RGB, perhaps at a half, a quarter or an eighth of the size.
     size: tuple[int, int]  # The upright width and height at full size.
-    is_jpeg: bool
+    is_jpeg: bool  # Whether it is stored as one, as all lossy formats are.
     is_plain: bool  # Whether the loader's fast path reads the file's bytes as they are.
+    levels: int | None = None  # Its `levels_kept`, if it is deeper than 8 bits.
+    # The range of its values, if it awaits the dataset's. `pixels` are then scaled by this one.
+    span: Intensity | None = None
 
 
 class Checked(NamedTuple):
@@ -43,7 +48,7 @@ class Checked(NamedTuple):
     height: int
 
 
-def decode_fully(data: bytes, at_least: int | None = None) -> Decoded:
+def decode_fully(data: bytes, at_least: int | None = None, scaling: Scaling = None) -> Decoded:
     """Raises BadImageError. Every byte is read even when only `at_least` pixels a side are kept."""
     check_file_size(len(data))
     if (size := _bare_jpeg_size(data)) and (
@@ -57,14 +62,44 @@ def decode_fully(data: bytes, at_least: int | None = None) -> Decoded:
     pixels = _strict_decode(data, image.size, at_least) if is_jpeg else None
     if pixels is not None and image.mode in ("RGB", "L") and _is_upright(image):
         return Decoded(pixels, image.size, is_jpeg, is_plain=True)
+    if (values := deep_values(image)) is not None:
+        return _from_deep(image, values, scaling)
     rgb = to_rgb(image)
-    is_plain = (image.format, image.mode) == ("PNG", "RGB") and not image.has_transparency_data
-    return Decoded(np.asarray(rgb), rgb.size, is_jpeg, is_plain and _is_upright(image))
+    is_jpeg = is_jpeg or _is_lossy(image, data)
+    return Decoded(np.asarray(rgb), rgb.size, is_jpeg, _is_plain_png(image))
+
+
+def _from_deep(image: Image.Image, values: np.ndarray, scaling: Scaling) -> Decoded:
+    awaits = scaling == "auto" or (scaling is None and values.dtype != np.uint16)
+    span = value_range(values) if awaits else None
+    intensity = scaling if isinstance(scaling, tuple) else span
+    rgb = to_rgb(scaled(values, intensity) if intensity else image)
+    pixels = np.asarray(rgb)
+    # Pillow and the loader both read the upper 8 bits of a 16-bit RGB PNG.
+    is_plain = not intensity and _is_plain_png(image)
+    return Decoded(pixels, rgb.size, False, is_plain, levels_kept(values, pixels), span)
+
+
+def _is_plain_png(image: Image.Image) -> bool:
+    is_rgb = (image.format, image.mode) == ("PNG", "RGB") and not image.has_transparency_data
+    return is_rgb and _is_upright(image)
+
+
+def _is_lossy(image: Image.Image, data: bytes) -> bool:
+    """As PNG, such an image would take several times the room and gain nothing."""
+    if image.format != "WEBP":
+        return image.format in ("AVIF", "HEIF")
+    at = 12
+    while (at < len(data) and data[at : at + 3] != b"VP8") or data[at : at + 4] == b"VP8X":
+        size = int.from_bytes(data[at + 4 : at + 8], "little")
+        # An animation's frame holds its picture after a header of its own.
+        at += 24 if data[at : at + 4] == b"ANMF" else 8 + size + size % 2
+    return data[at : at + 4] == b"VP8 "
 
 
 def for_storage(data: bytes, decoded: Decoded, short_side: int | None) -> Checked:
     """A plain image that need not shrink is kept byte for byte."""
-    pixels, size, is_jpeg, is_plain = decoded
+    pixels, size, is_jpeg, is_plain, *_ = decoded
     if short_side and min(size) > short_side:
         size = round(size[0] * short_side / min(size)), round(size[1] * short_side / min(size))
         data = _encode(_shrunk(pixels, size), is_jpeg)

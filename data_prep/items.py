@@ -21,34 +21,35 @@ class Item(NamedTuple):
 
 def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
     """`copy` holds the piece's bytes if it is stored as a copy."""
-    home = source.archive if piece.stored == "archive" else source.folder / piece.name
-    assert home is not None
-    title = str(home) if piece.stored == "file" else f"{piece.name} in {source.given}"
+    home, title = source.home_of(piece), "" if piece.kind == "image" else source.title_of(piece)
 
     def content() -> IO[bytes]:
         return home.open(piece.start, piece.size) if copy is None else io.BytesIO(copy)
 
     if piece.kind == "tar":
         folder = TAR_SUFFIX.sub("", piece.name)
-        for name, size, _, read in tar_members(content(), title):
+        for name, size, _, read, _ in tar_members(content(), title):
             if not is_litter(name):
                 yield Item(f"{folder}/{name}", [], _limited(size, read))
     elif piece.kind == "webdataset":
         for record in webdataset_records(content(), title):
             if record.image is None:
-                problem = BadImageError("not an image", "the sample has no image member")
-                yield Item(f"{piece.name}/{record.key}", record.labels, problem)
+                lack = BadImageError("not an image", "the sample has no image member")
+                yield Item(f"{piece.name}/{record.key}", record.labels, lack)
             else:
                 data = _limited(record.image.size, record.data.__bytes__)
                 yield Item(f"{piece.name}/{record.image.name}", record.labels, data)
     elif piece.kind == "parquet":
-        for name, image, labels in ParquetImages(home.open(), title).rows(piece.start):
+        for name, image, labels in ParquetImages(home.open(), title, source.label_columns).rows(
+            piece.start
+        ):
             yield Item(f"{piece.name}/{name}", labels, image)
     elif piece.kind == "unsafe name":
         yield Item(piece.name, [], BadImageError("unsafe name", "it leads out of the archive"))
     elif piece.kind == "broken link":
-        yield Item(piece.name, [], _limited(0, None))
-    else:
+        problem = BadImageError("unreadable", piece.note) if piece.note else None
+        yield Item(piece.name, [], problem or _limited(0, None))
+    elif piece.kind != "skipped folder":
 
         def read_image() -> bytes:
             if copy is not None:
@@ -67,9 +68,9 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
 
 def _limited(size: int, read: Callable[[], bytes] | None) -> bytes | BadImageError:
     if read is None:
-        return BadImageError("unreadable", "a link to nothing in the archive")
+        return BadImageError("unreadable", "a link to nothing in the archive, or a pipe")
     try:
-        check_file_size(size or 1)  # A broken link lists as empty; reading it tells which it is.
+        check_file_size(size)
     except BadImageError as error:
         return error
     return read()

@@ -7,12 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from vitscale.data.intensity import parse_intensity
 from vitscale.data.manifest import WORK_FOLDER, Manifest
 from vitscale.errors import UserError
 from vitscale.storage import Location
 
 TRAIN, VAL = "train", "val"
 REJECTS, EXCLUDED, PREVIEW = "rejects.jsonl", "excluded.jsonl", "preview.jpg"
+ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.
 
 
 class ShardJob(BaseModel, frozen=True):
@@ -31,10 +33,18 @@ class ShardJob(BaseModel, frozen=True):
     seed: int = 0
     shard_bytes: int = 256_000_000
     shard_samples: int = 8192
+    layout: str | None = None  # Such as SPLIT/images/CLASS. None: worked out from the folders.
+    label_columns: tuple[str, ...] = ()
+    label_separator: str | None = None
+    intensity: str | None = None  # auto, or LOW,HIGH.
 
     def model_post_init(self, context: Any) -> None:
         if self.unlabelled and (self.labels or self.classes):
             raise UserError("--unlabelled cannot go with --labels or --classes.")
+        if self.label_separator is not None and not (self.labels and self.label_separator):
+            raise UserError("--label-separator takes some text, or none, and needs --labels.")
+        if self.intensity not in (None, "auto"):
+            parse_intensity(str(self.intensity))
         if self.split is not None and not re.fullmatch(r"[^\W_][\w-]{0,63}", self.split, re.ASCII):
             raise UserError(
                 f"A split's name has only letters, digits, - and _, not {self.split!r}."
@@ -56,11 +66,17 @@ class ShardJob(BaseModel, frozen=True):
         """The manifest of the dataset that is being added to."""
         return Manifest.read(self.root) if Manifest.is_in(self.root) else None
 
+    def attempts(self) -> list[dict[str, Any]]:
+        """The records of the dataset's unfinished commands."""
+        folder = self.root / WORK_FOLDER / ATTEMPTS
+        return [read_json(folder / name) for name in folder.entries() if not is_partial_file(name)]
+
     def check_free(self, splits: list[str], copying: bool = True) -> None:
         """Refuse to write over anything but an unfinished attempt at the same splits."""
         existing, resuming = self.existing(), (self.work / "plan.json").exists()
+        begun = {split for attempt in self.attempts() for split in attempt["splits"]}
         foreign = []
-        if not existing and not self.work.exists():
+        if not (existing or begun or self.work.exists()):
             foreign = [name for name in (REJECTS, EXCLUDED, PREVIEW) if (self.root / name).exists()]
         for split in splits:
             if existing and split in existing.splits:
@@ -70,7 +86,8 @@ class ShardJob(BaseModel, frozen=True):
                 )
             # With no work in progress, even files named like ours are someone else's.
             names = (self.root / split).entries() if copying else {}
-            foreign += [f"{split}/{n}" for n in names if not (resuming and is_shard_file(split, n))]
+            is_ours = resuming or split in begun
+            foreign += [f"{split}/{n}" for n in names if not (is_ours and is_shard_file(split, n))]
         if foreign:
             raise UserError(
                 f"{self.root} holds other files, such as {foreign[0]}. "
@@ -80,7 +97,13 @@ class ShardJob(BaseModel, frozen=True):
 
 def is_shard_file(split: str, name: str) -> bool:
     """A shard, an index, or what a kill left of one."""
-    return bool(re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx)|\.\w+\.partial", name))
+    is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx)", name)
+    return bool(is_whole) or is_partial_file(name)
+
+
+def is_partial_file(name: str) -> bool:
+    """What a kill leaves of a write to a disk."""
+    return bool(re.fullmatch(r"\.\w+\.partial", name))
 
 
 def content_key(content: Any) -> str:

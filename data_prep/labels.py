@@ -4,79 +4,110 @@ import io
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import cast
 
+from data_prep.label_cells import split_cells
+from data_prep.label_files import LabelFile
+from data_prep.label_tables import LABEL_HEADINGS, Row, Table, file_key, plain_heading
+from vitscale import tables
 from vitscale.console import counted, log
 from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
 from vitscale.errors import UserError, some
 from vitscale.storage import Location
-from vitscale.tables import read_rows
-
-_FILE_HEADINGS = (
-    *("filename", "filepath", "file", "path", "imagepath", "imagename", "image", "img"),
-    *("imageid", "name", "id"),
-)
-_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "synset", "wnid", "target")
-_KAGGLE_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv: the class, then boxes.
 
 
 def read_labels(where: str, classes: list[str] | None) -> "LabelTable | LabelColumn":
-    """`classes` is the dataset's numbering, if it is already fixed."""
+    """One file, read without the source. `classes` is the dataset's numbering, if it is fixed."""
     file = Location.of(where)
-    rows = read_rows(file)
-    if not rows:
-        raise UserError(f"{file} is empty.")
-    if 2 * sum(sum(map(bool, row)) > 1 for row in rows) > len(rows):
-        return LabelTable(file, rows, classes)
-    column = [next(filter(None, row)) for row in rows]
-    if IMAGE_NAME.fullmatch(column[-1]):
-        raise UserError(f"{file} has file names, such as {column[-1]}, but no labels beside them.")
-    return LabelColumn(file, column)
+    content = LabelFile(str(file), tables.read_bytes(file))
+    if content.column and is_column_of_labels(content.column, ()):
+        return LabelColumn(file, content.column)
+    return LabelTable(file, content.rows((), ()), classes)
+
+
+def is_column_of_labels(lines: list[str], images: Collection[str]) -> bool:
+    """As opposed to a list of files. Labels repeat, even if they are numbers that name images."""
+    if IMAGE_NAME.fullmatch(lines[-1]):
+        return False
+    return 2 * len({line for line in lines if file_key(line) in images}) <= len(lines)
 
 
 class LabelTable:
     """Rows of a file and a label. A file may be named without its folder or its extension."""
 
-    def __init__(self, file: Location, rows: list[list[str]], classes: list[str] | None) -> None:
-        self._file, self._classes_are_listed = file, bool(classes)
-        first, name_column, label_column = _columns(file, rows)
-        width = max(name_column, label_column) + 1
-        cells = [(r[name_column], r[label_column]) for r in rows[first:] if len(r) >= width]
-        cells = [(name, label) for name, label in cells if name and label]
-        self._paths = [class_name(name).replace("\\", "/").removeprefix("./") for name, _ in cells]
-        self._labels = self._named([_KAGGLE_BOXES.sub(r"\1", label) for _, label in cells], classes)
+    def __init__(
+        self,
+        file: Location | str,
+        rows: Sequence[Row] | list[list[str]],
+        classes: list[str] | None,
+        separator: str | None = None,
+    ) -> None:
+        """`rows` may also be a table's cells. `separator` is between the labels in one cell."""
+        self._file, self._classes_are_listed = str(file), bool(classes)
+        if rows and not isinstance(rows[0], Row):
+            rows = Table(self._file, cast(list[list[str]], rows), ()).rows()
+        rows = cast(Sequence[Row], rows)
+        cells = {row.labels for row in rows if isinstance(row.labels, str)}
+        parts = split_cells(cells, classes or (), separator, self._file)
+        labels = [parts[row.labels] if isinstance(row.labels, str) else row.labels for row in rows]
+        names = self._named([label for each in labels for label in each or ()], classes)
+        self._rows = [
+            row._replace(labels=None if each is None else tuple(names[label] for label in each))
+            for row, each in zip(rows, labels, strict=True)
+        ]
+        self._paths = [class_name(row.path).replace("\\", "/").removeprefix("./") for row in rows]
         self._by_ending: dict[int, dict[str, list[int]]] = {}
         self._used: dict[int, str] = {}
 
     def labels_of(self, name: str) -> tuple[str, ...]:
-        name = class_name(name)
-        forms = {name, re.sub(r"\.\w+$", "", name)}
-        near = {row for form in forms for row in self._rows_like(form)}
-        # Letter case counts only where it tells rows apart.
-        rows = {
-            row for row in near if any(_same_ending(self._paths[row], f) for f in forms)
-        } or near
-        for row in rows:
-            if self._used.setdefault(row, name) != name:
-                raise UserError(
-                    f"{self._paths[row]} in {self._file} could mean {self._used[row]} or {name}. "
-                    "Write each file's path within the source."
-                )
-        return tuple(sorted({self._labels[row] for row in rows}))
+        return tuple(sorted({label for row in self.rows_of(name) for label in row.labels or ()}))
 
-    def finish(self) -> None:
+    def rows_of(self, name: str, splits: Collection[str] | None = None) -> list[Row]:
+        """`splits`, if given, rules out the rows of other splits that have no folder in them."""
+        path = class_name(name)
+        forms = {path, re.sub(r"\.\w+$", "", path)}
+        near = {
+            number
+            for form in forms
+            for number in self._rows_like(form)
+            if name.startswith((row := self._rows[number]).scope)
+            and (splits is None or row.split in (None, *splits) or "/" in self._paths[number])
+        }
+        # Letter case counts only where it tells rows apart.
+        rows = {n for n in near if any(_same_ending(self._paths[n], f) for f in forms)} or near
+        for number in rows:
+            if self._used.setdefault(number, path) != path:
+                raise UserError(
+                    f"{self._paths[number]} in {self._file} could mean {self._used[number]} or "
+                    f"{path}. Write each file's path within the source, or narrow the source with "
+                    "--split or --layout."
+                )
+        return [self._rows[number] for number in sorted(rows)]
+
+    def finish(self, elsewhere: Collection[str] = ()) -> None:
+        """`elsewhere` has the `file_key` of images that exist, perhaps in other splits."""
         if not self._paths:
             raise UserError(f"{self._file} has no row with both a file and a label.")
         if not self._used:
+            where = " in the wanted split" if elsewhere else ""
             raise UserError(
-                f"No file of the source is named in {self._file}, which has {some(self._paths)}. "
-                "It needs a column of file names and a column of labels."
+                f"No file of the source{where} is named in {self._file}, which has "
+                f"{some(self._paths)}. It needs a column of file names and a column of labels."
             )
         if not self._classes_are_listed:
-            _refuse_near_twins(self._file, {self._labels[row] for row in self._used})
-        # Rows above the first that names a file are a title or headings.
-        absent = [p for row, p in enumerate(self._paths) if row not in self._used]
-        absent = absent[min(*self._used, 2) :]
+            labels = {label for row in self._used for label in self._rows[row].labels or ()}
+            _refuse_near_twins(self._file, labels)
+        # Rows above the first that names a file may be a title or headings.
+        titles = min(*self._used, 2)
+        absent = [
+            path
+            for row, path in enumerate(self._paths)
+            if row not in self._used
+            and (row >= titles or IMAGE_NAME.fullmatch(path))
+            and file_key(path) not in elsewhere
+        ]
         if absent:
             files = counted(len(absent), "file")
             log.warning("%s names %s that the source lacks: %s", self._file, files, some(absent))
@@ -91,19 +122,19 @@ class LabelTable:
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         return [row for ending in endings for row in self._by_ending[len(parts)].get(ending, ())]
 
-    def _named(self, labels: list[str], classes: list[str] | None) -> list[str]:
+    def _named(self, labels: list[str], classes: list[str] | None) -> dict[str, str]:
         """Numbers that are not the names of classes are positions in the list, as in val.txt."""
         numbers = {int(label) for label in labels if label.isdecimal()}
         numeric = 2 * sum(map(str.isdecimal, labels)) > len(labels)
         if not (classes and numeric) or set(classes) & set(labels):
-            return list(map(class_name, labels))
+            return {label: class_name(label) for label in set(labels)}
         if min(numbers) != 0 or max(numbers) >= len(classes):
             raise UserError(
                 f"The labels in {self._file} are the numbers {min(numbers)} to {max(numbers)}, and "
                 f"the dataset has {len(classes)} classes. Number them from 0, or write their names."
             )
         log.info("Reading the numbers in %s as classes: 0 is %s.", self._file, classes[0])
-        return [classes[int(label)] if label.isdecimal() else label for label in labels]
+        return {x: classes[int(x)] if x.isdecimal() else x for x in set(labels)}
 
 
 class LabelColumn:
@@ -111,7 +142,7 @@ class LabelColumn:
 
     def __init__(self, file: Location, lines: list[str]) -> None:
         self._file, self._seen = file, set[int]()
-        while lines and (" " in lines[0] or _heading(lines[0]) in _LABEL_HEADINGS):
+        while lines and (" " in lines[0] or plain_heading(lines[0]) in LABEL_HEADINGS):
             lines = lines[1:]
         self._labels = _devkit_synsets(file, lines) if all(map(str.isdecimal, lines)) else lines
 
@@ -135,28 +166,7 @@ class LabelColumn:
         )
 
 
-def _columns(file: Location, rows: list[list[str]]) -> tuple[int, int, int]:
-    """The first row of data, and the columns of files and of labels."""
-    for number, row in enumerate(rows[:10]):
-        headings = list(map(_heading, row))
-        names, labels = (
-            [headings.index(word) for word in words if word in headings]
-            for words in (_FILE_HEADINGS, _LABEL_HEADINGS)
-        )
-        if names and labels:
-            return number + 1, names[0], labels[0]
-    middle = rows[len(rows) // 2 :][:100]
-    filled = sorted({column for row in middle for column, cell in enumerate(row) if cell})
-    if len(filled) != 2:
-        raise UserError(
-            f"{file} has {len(filled)} columns, as in {middle[0]}. "
-            "Head the two that matter `file` and `label`."
-        )
-    swapped = any(IMAGE_NAME.fullmatch(cell) for row in middle for cell in row[filled[1] :])
-    return 0, filled[swapped], filled[not swapped]
-
-
-def _refuse_near_twins(file: Location, labels: set[str]) -> None:
+def _refuse_near_twins(file: str, labels: set[str]) -> None:
     """`Cat` beside `cat` is nearly always a slip, but `A` beside `a` is not."""
     seen: dict[str, str] = {}
     for label in sorted(labels):
@@ -168,10 +178,6 @@ def _refuse_near_twins(file: Location, labels: set[str]) -> None:
                 f"{file} has the labels {seen[plain]!r} and {label!r}. Spell them alike, or if "
                 "they are two classes, list the classes with --classes."
             )
-
-
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def _same_ending(a: str, b: str) -> bool:

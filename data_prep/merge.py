@@ -14,9 +14,13 @@ import numpy as np
 
 from data_prep.job import ShardJob
 from data_prep.parts import BUCKETS, TABLE, Group, part_file, read_report
+from data_prep.scaling import joined
+from vitscale.data.intensity import Intensity
 from vitscale.data.manifest import HELD_OUT_SPLITS
+from vitscale.errors import UserError
 
 _RECORDS_IN_MEMORY = 500_000
+MAX_COPIES = 1_000_000  # Of one image. Its sample holds all their names.
 
 Frame = tuple[int, int, int]  # The number of a part, and an offset and a size in it.
 
@@ -34,11 +38,16 @@ class Tables:
         self.parts: list[str] = []
         numbers: dict[Group, int] = {}
         self._buckets, self._group_numbers = [], []
-        for part in (part for name in reports for part in read_report(job, name).parts):
-            self.parts.append(part.name)
-            self._buckets.append(np.array(part.buckets))
-            found = [numbers.setdefault(group, len(numbers)) for group in part.groups]
-            self._group_numbers.append(np.array(found, np.uint32))
+        self.span: Intensity | None = None  # These two are as in a Report.
+        self.has_scaled = False
+        for report in (read_report(job, name) for name in reports):
+            self.span = joined([self.span, report.span])
+            self.has_scaled |= report.has_scaled
+            for part in report.parts:
+                self.parts.append(part.name)
+                self._buckets.append(np.array(part.buckets))
+                found = [numbers.setdefault(group, len(numbers)) for group in part.groups]
+                self._group_numbers.append(np.array(found, np.uint32))
         self.groups = list(numbers)
         self.leaked = 0  # Training images that a held-out split has too, as of the last walk.
 
@@ -52,6 +61,11 @@ class Tables:
             merged: dict[str, Sample] = {}
             is_held_out = False
             for number, (_, group, frame) in enumerate(copies):
+                if number >= MAX_COPIES:
+                    raise UserError(
+                        f"The source has over {MAX_COPIES:,} copies of one image, which is the "
+                        "limit. Delete them, or give one of them to --exclude."
+                    )
                 split, labels = groups[group]
                 if not labels:
                     continue

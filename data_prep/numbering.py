@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from data_prep.job import TRAIN, ShardJob
 from data_prep.webdatasets import Label
-from vitscale.data.class_list import class_name
+from vitscale.data.class_list import WORDNET_ID, class_name
 from vitscale.errors import UserError, some
 
 _MAX_NUMBERED_CLASSES = 1_000_000
@@ -25,10 +25,9 @@ class Numbering(BaseModel):
         existing = job.existing()
         if not existing:
             return cls(classes=listed, is_filter=bool(listed), dropped=[])
-        if (
-            listed
-            and [name for name in listed if name not in existing.dropped_classes]
-            != existing.classes
+        dropped = set(map(_id, existing.dropped_classes))
+        if listed and [_id(name) for name in listed if _id(name) not in dropped] != list(
+            map(_id, existing.classes)
         ):
             raise UserError(f"--classes differs from the classes that {job.root} already has.")
         if job.min_per_class:
@@ -40,6 +39,13 @@ class Numbering(BaseModel):
     def for_shards(self, own_names: list[str] | None, listed: list[str] | None) -> Self:
         """Where shards have only numbers, a class list names them."""
         return self.model_copy(update={"label_names": own_names or listed, "numbered": True})
+
+    def for_folders(self, found: Collection[str]) -> Self:
+        """A class list drops the words after a WordNet id, which the source's names may have."""
+        classes = self.classes or []
+        full = {name[:9]: name for name in sorted(found) if WORDNET_ID.match(name)}
+        known = [name if name in found else full.get(name, name) for name in classes]
+        return self.model_copy(update={"classes": known})
 
     def name(self, label: Label) -> str:
         if isinstance(label, str):
@@ -78,3 +84,7 @@ class Numbering(BaseModel):
                 raise UserError(f"The label {last} is too large to be the number of a class.")
             return [str(number) for number in range(last + 1)]
         return sorted(found)
+
+
+def _id(name: str) -> str:
+    return name[:9] if WORDNET_ID.match(name) else name

@@ -13,6 +13,7 @@ import numpy as np
 from data_prep.check import decode_fully
 from data_prep.items import items
 from data_prep.job import ShardJob, content_key, read_json, write_json
+from data_prep.scaling import stated_scaling
 from data_prep.sources import Source
 from vitscale.console import counted, log
 from vitscale.data.images import BadImageError
@@ -40,14 +41,14 @@ def prepare_exclusions(job: ShardJob) -> str | None:
     if not job.exclude:
         return None
     names: list[str] = []
-    digests, signatures = [], []
+    digests, signatures, scaling = [], [], stated_scaling(job)
     for where in job.exclude:
         source, before = Source(where), len(names)
-        for piece, copy in source.pieces():
+        for piece, copy in source.pieces(skip=job.root):
             for name, _, data in items(source, piece, copy):
                 try:
                     if isinstance(data, bytes):
-                        signatures.append(signature(decode_fully(data, 2 * _SIDE).pixels))
+                        signatures.append(signature(decode_fully(data, 2 * _SIDE, scaling).pixels))
                         names.append(f"{source.given.name}/{name}")
                         digests.append(hashlib.sha256(data).hexdigest())
                 except BadImageError:
@@ -57,7 +58,7 @@ def prepare_exclusions(job: ShardJob) -> str | None:
         log.info(
             "Excluding copies of %s in %s", counted(len(names) - before, "image"), source.given
         )
-    key = content_key([names, digests])
+    key = content_key([names, digests, scaling])
     (job.work / f"{key}.signatures").write(np.stack(signatures).astype("<f4").tobytes())
     write_json(job.work / f"{key}.names", [names, digests])
     return key

@@ -9,21 +9,24 @@ import hashlib
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from pydantic import BaseModel
 
-from data_prep.check import decode_fully, for_storage
+from data_prep.check import Decoded, decode_fully, for_storage
 from data_prep.items import Item, items
 from data_prep.job import ShardJob, content_key, read_json, write_json
 from data_prep.layout import folder_of
+from data_prep.listing import describe_file
 from data_prep.overlap import Exclusions, signature
+from data_prep.scaling import joined
 from data_prep.scan import Scan
 from data_prep.sources import LABELLED_KINDS, Piece, Source, as_labelled
-from vitscale.data.images import BadImageError
-from vitscale.data.manifest import HELD_OUT_SPLITS
+from vitscale.data.images import BadImageError, reads_heic
+from vitscale.data.intensity import Intensity
+from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
 from vitscale.errors import UserError
 from vitscale.storage import Location, MissingFileError
 
@@ -54,6 +57,8 @@ class Report(BaseModel):
     parts: list[Part] = []
     rejected: list[LeftOut] = []
     excluded: list[LeftOut] = []
+    span: Intensity | None = None  # Of the images that await the dataset's intensity range.
+    has_scaled: bool = False  # Whether some deep images did not await it.
 
 
 class _Frame(NamedTuple):
@@ -62,11 +67,13 @@ class _Frame(NamedTuple):
     group: Group
     content: bytes
     signature: np.ndarray | None
+    span: Intensity | None
 
 
 def report_names(job: ShardJob, scan: Scan) -> list[str]:
-    settings = scan.model_dump(include={"layout", "labelled_shards", "numbering", "exclusions"})
-    options = content_key([job.seed, job.short_side, settings])
+    shared = {"layout", "labelled_shards", "numbering", "exclusions", "scaling"}
+    own = [job.seed, job.short_side, bool(job.labels), job.label_columns, reads_heic()]
+    options = content_key([own, scan.model_dump(include=shared)])
     return [f"{task.key}-{options}" for task in scan.tasks]
 
 
@@ -82,7 +89,22 @@ def map_task(job: ShardJob, scan: Scan, number: int, name: str) -> None:
     if not part_file(job, name, "json").exists():
         cv2.setNumThreads(0)
         write_json(part_file(job, name, "json"), _Mapper(job, scan, name).run(number).model_dump())
-    (job.work / "copies" / scan.tasks[number].key).remove()
+    if copies := scan.tasks[number].copies:
+        (job.work / "copies" / copies).remove()
+
+
+def stored_form(
+    file: str, data: bytes, decoded: Decoded, short_side: int | None
+) -> tuple[dict[str, Any], bytes]:
+    """A frame's header and its image."""
+    image = for_storage(data, decoded, short_side)
+    header = {
+        "source": file,
+        "extension": image.extension,
+        "width": image.width,
+        "height": image.height,
+    }
+    return header | ({"levels": decoded.levels} if decoded.levels else {}), image.data
 
 
 class _Mapper:
@@ -127,16 +149,19 @@ class _Mapper:
         if exclusions and (match := exclusions.exact(data)):
             self._report.excluded.append(LeftOut(split, file, OVERLAP, match))
             return None
-        decoded = decode_fully(data, job.short_side)
-        image = for_storage(data, decoded, job.short_side)
-        about = {"source": file, "extension": image.extension}
-        header = json.dumps({**about, "width": image.width, "height": image.height})
+        decoded = decode_fully(data, job.short_side, self._scan.scaling)
+        if decoded.span:  # The write stage converts it, once the range is known.
+            header, content = {"source": file}, data
+        else:
+            header, content = stored_form(file, data, decoded, job.short_side)
+            self._report.has_scaled |= decoded.levels is not None
         return _Frame(
             hashlib.sha256(b"%d:" % job.seed + data).digest()[:16],
             file,
             (split, tuple(kept)),
-            header.encode() + b"\n" + image.data,
+            json.dumps(header).encode() + b"\n" + content,
             signature(decoded.pixels) if exclusions else None,
+            decoded.span,
         )
 
     def _write_part(self, frames: list[_Frame]) -> None:
@@ -151,6 +176,7 @@ class _Mapper:
             frames = [frame for frame, match in judged if not match]
         if not frames:
             return
+        self._report.span = joined([self._report.span, *(frame.span for frame in frames)])
         groups = {group: n for n, group in enumerate(dict.fromkeys(f.group for f in frames))}
         files = [(frame.file, groups[frame.group]) for frame in frames]
         frames = sorted(frames, key=lambda frame: frame.digest)
@@ -168,24 +194,29 @@ class _Mapper:
 
     def _items(self, number: int) -> Iterator[tuple[str, Item]]:
         """Each image with its split, and with its folder's class unless it has labels."""
-        job, scan, key = self._job, self._scan, self._scan.tasks[number].key
-        source, copies = Source(job.source), job.work / "copies" / key
-        pieces = [Piece(*fields) for fields in read_json(job.work / "tasks" / key)]
+        job, scan, task = self._job, self._scan, self._scan.tasks[number]
+        source, copies = Source(job.source), job.work / "copies" / str(task.copies)
+        source.label_columns = job.label_columns
+        pieces = [Piece(*fields) for fields in read_json(job.work / "tasks" / task.key)]
         copied = b""
-        if any(piece.stored == "copy" for piece in pieces):
+        if task.copies:
             try:
                 copied = copies.read()
             except MissingFileError:
                 (job.work / "scan.json").remove()
                 raise UserError(f"{copies} has gone from scratch. Run the command again.") from None
 
+        for piece in pieces:
+            if piece.kind == "skipped folder" and (split := scan.layout.place(folder_of(piece))[0]):
+                self._report.excluded.append(LeftOut(split, piece.name, piece.kind, piece.note))
+
         def read(piece: Piece) -> Iterator[tuple[str, Item]]:
             if scan.labelled_shards:
-                if piece.kind not in (*LABELLED_KINDS, "tar"):
+                if piece.kind not in (*LABELLED_KINDS, "tar", "broken link"):
                     return  # A README or the like.
                 piece = as_labelled(piece)
             split, folder_class = scan.layout.place(folder_of(piece))
-            if not split:
+            if not (split := split if piece.split is None else piece.split):
                 return
             by_folder = (
                 [folder_class] if folder_class and not (job.labels or scan.labelled_shards) else []
@@ -194,12 +225,22 @@ class _Mapper:
                 copied[piece.start : piece.start + piece.size] if piece.stored == "copy" else None
             )
             for item in items(source, piece, copy):
-                yield split, item._replace(labels=[*item.labels, *by_folder])
+                own = [UNLABELLED] if scan.labelled_shards and job.unlabelled else item.labels
+                yield split, item._replace(labels=[*own, *by_folder])
 
-        if source.given.is_local or any(piece.kind != "image" for piece in pieces):
+        if source.given.is_local or any(p.kind in (*LABELLED_KINDS, "tar") for p in pieces):
             for piece in pieces:
                 yield from read(piece)
         else:  # One request for each image, so several at a time.
             with ThreadPoolExecutor(_PARALLEL_READS) as pool:
                 for found in pool.map(lambda piece: list(read(piece)), pieces):
                     yield from found
+        _refuse_changed_archives(source, pieces)
+
+
+def _refuse_changed_archives(source: Source, pieces: list[Piece]) -> None:
+    """The scan's offsets would give other images than its names. A loose file is read as it is."""
+    packed = (p for p in pieces if p.stored != "file" or p.kind in ("tar", *LABELLED_KINDS))
+    for name, piece in {piece.home or piece.name: piece for piece in packed}.items():
+        if describe_file(source.home_of(piece)).stamp != piece.stamp:
+            raise UserError(f"{name} has changed since it was listed. Run this command again.")

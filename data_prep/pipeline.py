@@ -2,14 +2,16 @@
 
 from functools import partial
 
+from data_prep import attempts
 from data_prep.commit import commit
 from data_prep.job import ShardJob
 from data_prep.parts import map_task, report_names
 from data_prep.plan import Plan, plan_shards
 from data_prep.pool import run_tasks
 from data_prep.publish import discard_work
-from data_prep.scan import Scan, scan
+from data_prep.scan import Scan, inputs_key, scan
 from data_prep.shards import write_shard
+from data_prep.sources import Source
 from vitscale.data.manifest import Manifest
 from vitscale.errors import UserError
 
@@ -19,21 +21,42 @@ ARRAY_STAGES = ("check", "write")
 
 def shard(job: ShardJob, workers: int = 1) -> Manifest:
     """The result does not depend on `workers`, and a rerun does only what is missing."""
-    is_new, resuming = not job.root.exists(), job.work.exists()
-    try:
-        for stage in STAGES:
-            run_stage(job, stage, workers)
-    except UserError:
-        if not resuming and not any(n.endswith(".bin") for n in (job.work / "parts").entries()):
-            discard_work(job)  # There is nothing in it that a rerun would be glad of.
-            if is_new and not job.root.entries():
-                job.root.remove()
-        raise
+    Source(job.source)  # A mistyped one is refused before anything is written.
+    with attempts.locked(job) as check_lock:
+        if attempts.finish_published(job, partial(inputs_key, job)):
+            return Manifest.read(job.root)
+        resuming = job.work.exists() or attempts.read_attempt(job)
+        try:
+            for stage in STAGES:
+                check_lock()
+                _run(job, stage, workers)
+                if stage == "scan":  # The same source, with other options, replaces an attempt.
+                    source = attempts.Attempt.of(job).source
+                    attempts.discard_others(job, lambda other: other.source == source)  # noqa: B023
+        except UserError:
+            check_lock()
+            if attempts.read_attempt(job):
+                attempts.own_attempt(job)
+            if not (resuming or any(n.endswith(".bin") for n in (job.work / "parts").entries())):
+                discard_work(job)  # There is nothing in it that a rerun would be glad of.
+            raise
     return Manifest.read(job.root)
 
 
 def run_stage(job: ShardJob, stage: str, workers: int, share: int = 0, shares: int = 1) -> None:
     """Of an array stage's tasks, this runs every `shares`-th, starting at `share`."""
+    if stage in ARRAY_STAGES:
+        _run(job, stage, workers, share, shares)
+        return
+    with attempts.locked(job, wait=True):
+        is_done = attempts.finish_published(job, partial(inputs_key, job))
+        if not (is_done and stage == STAGES[-1]):
+            _run(job, stage, workers)
+
+
+def _run(job: ShardJob, stage: str, workers: int, share: int = 0, shares: int = 1) -> None:
+    if stage != "scan":
+        attempts.own_attempt(job)
     if stage == "scan":
         scan(job)
     elif stage == "check":
@@ -46,14 +69,16 @@ def run_stage(job: ShardJob, stage: str, workers: int, share: int = 0, shares: i
     elif stage == "write":
         plan = Plan.read(job)
         sizes = {n: shard.samples for n, shard in enumerate(plan.shards) if n % shares == share}
-        run_tasks(stage, partial(_write, job, plan), sizes, workers)
+        run_tasks(stage, partial(_write, job, plan, plan.key), sizes, workers)
     else:
         commit(job, Plan.read(job))
 
 
 def _check(job: ShardJob, listing: Scan, names: list[str], number: int) -> None:
+    attempts.own_attempt(job)
     map_task(job, listing, number, names[number])
 
 
-def _write(job: ShardJob, plan: Plan, number: int) -> None:
-    write_shard(job, plan.parts, plan.shards[number])
+def _write(job: ShardJob, plan: Plan, key: str, number: int) -> None:
+    attempts.own_attempt(job, key)
+    write_shard(job, plan.parts, plan.shards[number], plan.intensity)

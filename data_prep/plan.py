@@ -4,12 +4,16 @@ from collections import Counter
 
 from pydantic import BaseModel
 
+from data_prep import attempts
+from data_prep.doubts import warn_of_class_sizes
 from data_prep.job import TRAIN, VAL, ShardJob, content_key, read_json, write_json
-from data_prep.merge import Frame, Sample, Tables
+from data_prep.merge import MAX_COPIES, Frame, Sample, Tables
 from data_prep.parts import read_report, report_names
+from data_prep.scaling import settled_range
 from data_prep.scan import Scan
 from data_prep.space import TAR_BYTES_A_SAMPLE
 from vitscale.console import counted, log
+from vitscale.data.intensity import Intensity
 from vitscale.errors import UserError
 from vitscale.storage import Location
 
@@ -33,6 +37,11 @@ class Plan(BaseModel):
     too_small: list[str]  # The classes that --min-per-class removed.
     splits: dict[str, PlannedSplit] = {}
     shards: list[PlannedShard] = []
+    intensity: Intensity | None = None
+
+    @property
+    def key(self) -> str:
+        return content_key([self.classes, [(shard.name, shard.key) for shard in self.shards]])
 
     @classmethod
     def read(cls, job: ShardJob) -> "Plan":
@@ -52,6 +61,8 @@ def plan_shards(job: ShardJob, scan: Scan) -> Plan:
     classes = [name for name in classes if name not in too_small]
 
     plan = Plan(reports=reports, parts=tables.parts, classes=classes, too_small=sorted(too_small))
+    plan.intensity = settled_range(job, scan.scaling, tables.span, tables.has_scaled)
+    plan.intensity = plan.intensity or scan.source_intensity
     dealers = {
         split: _Dealer(job, split, plan) for split in splits + [VAL] * bool(job.val_per_class)
     }
@@ -67,9 +78,14 @@ def plan_shards(job: ShardJob, scan: Scan) -> Plan:
             plan.splits[split] = dealer.totals
         elif split == splits[0]:
             raise UserError(_why_empty(job, reports, split))
-        else:
+        elif split not in scan.layout.classless:  # The scan has warned of those.
             log.warning("%s", _why_empty(job, reports, split))
+    numbering = scan.numbering
+    if numbering.numbered and not (numbering.classes or numbering.label_names):
+        counts = Counter(dict(zip(classes, plan.splits[splits[0]].class_counts, strict=True)))
+        warn_of_class_sizes(+counts, "Check which field of the shards holds the labels.")
     write_json(job.work / "plan.json", plan.model_dump())
+    attempts.record(job, plan=plan.key)
     return plan
 
 
@@ -120,7 +136,7 @@ class _Dealer:
         self._parts_key = content_key(plan.parts)
         self._numbers = {name: number for number, name in enumerate(plan.classes)}
         self._samples: list[tuple[str, list[int], list[Frame]]] = []
-        self._bytes = self._count = 0
+        self._bytes = self._count = self._files = 0
         self.totals = PlannedSplit(class_counts=[0] * len(plan.classes))
 
     def add(self, sample: Sample) -> None:
@@ -131,7 +147,9 @@ class _Dealer:
             self.totals.duplicates += len(sample.frames) - 1
         for label in labels:
             self.totals.class_counts[label] += 1
-        if len(self._samples) >= self._job.shard_samples or self._bytes >= self._job.shard_bytes:
+        self._files += len(sample.frames)
+        is_full = self._bytes >= self._job.shard_bytes or self._files >= MAX_COPIES
+        if is_full or len(self._samples) >= self._job.shard_samples:
             self.flush()
 
     def flush(self) -> None:
@@ -144,6 +162,7 @@ class _Dealer:
             shard = PlannedShard(split=self._split, name=name, key=key, samples=len(self._samples))
             self._plan.shards.append(shard)
             self._samples, self._bytes, self._count = [], 0, self._count + 1
+            self._files = 0
 
 
 def _why_empty(job: ShardJob, reports: list[str], split: str) -> str:

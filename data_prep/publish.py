@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from data_prep import attempts
 from data_prep.job import EXCLUDED, PREVIEW, REJECTS, ShardJob, write_json
 from data_prep.parts import LeftOut
 from data_prep.preview import contact_sheet
 from data_prep.shards import Receipt
-from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest, Split
+from vitscale.data.intensity import Intensity
+from vitscale.data.manifest import Dataset, Manifest, Split
 from vitscale.errors import UserError
 from vitscale.storage import Location
 
@@ -41,13 +43,15 @@ def publish(
     splits: dict[str, Split],
     rejected: Iterable[LeftOut],
     excluded: Iterable[LeftOut],
+    intensity: Intensity | None = None,
 ) -> Manifest:
     job.check_free(list(splits), copying=False)
     manifest = job.existing() or Manifest(
         classes=classes, dropped_classes=dropped_classes, splits={}
     )
-    if manifest.classes != classes:
+    if manifest.classes != classes or (intensity and manifest.intensity not in (None, intensity)):
         raise UserError(f"{job.root} has gained a split meanwhile. Run this command again.")
+    manifest.intensity = manifest.intensity or intensity
     rejections = _write_list(job.root / REJECTS, manifest, rejected)
     exclusions = _write_list(job.root / EXCLUDED, manifest, excluded)
     is_first = not manifest.splits
@@ -62,9 +66,7 @@ def publish(
 
 
 def discard_work(job: ShardJob) -> None:
-    job.work.remove()
-    if not (job.root / WORK_FOLDER).entries():
-        (job.root / WORK_FOLDER).remove()
+    attempts.discard(job, attempts.read_attempt(job) or attempts.Attempt.of(job))
 
 
 def _spread(counters: list[Counter[int]]) -> tuple[int, int, int]:

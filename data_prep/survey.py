@@ -1,12 +1,15 @@
 """Notes what a source holds as it is listed, and refuses layouts that could be misread."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 
+from data_prep.doubts import ClassFolders, warn_of_class_sizes
 from data_prep.job import ShardJob
 from data_prep.layout import Folder, Layout, folder_of
+from data_prep.side_files import SideFiles
 from data_prep.sources import LABELLED_KINDS, Piece, as_labelled
-from vitscale.console import log
-from vitscale.data.images import IMAGE_NAME
+from vitscale.console import counted, log
+from vitscale.data.images import HEIC_REMEDY, reads_heic
 from vitscale.data.manifest import UNLABELLED
 from vitscale.errors import UserError, some
 from vitscale.storage import Location
@@ -16,47 +19,104 @@ class Survey:
     def __init__(self, job: ShardJob) -> None:
         self._job, self._source = job, Location.of(job.source)
         self.has_labelled_shards = False
-        self._images: dict[Folder, set[str]] = defaultdict(set)  # With their labels from --labels.
-        self._tars: dict[Folder, str] = {}
-        self._shards: set[Folder] = set()
+        self.layout: Layout | None = None  # Set early if the labels need it.
+        self.known_classes: list[str] | None = None  # A folder with such a name is in no doubt.
+        self.images: Counter[Folder] = Counter()
+        self.tars: dict[Folder, Piece] = {}
+        self.shards: dict[str, Piece] = {}
+        self.others = SideFiles()
+        self._labels: dict[tuple[Folder, str | None], Counter[str]] = defaultdict(Counter)
+        self._heic = 0
 
     def add(self, piece: Piece) -> None:
         self.has_labelled_shards |= piece.kind in LABELLED_KINDS
         if piece.kind in (*LABELLED_KINDS, "tar"):
-            self._shards.add(folder_of(as_labelled(piece)))
-        name = piece.name.rpartition("/")[2]
+            self.shards[piece.name] = as_labelled(piece)
         if piece.kind == "tar":
-            self._tars[folder_of(piece)] = piece.name
-        # Notes and lists, as in a meta/ folder, say nothing of where the classes are.
-        elif piece.kind == "image" and (
-            piece.labels or IMAGE_NAME.fullmatch(name) or "." not in name
-        ):
-            self._images[folder_of(piece)].update(piece.labels)
+            self.tars[folder_of(piece)] = piece
+        elif piece.kind == "image":
+            self.images[folder_of(piece)] += 1
+            self._heic += piece.name[-5:].lower() in (".heic", ".heif")
+            self.add_labels(piece)
+        elif piece.kind == "other":
+            # Notes and lists, as in a meta/ folder, say nothing of where the classes are.
+            self.others.add(piece)
+
+    def add_labels(self, piece: Piece) -> None:
+        if piece.labels:
+            self._labels[folder_of(piece), piece.split].update(piece.labels)
+
+    def find_layout(self, only: str | None, by_class: bool) -> Layout:
+        folders = {*self.images, *self.tars}
+        if not folders:
+            if format := self.others.unread_format():
+                raise UserError(f"{self._source} holds no image files.\n{format}")
+            raise self._no_classes()
+        if self._job.layout is not None:
+            return Layout.of_pattern(self._job.layout, folders, only)
+        return Layout.of_folders(folders, only, by_class)
 
     def conclude(self) -> tuple[Layout, dict[str, set[str]]]:
         """The layout, and each split's classes if they are known before its images are read."""
         if self.has_labelled_shards:
             return self._of_shards(), {}
-        by_class, folders = not self._job.labels, {*self._images, *self._tars}
-        if (self._job.unlabelled and folders) or self._is_bare(folders):
-            layout = Layout.of_unlabelled(folders, self._job.split)
-            return layout, {split: {UNLABELLED} for split in layout.split_names}
-        layout = Layout.of_folders(folders, self._job.split, by_class)
-        found: dict[str, set[str]] = {split: set() for split in layout.split_names}
-        for folder in (*self._images, *self._tars):
+        job, folders = self._job, {*self.images, *self.tars}
+        if job.unlabelled and folders and job.layout is None:
+            layout = Layout.of_unlabelled(folders, job.split)
+        else:
+            layout = self.layout or self.find_layout(job.split, by_class=not job.labels)
+        layout.unlabelled = job.unlabelled or self._is_bare(folders)
+        if not (job.labels or layout.unlabelled):
+            self._check_class_folders(layout)
+        counts = self.class_counts(layout)
+        first = counts[layout.split_names[0]]
+        if not first:
+            raise self._no_classes()
+        if job.labels and not self.known_classes:
+            warn_of_class_sizes(first, "If that is wrong, name the labels with --label-column.")
+        elif len(first) > 1 and not (self.known_classes or self.tars or job.layout):
+            warn_of_class_sizes(first, self._remedy())
+        self._warn_of_what_is_left_out(layout)
+        return layout, {split: set(names) for split, names in counts.items()}
+
+    def class_counts(self, layout: Layout) -> dict[str, Counter[str]]:
+        """By split. A tar counts as one image."""
+        counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
+        if self._job.labels:
+            for (folder, listed), labels in self._labels.items():
+                if split := layout.place(folder)[0] if listed is None else listed:
+                    counts[split].update(labels)
+            return counts
+        for folder, count in (self.images + Counter(self.tars.keys())).items():
             split, name = layout.place(folder)
-            if split:
-                found[split].update(
-                    filter(None, [name]) if by_class else self._images.get(folder, ())
-                )
-        if not found[layout.split_names[0]]:
-            raise UserError(
-                f"{self._source} has no class folders with images in them.\n"
-                "The layout is SOURCE/CLASS/IMAGE or SOURCE/SPLIT/CLASS/IMAGE. For images that "
-                "are all in one folder, give their classes with --labels."
-            )
+            if split and name:
+                counts[split][name] += count
+        return counts
+
+    def _check_class_folders(self, layout: Layout) -> None:
+        classes: dict[str, dict[str, set[Folder]]] = defaultdict(lambda: defaultdict(set))
+        for folder in (*self.images, *self.tars):
+            split, name, below, _ = layout.locate(folder)
+            if split and name:
+                classes[split][name].add(below)
+        first, *held_out = layout.split_names
+        if not classes[first]:
+            return
+        # Tiny-ImageNet has val/images, and others test/unknown.
+        layout.classless = [
+            split
+            for split in held_out
+            if len(classes[split]) < 2
+            and classes[split].keys().isdisjoint(classes[first])
+            and classes[split].keys().isdisjoint(self.known_classes or ())
+        ]
+        if self._job.layout is not None or classes[first].keys() & set(self.known_classes or ()):
+            return
+        folders = ClassFolders(layout, classes[first], self._remedy())
+        if self.tars and not self.images:
+            folders.check_tars(any(tar.note == "samples" for tar in self.tars.values()))
         self._refuse_tars_that_are_not_classes(layout)
-        return layout, found
+        folders.check({path.rpartition("/")[2] for path in self.others.paths})
 
     def _is_bare(self, folders: set[Folder]) -> bool:
         """Whether the images lie in no folder, with nothing to say that they have classes."""
@@ -66,32 +126,90 @@ class Survey:
         if existing is None:
             log.warning(
                 "%s has no class folders, so the dataset will have no labels, and serve only "
-                "masked patch prediction. If there is a label file, give it with --labels.",
-                self._source,
+                "masked patch prediction. If there is a label file, add --labels %s.",
+                *(self._source, self.others.label_file() or "FILE"),
             )
         return existing is None or existing.classes == [UNLABELLED]
 
     def _of_shards(self) -> Layout:
-        if self._job.unlabelled:
-            raise UserError(
-                f"{self._source} carries labels, which masked patch prediction does not read. "
-                "Leave out --unlabelled."
-            )
-        if self._job.labels:
+        job, shards = self._job, self.shards.values()
+        if job.labels:
             raise UserError(f"{self._source} carries its own labels. Leave out --labels.")
-        if folders := sorted("/".join(folder) for folder in self._images if folder):
+        if job.layout is not None:
+            raise UserError("--layout is for folders. Pick shards with a pattern: 'FOLDER/*.tar'.")
+        if not job.unlabelled and all(s.kind == "parquet" and s.note for s in shards):
+            raise UserError(next(iter(shards)).note)
+        if folders := sorted("/".join(folder) for folder in self.images if folder):
             raise UserError(
                 f"{self._source} holds labelled shards, and also images in {some(folders)}. Move "
                 "one kind away, or name the shards with a pattern such as 'FOLDER/*.tar'."
             )
-        return Layout.of_shards(self._shards, self._job.split)
+        # A repository on the hub may hold several versions, each with its own train-00000.
+        firsts = [s for s in shards if re.search(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$", s.name)]
+        homes = {(folder_of(shard), shard.name.rpartition("/")[0]) for shard in firsts}
+        if len(homes) > len({split for split, _ in homes}):
+            log.warning(
+                "The shards in %s are merged, and may be versions of one dataset. To take one, "
+                "give its folder as the source.",
+                some(sorted({home or "." for _, home in homes})),
+            )
+        layout = Layout.of_shards({folder_of(shard) for shard in shards}, job.split)
+        return layout.model_copy(update={"unlabelled": job.unlabelled})
 
     def _refuse_tars_that_are_not_classes(self, layout: Layout) -> None:
-        unpacked = {name for _, name in map(layout.place, self._images) if name}
-        for folder, file in self._tars.items():
-            name = layout.place(folder)[1] or ""
-            if (unpacked and name not in unpacked) or name.lower() in ("val", "validation", "test"):
+        unpacked = {name for _, name in map(layout.place, self.images) if name}
+        has_loose_classes = any(not layout.locate(folder).below for folder in self.images)
+        for folder, tar in self.tars.items():
+            name = layout.place(folder)[1]
+            if name and unpacked and has_loose_classes and name not in unpacked:
                 raise UserError(
-                    f"{file} would become a class, but looks like an archive of many. Move it "
+                    f"{tar.name} would become a class, but looks like an archive of many. Move it "
                     "away, or shard it by itself."
                 )
+
+    def _warn_of_what_is_left_out(self, layout: Layout) -> None:
+        job, left = self._job, Counter[str]()
+        for folder, count in self.images.items():
+            split, name = layout.place(folder)
+            if split and not name and split not in layout.classless and not job.labels:
+                left["/".join(folder) or "."] += count
+        if job.layout is None and left.total() > max(1, self.images.total() / 100):
+            log.warning(
+                "%s in %s are left out, as the source is read as %s. --layout states another way.",
+                *(counted(left.total(), "image"), some(left, 3), "/".join(layout.pattern)),
+            )
+        if layout.classless:
+            tables = {split: self.others.label_file(split) for split in layout.classless}
+            split = max(reversed(tables), key=lambda split: bool(tables[split]))
+            log.warning(
+                "The images of %s have no classes, and are left out. To add a split, run this "
+                "command again with --split %s --labels %s.",
+                *(" and ".join(layout.classless), split, tables[split] or "FILE"),
+            )
+        if zips := [path for path in self.others.paths if path.lower().endswith(".zip")]:
+            log.warning(
+                "%s lies beside unpacked images, and is not opened. If its images are others, "
+                "unpack it too.",
+                some(zips),
+            )
+        if self._heic and not reads_heic():
+            log.warning("%s will be rejected. %s", counted(self._heic, "file"), HEIC_REMEDY)
+        is_one_split = layout.splits is None and not (job.labels or job.split or layout.unlabelled)
+        if is_one_split and (lists := self.others.held_out_lists(self._source)):
+            log.warning(
+                "All images go into train, though %s may list held-out ones. To keep them apart, "
+                "give each split's list with --labels and --split; otherwise add --split train.",
+                some(lists, 3),
+            )
+
+    def _no_classes(self) -> UserError:
+        return UserError(
+            f"{self._source} has no class folders with images in them.\n"
+            f"The layout is SOURCE/CLASS/IMAGE or SOURCE/SPLIT/CLASS/IMAGE. {self._remedy()}"
+        )
+
+    def _remedy(self) -> str:
+        return (
+            f"To give the classes in a file, add --labels {self.others.label_file() or 'FILE'}; "
+            "if the images have none, add --unlabelled."
+        )

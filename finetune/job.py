@@ -63,7 +63,10 @@ def plan(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_
     model = ModelInfo(
         architecture=architecture(recipe, source.architecture, len(dataset.classes)),
         preprocessing=Preprocessing(
-            mean=source.preprocessing.mean, std=source.preprocessing.std, crop=recipe.eval.crop
+            mean=source.preprocessing.mean,
+            std=source.preprocessing.std,
+            crop=recipe.eval.crop,
+            intensity=dataset.manifest.intensity,
         ),
         loss=recipe.train.loss,
         classes=dataset.classes,

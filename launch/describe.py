@@ -4,6 +4,7 @@ from typing import Any
 
 from data_prep.job import EXCLUDED, PREVIEW, REJECTS
 from vitscale.console import byte_size, counted
+from vitscale.data.intensity import intensity_text
 from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
 from vitscale.errors import UserError, some
 from vitscale.storage import Location
@@ -42,12 +43,19 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
         }
         for name, split in dataset.manifest.splits.items()
     }
-    return {"kind": "dataset", "classes": dataset.classes, "splits": splits}
+    return {
+        "kind": "dataset",
+        "classes": dataset.classes,
+        **dataset.manifest.model_dump(mode="json", include={"intensity"}),
+        "splits": splits,
+    }
 
 
 def dataset_text(dataset: Dataset) -> str:
     classes = counted(len(dataset.classes), "class", "classes")
     lines = [f"{dataset.root}", f"  {classes}: {some(dataset.classes)}"]
+    if dataset.manifest.intensity:
+        lines.append(f"  intensity range: {intensity_text(dataset.manifest.intensity)}")
     for name, split in dataset.manifest.splits.items():
         counts = sorted(split.class_counts)
         lines += [
@@ -83,7 +91,9 @@ def weights_facts(place: Location, info: ModelInfo) -> dict[str, Any]:
 def weights_text(place: Location, info: ModelInfo) -> str:
     shape = info.architecture
     classes = f"{counted(shape.classes, 'class', 'classes')}: {some(info.classes)}"
+    intensity = info.preprocessing.intensity
     return (
         f"{place}\n  {shape.name} at {shape.resolution[0]}x{shape.resolution[1]} px, "
         f"{counted(shape.parameters, 'parameter')}\n  {classes if shape.classes else 'no head'}"
+        + (f"\n  intensity range: {intensity_text(intensity)}" if intensity else "")
     )

@@ -54,9 +54,12 @@ def _check_masking(recipe: Recipe, model: Architecture) -> None:
             "would see the pixels that are meant to be hidden."
         )
     unused = {
-        **{"augment.mixup": augment.mixup, "augment.cutmix": augment.cutmix},
-        **{"train.label_smoothing": train.label_smoothing, "train.patch_drop": train.patch_drop},
-        **{"model.pre_logits": model.pre_logits, "data.holdout": recipe.data.holdout},
+        "augment.mixup": augment.mixup,
+        "augment.cutmix": augment.cutmix,
+        "train.label_smoothing": train.label_smoothing,
+        "train.patch_drop": train.patch_drop,
+        "model.pre_logits": model.pre_logits,
+        "data.holdout": recipe.data.holdout,
         "data.val_split": recipe.data.val_split,
     }
     if found := [key for key, value in unused.items() if value]:
@@ -73,7 +76,7 @@ def plan(recipe: Recipe, ranks: int) -> Job:
     shape = architecture(recipe, len(dataset.classes))
     model = ModelInfo(
         architecture=shape,
-        preprocessing=Preprocessing(crop=recipe.eval.crop),
+        preprocessing=Preprocessing(crop=recipe.eval.crop, intensity=dataset.manifest.intensity),
         loss=recipe.train.loss,
         classes=dataset.classes if shape.classes else [],
     )

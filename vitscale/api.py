@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import numpy as np
 import torch
 from PIL import Image
 
-from vitscale.data.images import BadImageError, to_rgb
+from vitscale.data.images import BadImageError
 from vitscale.data.loader import Normalise
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
@@ -18,11 +18,24 @@ from vitscale.errors import DamagedFileError, UserError, VitscaleError
 from vitscale.models.classifier import Classifier
 from vitscale.models.positions import Interpolation
 from vitscale.models.resize import with_resolution
+from vitscale.prediction import as_trained
 from vitscale.storage import Location
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.loading import load_model
 
-__all__ = ["Images", "Loaded", "Preprocess", "UserError", "VitscaleError", "load", "open_dataset"]
+if TYPE_CHECKING:
+    from webdataset import FluidWrapper
+
+__all__ = [
+    "Images",
+    "Loaded",
+    "Preprocess",
+    "UserError",
+    "VitscaleError",
+    "load",
+    "open_dataset",
+    "open_webdataset",
+]
 
 Size = int | tuple[int, int]  # A side, or a height and a width.
 
@@ -35,7 +48,8 @@ class Preprocess:
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         try:
-            pixels = torch.tensor(EvalTransform.of(self.info).apply(to_rgb(image)))
+            rgb = as_trained(image, self.info.preprocessing.intensity, "An image")
+            pixels = torch.tensor(EvalTransform.of(self.info).apply(rgb))
         except BadImageError as error:
             raise UserError(f"The image cannot be used: {error}") from None
         return Normalise(self.info.preprocessing, pixels.device)(pixels[None])[0]
@@ -94,3 +108,16 @@ def open_dataset(
 ) -> Images:
     """What `vitscale shard` or `vitscale index` wrote, as a torch dataset."""
     return Images(Dataset.open(Location.of(root)), split, transform)
+
+
+def open_webdataset(
+    root: str | PathLike[str], split: str = "train", shuffle: int = 0, seed: int | None = None
+) -> "FluidWrapper":
+    """A split as a webdataset pipeline, which streams whole shards from a disk or a URL.
+
+    A sample has `image` (Pillow, RGB), `cls` (its lowest class number), `labels` and `__key__`.
+    `shuffle` is the size of the shuffle buffer; above 0 the order of the shards is shuffled too.
+    """
+    from vitscale.data.streaming import stream
+
+    return stream(Dataset.open(Location.of(root)), split, shuffle, seed)

@@ -1,14 +1,41 @@
-"""What a person sees on stderr: a live bar in a terminal, plain lines in a log file."""
+"""What a person sees: a live bar in a terminal, plain lines in a log file, and no secrets."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from vitscale.errors import escaped
 
 log = logging.getLogger("vitscale")
 
 _PLAIN_LINE_SECONDS = 15
+_COLOUR_OR_CURSOR_UP = re.compile(r"\x1b\[[\d;]*[mA]")  # As libraries print them.
+
+
+def printable(text: str) -> str:
+    """Without the secrets in URLs, and without the control characters that names may hold."""
+    from vitscale.storage import redact  # That module logs through this one.
+
+    return escaped(redact(_COLOUR_OR_CURSOR_UP.sub("", text)), keep="\n\t")
+
+
+class _Filtered:
+    """A standard stream through which only printable text passes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        rest = text.lstrip("\r")  # Libraries' progress bars return to the start of the line.
+        self.unfiltered.write(text[: len(text) - len(rest)] + printable(rest))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
 
 
 class _Stderr(logging.Handler):
@@ -16,11 +43,18 @@ class _Stderr(logging.Handler):
         clock = "" if sys.stderr.isatty() else time.strftime("%Y-%m-%d %H:%M:%S ")
         level = "Warning: " if record.levelno >= logging.WARNING else ""
         # Looked up for each line: a live bar swaps sys.stderr to print above itself.
-        sys.stderr.write(f"{clock}{level}{record.getMessage()}\n")
+        with suppress(OSError):  # A closed terminal or pipe must not end the work.
+            sys.stderr.write(f"{clock}{level}{printable(record.getMessage())}\n")
 
 
 def show_log(leader: bool = True) -> None:
-    """Print vitscale's log. Ranks other than the leader print only warnings."""
+    """Print vitscale's log, and from now on make all that the process prints `printable`.
+
+    Ranks other than the leader log only warnings.
+    """
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) and not isinstance(stream, _Filtered):
+            setattr(sys, name, _Filtered(stream))
     log.handlers = [_Stderr()]
     log.setLevel(logging.INFO if leader else logging.WARNING)
     log.propagate = False
@@ -47,9 +81,8 @@ def progress(
             bars.TimeRemainingColumn(),
             "left",
         ]
-        with bars.Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-        ) as bar:
+        console = Console(file=getattr(sys.stderr, "unfiltered", sys.stderr))
+        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(title, total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return

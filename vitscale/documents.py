@@ -9,12 +9,21 @@ from vitscale.errors import DamagedFileError, UserError
 from vitscale.storage import Location
 
 
+class UnknownFieldError(Exception):
+    """A validator found fields, which it names, that cannot safely be ignored."""
+
+
 class Document(BaseModel):
     """The file called `FILE` that says what a folder holds. Writing it commits the folder."""
 
     FILE: ClassVar[str]
     FORMAT: ClassVar[str]
-    VERSION: ClassVar[int]
+    VERSION: ClassVar[int]  # The newest that can be read.
+
+    @property
+    def oldest_version(self) -> int:
+        """The oldest that can hold this content. It is written, so that older releases read it."""
+        return self.VERSION
 
     @classmethod
     def is_in(cls, folder: Location) -> bool:
@@ -37,11 +46,19 @@ class Document(BaseModel):
             )
         try:
             return cls.model_validate(content)
+        except UnknownFieldError as error:
+            raise UserError(
+                f"{file} has settings that this vitscale does not know: {error}. Upgrade vitscale."
+            ) from None
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
             raise DamagedFileError(f"{file} is damaged at {where}: {first['msg']}.") from None
 
     def write(self, folder: Location) -> None:
-        content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+        content = {
+            "format": self.FORMAT,
+            "version": self.oldest_version,
+            **self.model_dump(mode="json"),
+        }
         (folder / self.FILE).write(json.dumps(content, indent=1).encode() + b"\n")

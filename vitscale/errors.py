@@ -1,7 +1,11 @@
 """Ends that the command line reports in a few lines and an exit code, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Control characters, line separators, and the marks that reverse the direction of text.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class VitscaleError(Exception):
@@ -42,8 +46,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def escaped(text: str, keep: str = "") -> str:
+    """With its control characters spelled out, so that a terminal shows and does not obey them."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
 def some(names: Iterable[str], limit: int = 5) -> str:
     """The first few of a list that may be long."""
     listed = list(names)
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    return escaped(", ".join(listed[:limit])) + rest

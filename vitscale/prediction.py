@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vitscale.data.images import MAX_BYTES, BadImageError, open_image, to_rgb
+from vitscale.console import log
+from vitscale.data.images import MAX_BYTES, BadImageError, open_image
+from vitscale.data.intensity import FEW_LEVELS, Intensity, to_8_bits
 from vitscale.data.loader import Normalise
 from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
@@ -33,7 +35,7 @@ def predict(
         pixels = []
         for name, result in zip(names, results, strict=True):
             try:
-                pixels.append(transform.apply(read_image(name)))
+                pixels.append(transform.apply(read_image(name, info.preprocessing.intensity)))
             except (UserError, BadImageError) as error:
                 result["error"] = str(error)
         if pixels:
@@ -44,8 +46,19 @@ def predict(
         yield from results
 
 
-def read_image(name: str) -> Image.Image:
-    return to_rgb(open_image(Location.of(name).read(0, MAX_BYTES + 1)))
+def read_image(name: str, intensity: Intensity | None = None) -> Image.Image:
+    return as_trained(open_image(Location.of(name).read(0, MAX_BYTES + 1)), intensity, name)
+
+
+def as_trained(image: Image.Image, intensity: Intensity | None, name: str) -> Image.Image:
+    """In 8-bit RGB, as `shard` stored the training images."""
+    rgb, levels = to_8_bits(image, intensity)
+    if levels and levels <= FEW_LEVELS:
+        log.warning(
+            "%s keeps only %d of 256 levels, as it uses little of the model's intensity range.",
+            *(name, levels),
+        )
+    return rgb
 
 
 def best_labels(logits: torch.Tensor, info: ModelInfo, top: int) -> list[list[dict[str, Any]]]:

@@ -35,7 +35,11 @@ def shard(
     ] = None,
     workers: WorkersOption = None,
     labels: Annotated[
-        str | None, Option(metavar="FILE", help="A CSV or TSV of file and label.")
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A table or JSON of files and labels, or a list of files; it may be a pattern.",
+        ),
     ] = None,
     classes: ClassesOption = None,
     unlabelled: Annotated[
@@ -62,10 +66,33 @@ def shard(
     after: options.AfterOption = None,
     sbatch: options.SbatchOption = None,
     setup: options.SetupOption = None,
-    dry_run: options.DryRunOption = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Show how the source is read; with --slurm, print the scripts."),
+    ] = False,
+    layout: Annotated[
+        str | None,
+        Option(
+            metavar="PATTERN",
+            help="What the folders are, such as 'SPLIT/*/CLASS'.",
+            show_default="worked out",
+        ),
+    ] = None,
+    label_column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Its heading or number; repeat it for a column per class."),
+    ] = None,
+    label_separator: Annotated[
+        str | None, Option(metavar="TEXT", help="Between the labels in one cell, or none.")
+    ] = None,
+    intensity: Annotated[
+        str | None,
+        Option(metavar="auto|LOW,HIGH", help="Black and white in images deeper than 8 bits."),
+    ] = None,
 ) -> None:
     """Turn images into checked, shuffled WebDataset shards; the same command resumes."""
     from data_prep import pipeline
+    from data_prep.dry_run import describe_reading
     from data_prep.job import ShardJob
     from launch import shard_jobs
     from launch.slurm import Site
@@ -85,14 +112,20 @@ def shard(
         check_space=check_space,
         seed=seed,
         shard_bytes=round(shard_size * 1e6),
+        layout=layout,
+        label_columns=tuple(label_column or ()),
+        label_separator=label_separator,
+        intensity=intensity,
     )
     site = Site(partition, account, time, after or (), sbatch or (), setup or ())
     if slurm and dry_run:
         print("\n".join(shard_jobs.scripts(job, site, tasks, workers or 4)), end="")
     elif slurm:
         print(shard_jobs.submit_chain(job, site, tasks, workers or 4))
-    elif dry_run or site != Site():
-        raise UserError("--dry-run and the options for sbatch need --slurm.")
+    elif site != Site():
+        raise UserError("The options for sbatch need --slurm.")
+    elif dry_run:
+        print(describe_reading(job))
     else:
         pipeline.shard(job, workers or World().cores)
         info(dataset)

@@ -12,8 +12,8 @@ from launch.commands.options import (
     TrackingOption,
     WeightsArgument,
 )
-from vitscale.console import counted
-from vitscale.errors import UserError
+from vitscale.console import counted, log
+from vitscale.errors import UserError, escaped
 from vitscale.world import World
 
 Destination = Annotated[str, Argument(metavar="DEST", help="A new folder or URL.")]
@@ -29,13 +29,24 @@ def predict(
         str | None, Option(metavar="DIR", help="Save where the model looks in each image here.")
     ] = None,
     as_json: JsonOption = False,
+    intensity: Annotated[
+        str | None,
+        Option(
+            metavar="LOW,HIGH",
+            help="Black and white in images deeper than 8 bits.",
+            show_default="as in the training data",
+        ),
+    ] = None,
 ) -> None:
     """Label image files."""
+    from vitscale.data.intensity import parse_intensity
     from vitscale.prediction import predict
     from vitscale.training.group import pick_device
     from vitscale.weights.loading import load_model
 
     model, info = load_model(weights, resolution, classes)
+    if intensity:
+        info.preprocessing.intensity = parse_intensity(intensity)
     results = []
     labelled = predict(model.to(pick_device(World())), info, images, top)
     if attention:
@@ -46,10 +57,10 @@ def predict(
         results.append(result)
         if not as_json and "predictions" in result:
             labels = (f"{p['label']} {p['probability']:.1%}" for p in result["predictions"])
-            print(f"{result['image']}: {', '.join(labels)}")
+            print(escaped(f"{result['image']}: {', '.join(labels)}"))
     if as_json:
         print(json.dumps(results, indent=1))
-    if failed := [f"  {r['image']}: {r['error']}" for r in results if "error" in r]:
+    if failed := [escaped(f"  {r['image']}: {r['error']}") for r in results if "error" in r]:
         raise UserError("\n".join([f"{counted(len(failed), 'file')} could not be read:", *failed]))
 
 
@@ -62,10 +73,18 @@ def export(
     head: Annotated[bool, Option(help="Without it, a backbone to fine-tune elsewhere.")] = True,
 ) -> None:
     """Write a folder that transformers or timm loads."""
+    from vitscale.data.intensity import intensity_text
     from vitscale.weights.exporting import export
     from vitscale.weights.loading import load_model
 
-    export(*load_model(weights, resolution, classes), destination, format, head)
+    model, info = load_model(weights, resolution, classes)
+    export(model, info, destination, format, head)
+    if info.preprocessing.intensity:
+        log.warning(
+            "The export cannot record the intensity range %s. Scale images that are deeper than "
+            "8 bits from that range to 0,255 yourself.",
+            intensity_text(info.preprocessing.intensity),
+        )
 
 
 def log_model(

@@ -95,7 +95,7 @@ def test_several_labels_no_label_and_no_file(cli, tmp_path):
         (TABLES["csv"].replace("n00000010", "N00000010.", 1), "Spell them alike"),
         (TABLES["csv"].replace("n00000030", "n00000030\0"), "control character"),
         ("a.jpg,cat\nb.jpg,dog\n", "No file of the source"),
-        (table("{file},{label},0.9"), "Head the two that matter"),
+        (table("{file},{label},checked"), "Name it with --label-column"),
         (table("{label}") + "n00000010\n", "the source has 5 such files"),
         ("\n".join(LABELS[:4]), "00000005.JPEG does not fit"),
     ],

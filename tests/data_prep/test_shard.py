@@ -193,6 +193,6 @@ def test_an_unlabelled_folder_called_train_among_others(cli, tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(cli, dataset, tmp_path):
-    manifest = json.loads((dataset / "manifest.json").read_text()) | {"version": 2}
+    manifest = json.loads((dataset / "manifest.json").read_text()) | {"version": 99}
     write_files(tmp_path / "new", {"manifest.json": json.dumps(manifest).encode()})
-    assert "vitscale-dataset version 2" in cli("info", "new", expect=2).err
+    assert "vitscale-dataset version 99" in cli("info", "new", expect=2).err

@@ -231,7 +231,6 @@ DOTTED = {
     [
         (lambda _: under("train", FILES) | under("eval", FILES), "splits or classes"),
         (lambda _: FILES | {"backup.tar.gz": tar_of(FILES, "gz")}, "archive of many"),
-        (lambda _: {"train.tar": tar_of(FILES), "val.tar": tar_of(FILES)}, "archive of many"),
         (lambda shard: FILES | {"0.tar": shard}, "and also images in blue"),
         (lambda shard: {"train-0.tar": shard, "eval-0.tar": shard}, "and some are not"),
         (lambda _: {"0.tar": tar_of(DOTTED)}, "keys cannot have dots"),

@@ -8,7 +8,7 @@ from vitscale.errors import UserError, some
 from vitscale.storage import Location
 from vitscale.tables import read_text
 
-_SYNSET = re.compile(r"n\d{8}\b")
+WORDNET_ID = re.compile(r"n\d{8}\b")
 _HEADINGS = {"class", "classes", "label", "labels", "name", "names", "synset", "wnid"}
 
 
@@ -21,8 +21,8 @@ def read_class_list(where: str, distinct: bool = True) -> list[str]:
     file = Location.of(where)
     lines = [line.strip().strip(',;"').strip() for line in read_text(file).splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
-    synsets = [match[0] for line in lines if (match := _SYNSET.match(line))]
-    if len(synsets) > len(lines) / 2 and all(map(_SYNSET.match, lines[-len(synsets) :])):
+    synsets = [match[0] for line in lines if (match := WORDNET_ID.match(line))]
+    if len(synsets) > len(lines) / 2 and all(map(WORDNET_ID.match, lines[-len(synsets) :])):
         lines = synsets  # ImageNet's lists follow each id with its words.
     elif heading := [n for n, line in enumerate(lines[:3]) if line.lower() in _HEADINGS]:
         lines = lines[heading[0] + 1 :]

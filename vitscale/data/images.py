@@ -1,5 +1,6 @@
 """Opens users' image files as a viewer would show them: upright, opaque, 8-bit RGB."""
 
+import functools
 import io
 import re
 import warnings
@@ -7,8 +8,16 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-IMAGE_NAME = re.compile(r".*\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|ppm)", re.IGNORECASE)
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+IMAGE_NAME = re.compile(
+    r".*\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgnp]m|avif|hei[cf])", re.IGNORECASE | re.DOTALL
+)
+IMAGE_START = re.compile(  # The first bytes of those formats.
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II[*+]\0|MM\0[*+]|P[1-6f]\s|....ftyp(avi|hei|mif)",
+    re.DOTALL,
+)
+HEIC_REMEDY = "HEIC needs an extra: pip install 'vitscale[heic]'"
+_HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 100_000_000
 
@@ -28,16 +37,31 @@ def check_file_size(size: int) -> None:
         raise BadImageError("too large", f"{size:,} bytes; the limit is {MAX_BYTES:,}")
 
 
+@functools.cache
+def reads_heic() -> bool:
+    """Whether the extra is installed. Asking makes Pillow use it."""
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener()
+    return True
+
+
 def open_image(data: bytes) -> Image.Image:
     """Read the header only. The format comes from the content, never from a name."""
     check_file_size(len(data))
+    is_heic = _HEIC_START.match(data)
+    formats = (*FORMATS, "HEIF") if is_heic and reads_heic() else FORMATS
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = Image.open(io.BytesIO(data), formats=formats)
     except Image.DecompressionBombError:
         raise BadImageError("too large", f"over {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise BadImageError("not an image", f"none of {', '.join(FORMATS)}") from None
+        if is_heic and not reads_heic():
+            raise BadImageError("unreadable", HEIC_REMEDY) from None
+        raise BadImageError("not an image", f"none of {', '.join(formats)}") from None
     except Exception as error:
         raise decoding_failure(error) from None
     if image.width * image.height > MAX_PIXELS:

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from vitscale.data.index import record_type
 from vitscale.documents import Document
@@ -54,11 +54,19 @@ class Split(BaseModel):
 class Manifest(Document):
     FILE: ClassVar = "manifest.json"
     FORMAT: ClassVar = "vitscale-dataset"
-    VERSION: ClassVar = 1
+    VERSION: ClassVar = 2
 
     classes: list[str]
     dropped_classes: list[str]  # Left out on purpose, so later splits leave them out too.
     splits: dict[str, Split]
+    # The values of images deeper than 8 bits that were stored as black and as white.
+    intensity: tuple[float, float] | None = Field(
+        default=None, exclude_if=lambda value: value is None
+    )
+
+    @property
+    def oldest_version(self) -> int:
+        return 2 if self.intensity else 1
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-from typing import ClassVar, Literal, Self
+from dataclasses import fields
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from vitscale.config import Loss, Resolution
 from vitscale.console import log
 from vitscale.data.class_list import read_class_list
-from vitscale.documents import Document
+from vitscale.documents import Document, UnknownFieldError
 from vitscale.errors import DamagedFileError, UserError, some
 from vitscale.models.config import Architecture
 from vitscale.storage import Location
@@ -27,6 +28,10 @@ class Preprocessing(BaseModel):
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     crop: float | None = None
     filter: Literal["bilinear", "bicubic"] = "bilinear"
+    # The values of images deeper than 8 bits that are black and white, as in the training data.
+    intensity: tuple[float, float] | None = Field(
+        default=None, exclude_if=lambda value: value is None
+    )
 
 
 class ModelInfo(BaseModel):
@@ -103,11 +108,30 @@ class Progress(BaseModel):
 class Description(Document):
     FILE: ClassVar = "model.json"
     FORMAT: ClassVar = "vitscale-weights"
-    VERSION: ClassVar = 1
+    VERSION: ClassVar = 2
 
     progress: Progress
     files: list[TensorFile]
     model: ModelInfo
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_unknown_fields(cls, content: Any, validate: Any) -> Any:
+        """Without a setting that it was trained with, a model would compute something else."""
+        description = validate(content)
+        if isinstance(content, dict) and isinstance(stated := content["model"], dict):
+            known = {
+                "architecture": {field.name for field in fields(description.model.architecture)},
+                "preprocessing": set(Preprocessing.model_fields),
+            }
+            parts = (part for part in known if isinstance(stated[part], dict))
+            if unknown := [f"{p}.{key}" for p in parts for key in stated[p] if key not in known[p]]:
+                raise UnknownFieldError(some(unknown))
+        return description
+
+    @property
+    def oldest_version(self) -> int:
+        return 2 if self.model.preprocessing.intensity else 1
 
     @property
     def weight_files(self) -> list[TensorFile]:

@@ -1,0 +1,155 @@
+"""Asks whether the classes that were read are plausible, and says how to state another reading."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+
+from data_prep import spelling
+from data_prep.job import TRAIN
+from data_prep.layout import ANY, CLASS, SPLIT, Folder, Layout, layout_option
+from data_prep.spelling import split_spellings
+from vitscale.console import log
+from vitscale.data.class_list import WORDNET_ID
+from vitscale.errors import UserError, some
+
+_COPY = re.compile(r"[\W_]+(copy|backup|bak|old)([\W_]*\d+\)?)?$| \(\d+\)$", re.IGNORECASE)
+_FEWEST_SINGLES = 5
+
+
+class ClassFolders:
+    """The class folders of the first split. `folders` has the paths to the images in each."""
+
+    def __init__(self, layout: Layout, folders: Mapping[str, set[Folder]], remedy: str) -> None:
+        """`remedy` says how to go on if the folders are not classes."""
+        self._folders, self._names, self._remedy = folders, sorted(folders), remedy
+        self._above = layout.pattern[: layout.pattern.index(CLASS)]
+        self._has_splits = SPLIT in layout.pattern
+        self._confirm = f"add {layout_option(*layout.pattern)}"
+        self._within = {name: {f[0] for f in folders[name] if f} for name in self._names}
+
+    def check_tars(self, have_side_files: bool) -> None:
+        """For classes that are all tars."""
+        names = self._names
+        numbers = sorted(int(name) for name in names if re.fullmatch(r"\d{5,}", name))
+        count_up = len(names) > 1 and numbers == list(range(len(names)))
+        are_numbered = all(re.search(r"\d$", n) and not WORDNET_ID.match(n) for n in names)
+        if count_up or spelling.are_numbered_parts(names) or (have_side_files and are_numbered):
+            raise self._refusal(f"The tars {some(names)} look like numbered shards, not classes")
+
+    def check(self, files_beside: Collection[str]) -> None:
+        """Raises where the reading is almost surely wrong, and warns where it may be."""
+        self._check_for_splits()
+        self._check_for_copies()
+        names = self._names
+        if len(names) == 1 and (spelling.is_filler(names[0]) or split_spellings(names)):
+            raise self._refusal(f"All images are in {names[0]}, which would be the only class")
+        if len(names) == 1:
+            self._warn(f"All images are in {names[0]}, which is the only class")
+        elif self._are_numbered_batches(files_beside):
+            self._warn(f"The classes {some(names)} look like the numbers of shards")
+        elif any(map(spelling.is_image_folder, names)) and (
+            any(map(spelling.is_annotation_folder, names)) or len(names) == 2
+        ):
+            self._warn(f"The classes {some(names)} look like images beside other material")
+        elif not self._warn_of_groups() and spelling.are_versions(names):
+            self._warn(f"The classes {some(names)} look like versions of the same images")
+
+    def _check_for_splits(self) -> None:
+        names, splits = self._names, split_spellings(self._names)
+        if len(splits) > 1 and 2 * len(splits) > len(names):
+            problem = f"The folders {some(names)} look like splits, but hold no class folders"
+            # Only these two are also the names of things.
+            if sorted(names) != ["test", "train"] or "--labels FILE" not in self._remedy:
+                raise self._refusal(problem)
+            self._warn(f"{problem}, so they are read as classes")
+        elif len(names) > 1 and (held := [n for n, s in splits.items() if s != TRAIN]):
+            log.warning(
+                "The class %s is named like a split. If it is one, move it out of the source; "
+                "if not, %s.",
+                *(some(held), self._confirm),
+            )
+        holders = [n for n in names if len(set(split_spellings(self._within[n]).values())) > 1]
+        if holders and len(names) > 1:
+            inner = (CLASS,) if self._has_splits else (SPLIT, CLASS)
+            raise UserError(
+                f"{some(holders)} would be read as classes, but hold splits of their own.\n"
+                f"To take one of them, add {layout_option(*self._above, holders[0], *inner)}; to "
+                f"merge them, {layout_option(*self._above, ANY, *inner)}. If they are classes, add "
+                f"{layout_option(*self._above, CLASS, *inner[:-1])}."
+            )
+
+    def _check_for_copies(self) -> None:
+        for name, within in self._within.items():
+            others = len(self._names) - 1
+            repeated = self._classes_within(name) if within else set()
+            if len(repeated) > 1 and 2 * len(repeated) > others:
+                raise UserError(
+                    f"{name} would become a class, but looks like a copy of the dataset or an "
+                    f"archive of many classes: it holds {some(sorted(repeated))}.\n"
+                    f"Move it away, or shard it by itself. If it is a class, {self._confirm}."
+                )
+        if copies := [
+            n for n in self._names if _COPY.search(n) and _COPY.sub("", n) in self._folders
+        ]:
+            log.warning(
+                "The class %s looks like a copy of another's folder. If it is, move it out of the "
+                "source; if not, %s.",
+                *(some(copies), self._confirm),
+            )
+
+    def _classes_within(self, name: str) -> set[str]:
+        found = {part for folder in self._folders[name] for part in folder}
+        return {part for part in found if part != name and part in self._folders}
+
+    def _are_numbered_batches(self, files_beside: Collection[str]) -> bool:
+        """Numbers alone are often classes, as in GTSRB. img2dataset puts records beside its own."""
+        if spelling.are_numbered_parts(self._names):
+            return True
+        if not all(re.fullmatch(r"\d{4,}", name) for name in self._names):
+            return False
+        has_records = any(f"{name}.parquet" in files_beside for name in self._names)
+        return has_records or all(int(name) % 1000 == 0 for name in self._names)
+
+    def _warn_of_groups(self) -> bool:
+        """Of classes that hold only folders, unless each has just one, such as cat/images."""
+        groups = [name for name in self._names if () not in self._folders[name]]
+        holders: dict[str, list[str]] = defaultdict(list)
+        for name in groups:
+            for inner in self._within[name] - {name}:
+                holders[inner].append(name)
+        if 2 * len(groups) <= len(self._names) or len(holders) < 2:
+            return False
+        shared = sum(len(each) > 1 for each in holders.values())
+        copies = " They may be copies of one dataset." if 2 * shared > len(holders) else ""
+        log.warning(
+            "The classes %s hold no images themselves, only folders such as %s.%s\n"
+            "If those are the classes, add %s, or %s to take only that folder. "
+            "If the classes are right, %s.",
+            *(some(groups), some(sorted(holders), 3), copies),
+            layout_option(*self._above, ANY, CLASS),
+            layout_option(*self._above, groups[0], CLASS),
+            self._confirm,
+        )
+        return True
+
+    def _advice(self, problem: str) -> str:
+        return f"{problem}.\n{self._remedy} If the classes are right, {self._confirm}."
+
+    def _refusal(self, problem: str) -> UserError:
+        return UserError(self._advice(problem))
+
+    def _warn(self, problem: str) -> None:
+        log.warning("%s", self._advice(problem))
+
+
+def warn_of_class_sizes(counts: Counter[str], remedy: str) -> None:
+    """`counts` has the training images of each class."""
+    singles = [name for name, count in counts.items() if count == 1]
+    if len(counts) == 1:
+        log.warning("Every image has the same class, %s. %s", some(counts), remedy)
+    elif len(singles) >= max(_FEWEST_SINGLES, 0.9 * len(counts)) and not all(
+        map(WORDNET_ID.match, singles)
+    ):
+        log.warning(
+            "Nearly every image has a class of its own, such as %s. %s", some(singles, 3), remedy
+        )

@@ -1,0 +1,86 @@
+"""`shard --dry-run`: how a source would be read. It decodes no image, and writes nothing."""
+
+import time
+from collections import Counter
+
+from data_prep.job import ShardJob
+from data_prep.layout import Folder, Layout, folder_of, layout_option
+from data_prep.reading import Reading
+from data_prep.sources import Piece
+from vitscale.console import counted, log
+from vitscale.errors import UserError, escaped, some
+
+SECONDS = 20  # A compressed archive may take hours to list.
+
+
+def describe_reading(job: ShardJob) -> str:
+    """Refuses and warns as `shard` would."""
+    reading, deadline = Reading(job), time.monotonic() + SECONDS
+    reading.source.makes_copies = False
+    lines = [str(reading.source.given)]
+    examples: dict[Folder, Piece] = {}
+    for count, (piece, _) in enumerate(reading.pieces(), 1):
+        if piece.kind in ("image", "tar"):
+            examples.setdefault(folder_of(piece), piece)
+        if time.monotonic() > deadline:
+            log.warning(
+                "Only the first %s could be listed in %d s. The whole may be read otherwise.",
+                *(counted(count, "file"), SECONDS),
+            )
+            try:
+                layout = reading.conclude()
+            except UserError as error:
+                return f"{lines[0]}\n  That part alone would be refused: {error}"
+            break
+    else:
+        layout = reading.conclude()
+    job.check_free(layout.split_names)
+    if reading.survey.has_labelled_shards:
+        lines += _of_shards(reading, layout)
+    else:
+        labelled = [piece for piece in reading.labelled if piece.labels]
+        lines += _of_images(reading, layout, labelled or list(examples.values()))
+    return "\n".join([*map(escaped, lines), "  Nothing was written."])
+
+
+def _of_shards(reading: Reading, layout: Layout) -> list[str]:
+    names = reading.numbering.classes or reading.numbering.label_names
+    classes = _classes(names) if names else "the labels that its samples carry"
+    lines = [f"  read as shards with {'no labels' if layout.unlabelled else classes}"]
+    for split in layout.split_names:
+        shards = reading.survey.shards.values()
+        files = [shard.name for shard in shards if layout.place(folder_of(shard))[0] == split]
+        lines.append(f"  {split}: {counted(len(files), 'file')}: {some(files, 3)}")
+    return lines
+
+
+def _of_images(reading: Reading, layout: Layout, examples: list[Piece]) -> list[str]:
+    survey, counts = reading.survey, reading.survey.class_counts(layout)
+    classes = reading.numbering.ordered(set().union(*counts.values()))
+    lines = [f"  read as {layout_option(*layout.pattern)}", f"  {_classes(classes)}"]
+    images, tars = Counter[str | None](), Counter[str | None]()
+    shown: dict[str | None, str] = {}
+    for piece in examples:
+        folder = folder_of(piece)
+        split, name = layout.place(folder)
+        split = split if piece.split is None else piece.split
+        if labels := piece.labels or ([name] if name else []):
+            shown.setdefault(split, f"{piece.name} is {', '.join(labels)}")
+            tars[split] += piece.kind == "tar"
+            images[split] += 1 if piece.labels else survey.images[folder]
+    for split in layout.split_names:
+        amounts = [
+            counted(n, unit) for n, unit in ((images[split], "image"), (tars[split], "tar")) if n
+        ]
+        if amounts:
+            within = counted(len(counts[split]), "class", "classes")
+            lines.append(f"  {split}: {' and '.join(amounts)} in {within}; {shown[split]}")
+    left = survey.images.total() - sum(images[split] for split in layout.split_names)
+    if left or len(survey.others):
+        others = counted(len(survey.others), "other file")
+        lines.append(f"  left out: {counted(left, 'image')} and {others}")
+    return lines
+
+
+def _classes(names: list[str]) -> str:
+    return f"{counted(len(names), 'class', 'classes')}: {some(names, 10)}"

@@ -1,0 +1,108 @@
+"""Brings float, signed, 16-bit and 32-bit pixels to 8 bits, by one range for a whole dataset."""
+
+import math
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
+
+from vitscale.data.images import BadImageError, decoding_failure, to_rgb
+from vitscale.errors import UserError
+
+Intensity = tuple[float, float]  # The values that become black and white.
+FEW_LEVELS = 16  # An image that is left with no more has lost its detail.
+ALL_LEVELS = 256
+_SAMPLED_PIXELS = 4096
+
+
+def parse_intensity(text: str) -> Intensity:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not (low < high and math.isfinite(high - low)):
+        raise UserError(
+            f"--intensity takes LOW,HIGH with the lower value first, such as 0,4095, not {text!r}."
+        )
+    return low, high
+
+
+def intensity_text(intensity: Intensity) -> str:
+    """As --intensity takes it."""
+    return ",".join(repr(value).removesuffix(".0") for value in intensity)
+
+
+def deep_values(image: Image.Image) -> np.ndarray | None:
+    """The upright pixels in the file's own number type, or None if that is unsigned 8-bit."""
+    tags = getattr(image, "tag_v2", {})
+    is_signed = 2 in tags.get(SAMPLEFORMAT, ())
+    try:
+        if image.mode in ("RGB", "RGBA"):
+            return _sixteen_bit_colours(image)
+        if image.mode[0] not in "IF" and not (image.mode == "L" and is_signed):
+            return None
+        values = np.asarray(ImageOps.exif_transpose(image))
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise decoding_failure(error) from None
+    if image.mode == "L":
+        return values.view(np.int8)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return values.astype(np.uint16)
+    return values.view(np.uint32) if image.mode == "I" and tags and not is_signed else values
+
+
+def value_range(values: np.ndarray) -> Intensity:
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    if not finite.size:
+        raise BadImageError("corrupt", "no pixel is a finite number")
+    return float(finite.min()), float(finite.max())
+
+
+def scaled(values: np.ndarray, intensity: Intensity) -> Image.Image:
+    """Values outside the range are clipped, and NaN is black."""
+    low, high = intensity
+    shares = values.astype(np.float64)
+    shares -= low
+    shares *= 255 / (high - low or 1)
+    pixels = np.nan_to_num(shares, copy=False).clip(0, 255, out=shares).round().astype(np.uint8)
+    if values.ndim == 3 and values.shape[2] == 4:
+        pixels[..., 3] = values[..., 3] >> 8  # Opacity has a scale of its own.
+    return Image.fromarray(pixels)
+
+
+def levels_kept(values: np.ndarray, pixels: np.ndarray) -> int:
+    """How many levels 8 bits leave an image, or ALL_LEVELS if it had hardly any more."""
+    step = max(1, math.isqrt(values.shape[0] * values.shape[1] // _SAMPLED_PIXELS))
+    before, after = (len(np.unique(each[::step, ::step])) for each in (values, pixels))
+    return after if before >= 2 * after else ALL_LEVELS
+
+
+def to_8_bits(image: Image.Image, intensity: Intensity | None) -> tuple[Image.Image, int | None]:
+    """As RGB, and with `levels_kept` if it was deeper. Only 16-bit images need no range."""
+    values = deep_values(image)
+    if values is None:
+        return to_rgb(image), None
+    if intensity is None and values.dtype != np.uint16:
+        raise BadImageError(
+            "no intensity range",
+            f"its pixels are {values.dtype}, from {intensity_text(value_range(values))}; "
+            "--intensity says which values are black and white",
+        )
+    rgb = to_rgb(scaled(values, intensity) if intensity else image)
+    return rgb, levels_kept(values, np.asarray(rgb))
+
+
+def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
+    """Pillow keeps only their upper 8 bits, so OpenCV reads the file while it is still open."""
+    file, tiles = getattr(image, "fp", None), getattr(image, "tile", None)
+    is_deep = 16 in getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, ()) or (
+        image.format == "PNG" and tiles and ";16" in str(tiles[0][3])
+    )
+    if not (file and is_deep):
+        return None
+    file.seek(0)
+    values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise OSError("its 16-bit colours cannot be decoded")
+    return values if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
