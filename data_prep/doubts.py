@@ -30,25 +30,33 @@ class ClassFolders:
     def check_tars(self, have_side_files: bool) -> None:
         """For classes that are all tars."""
         names = self._names
-        numbers = sorted(int(name) for name in names if re.fullmatch(r"\d{5,}", name))
-        count_up = len(names) > 1 and numbers == list(range(len(names)))
+        ends = [m for name in names if (m := re.fullmatch(r"(.*?)(\d{4,})", name))]
+        stems, numbers = {m[1] for m in ends}, sorted(int(m[2]) for m in ends)
+        count_up = (
+            len(names) > len(stems) == 1
+            and numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
+            and not re.fullmatch(r"n|.*(class|label).*", min(stems), re.IGNORECASE)
+        )
         are_numbered = all(re.search(r"\d$", n) and not WORDNET_ID.match(n) for n in names)
         if count_up or spelling.are_numbered_parts(names) or (have_side_files and are_numbered):
-            raise self._refusal(f"The tars {some(names)} look like numbered shards, not classes")
+            raise self._refusal(
+                f"The archives {some(names)} look like numbered shards, not classes"
+            )
 
     def check(self, files_beside: Collection[str]) -> None:
         """Raises where the reading is almost surely wrong, and warns where it may be."""
         self._check_for_splits()
         self._check_for_copies()
         names = self._names
-        if len(names) == 1 and (spelling.is_filler(names[0]) or split_spellings(names)):
+        if len(names) == 1 and (spelling.is_filler(names[0]) or spelling.split_word(names[0])):
             raise self._refusal(f"All images are in {names[0]}, which would be the only class")
         if len(names) == 1:
             self._warn(f"All images are in {names[0]}, which is the only class")
         elif self._are_numbered_batches(files_beside):
             self._warn(f"The classes {some(names)} look like the numbers of shards")
         elif any(map(spelling.is_image_folder, names)) and (
-            any(map(spelling.is_annotation_folder, names)) or len(names) == 2
+            any(map(spelling.is_annotation_folder, names))
+            or (len(names) == 2 and any(name.lower() in ("images", "imgs") for name in names))
         ):
             self._warn(f"The classes {some(names)} look like images beside other material")
         elif not self._warn_of_groups() and spelling.are_versions(names):
@@ -56,13 +64,14 @@ class ClassFolders:
 
     def _check_for_splits(self) -> None:
         names, splits = self._names, split_spellings(self._names)
+        held = [name for name, split in splits.items() if split != TRAIN]
         if len(splits) > 1 and 2 * len(splits) > len(names):
             problem = f"The folders {some(names)} look like splits, but hold no class folders"
             # Only these two are also the names of things.
             if sorted(names) != ["test", "train"] or "--labels FILE" not in self._remedy:
                 raise self._refusal(problem)
             self._warn(f"{problem}, so they are read as classes")
-        elif len(names) > 1 and (held := [n for n, s in splits.items() if s != TRAIN]):
+        elif len(names) > 1 and held and "invalid" not in map(str.lower, names):
             log.warning(
                 "The class %s is named like a split. If it is one, move it out of the source; "
                 "if not, %s.",
@@ -86,7 +95,8 @@ class ClassFolders:
                 raise UserError(
                     f"{name} would become a class, but looks like a copy of the dataset or an "
                     f"archive of many classes: it holds {some(sorted(repeated))}.\n"
-                    f"Move it away, or shard it by itself. If it is a class, {self._confirm}."
+                    f"Move it away, or take it with {layout_option(*self._above, name, CLASS)}. "
+                    f"If it is a class, {self._confirm}."
                 )
         if copies := [
             n for n in self._names if _COPY.search(n) and _COPY.sub("", n) in self._folders

@@ -41,8 +41,8 @@ class ShardJob(BaseModel, frozen=True):
     def model_post_init(self, context: Any) -> None:
         if self.unlabelled and (self.labels or self.classes):
             raise UserError("--unlabelled cannot go with --labels or --classes.")
-        if self.label_separator is not None and not (self.labels and self.label_separator):
-            raise UserError("--label-separator takes some text, or none, and needs --labels.")
+        if self.label_separator == "":
+            raise UserError("--label-separator takes some text, or the word none.")
         if self.intensity not in (None, "auto"):
             parse_intensity(str(self.intensity))
         if self.split is not None and not re.fullmatch(r"[^\W_][\w-]{0,63}", self.split, re.ASCII):

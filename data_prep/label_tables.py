@@ -28,8 +28,8 @@ _FLAG_HEADINGS = {
     "isvalid": ("train", "val"),
     "istest": ("train", "test"),
 }
-_YES = {"1", "1.0", "true", "yes", "y", "x"}
-_NO = {"0", "0.0", "-1", "-1.0", "false", "no", "n", ""}
+_YES = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
+_NO = {"0", "0.0", "0,0", "-1", "-1.0", "false", "no", "n", ""}
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?")
 _TITLE_ROWS, _SAMPLED_ROWS = 10, 20_000
 
@@ -104,6 +104,8 @@ class Table:
             plain = list(map(plain_heading, row))
             named = [plain.index(word) for word in _FILE_HEADINGS if word in plain]
             is_wide = sum(map(bool, row)) > 1 or len(scores) == 1
+            if row[0].startswith("#") and len(row) != len(scores):
+                continue  # A comment.
             if (
                 is_wide
                 and (named or set(plain) & set(LABEL_HEADINGS))

@@ -10,27 +10,30 @@ from data_prep.job import ShardJob
 from data_prep.label_files import LabelFile
 from data_prep.label_tables import Row, file_key
 from data_prep.labels import LabelColumn, LabelTable, is_column_of_labels
-from data_prep.layout import Layout, chosen_splits, folder_of, named_splits
+from data_prep.layout import Folder, Layout, chosen_splits, folder_of, named_splits
 from data_prep.sources import Piece, Source
 from data_prep.spelling import VALIDATION, split_word
 from data_prep.survey import Survey
 from vitscale import tables
+from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.storage import Location
 
 
 def label_files(job: ShardJob) -> dict[Location, bytes]:
     """Those that --labels names by their paths. Otherwise it names files inside the source."""
+    if not job.labels or job.labels.startswith("*/"):
+        return {}
     try:
-        found = Source(job.labels) if job.labels else None
-        files = [found.folder / name for name, _ in found.files(job.root)] if found else []
+        found = Source(job.labels)
+        files = [found.folder / name for name, _ in found.files(job.root)]
     except UserError:
-        if job.labels and (job.labels.startswith(("/", "~")) or "://" in job.labels):
+        if job.labels.startswith(("/", "~")) or "://" in job.labels:
             raise
         return {}
-    if found and found.given.is_folder():
+    if found.given.is_folder():
         raise UserError(f"{found.given} is a folder. --labels takes a file, or a pattern.")
-    if found and found.archive:
+    if found.archive:
         files = [found.archive]
     return {file: tables.read_bytes(file) for file in files}
 
@@ -47,6 +50,7 @@ class Labelling:
         self._files = {file: LabelFile(str(file), data) for file, data in label_files(job).items()}
         source.opens_every_tar = True
         if not self._files:
+            log.info("Looking for %s inside the source.", job.labels)
             source.table_names = list(braceexpand(job.labels.removeprefix("./")))
 
     def attach(self, pieces: list[Piece], survey: Survey) -> list[Piece]:
@@ -78,7 +82,8 @@ class Labelling:
         return [found.get(piece.name, piece) for piece in pieces]
 
     def _matched(self, images: list[Piece], keys: set[str], survey: Survey) -> dict[str, Piece]:
-        job, rows = self._job, self._rows(images, keys)
+        job, whole = self._job, survey.find_layout(None, by_class=False)
+        rows = self._rows([f for f in survey.images if whole.locate(f).fit != "omitted"], keys)
         spellings = named_splits(sorted({row.split for row in rows if row.split}))
         # Rows of several splits say which image is in which, whatever the folders say.
         assigns = len(set(spellings.values())) > 1
@@ -88,6 +93,12 @@ class Labelling:
         classes = self._class_folders(survey, rows) if is_list else layout
         title = next(iter(self._files.values())).title if len(self._files) == 1 else job.labels
         table = LabelTable(str(title), rows, self._classes, job.label_separator)
+
+        if only and len(spellings) == 1:
+            (meant,) = spellings.values()
+            present = named_splits(layout.splits or ()).values()
+            if not _is_same_split(meant, only) and any(_is_same_split(meant, s) for s in present):
+                log.warning("%s seems to be for %s, but is used for %s.", title, meant, only)
 
         candidates = [piece for piece in images if _is_candidate(layout, piece)]
         homes = defaultdict(set)
@@ -114,9 +125,8 @@ class Labelling:
         survey.layout = layout
         return self._in_listed_splits(found, layout) if assigns else self._checked(found, layout)
 
-    def _rows(self, images: list[Piece], keys: set[str]) -> list[Row]:
+    def _rows(self, folders: list[Folder], keys: set[str]) -> list[Row]:
         """A table in a folder of the source is for that folder, and train.csv for that split."""
-        folders = {folder_of(piece) for piece in images}
         above = {"/".join(folder[:depth]) for folder in folders for depth in range(len(folder) + 1)}
         source = self._source.given if self._source.tables else self._source.folder
         rows = []

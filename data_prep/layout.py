@@ -265,7 +265,7 @@ def _folder_beside_annotations(names: list[str]) -> str | None:
 def _only_group_classes(rest: set[Folder], names: list[str]) -> bool:
     """Whether these folders, which all hold folders, are evidently not classes themselves."""
     if len(names) == 1:
-        return spelling.is_filler(names[0]) or bool(split_spellings(names))
+        return spelling.is_filler(names[0]) or bool(split_word(names[0]))
     within = {folder[1] for folder in rest if folder[1:]}
     is_cut = spelling.are_numbered_parts(names) and all(len(folder) != 1 for folder in rest)
     return is_cut and not split_spellings(within)

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from data_prep.check import Decoded, decode_fully, for_storage
 from data_prep.items import Item, items
 from data_prep.job import ShardJob, content_key, read_json, write_json
+from data_prep.label_cells import cut_cell
 from data_prep.layout import folder_of
 from data_prep.listing import describe_file
 from data_prep.overlap import Exclusions, signature
@@ -72,7 +73,14 @@ class _Frame(NamedTuple):
 
 def report_names(job: ShardJob, scan: Scan) -> list[str]:
     shared = {"layout", "labelled_shards", "numbering", "exclusions", "scaling"}
-    own = [job.seed, job.short_side, bool(job.labels), job.label_columns, reads_heic()]
+    own = [
+        job.seed,
+        job.short_side,
+        bool(job.labels),
+        job.label_columns,
+        job.label_separator,
+        reads_heic(),
+    ]
     options = content_key([own, scan.model_dump(include=shared)])
     return [f"{task.key}-{options}" for task in scan.tasks]
 
@@ -136,6 +144,9 @@ class _Mapper:
         job, (file, labels, data) = self._job, item
         if isinstance(data, BadImageError):
             raise data
+        if job.label_separator and self._scan.labelled_shards:
+            cells = [label for label in labels if isinstance(label, str)]
+            labels = [n for cell in cells for n in cut_cell(cell, job.label_separator)] or labels
         if not labels:
             raise BadImageError("no class", "it has no class folder or label")
         names = sorted({self._scan.numbering.name(label) for label in labels})

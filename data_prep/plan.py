@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from data_prep import attempts
 from data_prep.doubts import warn_of_class_sizes
 from data_prep.job import TRAIN, VAL, ShardJob, content_key, read_json, write_json
+from data_prep.label_cells import warn_of_joined_labels
 from data_prep.merge import MAX_COPIES, Frame, Sample, Tables
 from data_prep.parts import read_report, report_names
 from data_prep.scaling import settled_range
@@ -84,6 +85,8 @@ def plan_shards(job: ShardJob, scan: Scan) -> Plan:
     if numbering.numbered and not (numbering.classes or numbering.label_names):
         counts = Counter(dict(zip(classes, plan.splits[splits[0]].class_counts, strict=True)))
         warn_of_class_sizes(+counts, "Check which field of the shards holds the labels.")
+        if not job.label_separator:
+            warn_of_joined_labels(classes, str(Location.of(job.source)))
     write_json(job.work / "plan.json", plan.model_dump())
     attempts.record(job, plan=plan.key)
     return plan

@@ -43,6 +43,8 @@ class Reading:
         has_parquet = any(shard.kind == "parquet" for shard in survey.shards.values())
         if job.label_columns and not (job.labels or has_parquet):
             raise UserError("--label-column needs --labels, or a source of parquet files.")
+        if job.label_separator and not (job.labels or survey.has_labelled_shards):
+            raise UserError("--label-separator needs --labels, or a source that carries labels.")
         layout, found = survey.conclude()
         if self.numbering.is_filter and not (survey.has_labelled_shards or job.existing()):
             self.numbering = self.numbering.for_folders(set().union(*found.values()))

@@ -53,6 +53,7 @@ class Piece(NamedTuple):
     stamp: str = ""  # Of that, or of its own file.
     split: str | None = None  # From --labels. Empty for one that is not wanted.
     note: str = ""  # What is odd about it.
+    packed_in: str = ""  # The folder that the innermost archive around it counts as.
 
 
 Listed = Iterator[tuple[Piece, bytes | None]]
@@ -251,7 +252,14 @@ class Source:
             if is_litter(member.name):
                 continue
             name = prefix + member.name.removeprefix(repeated)
-            piece = Piece(name, member.size, stored="archive", home=home, stamp=outer.stamp)
+            piece = Piece(
+                name,
+                member.size,
+                stored="archive",
+                home=home,
+                stamp=outer.stamp,
+                packed_in=prefix[:-1],
+            )
             if member.read is None or ".." in name.split("/"):
                 kind: Kind = "unsafe name" if member.read else "broken link"
                 yield piece._replace(size=0, kind=kind), None

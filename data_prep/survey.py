@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from data_prep.doubts import ClassFolders, warn_of_class_sizes
 from data_prep.job import ShardJob
-from data_prep.layout import Folder, Layout, folder_of
+from data_prep.layout import Folder, Layout, folder_of, layout_option
 from data_prep.side_files import SideFiles
 from data_prep.sources import LABELLED_KINDS, Piece, as_labelled
 from vitscale.console import counted, log
@@ -23,6 +23,8 @@ class Survey:
         self.known_classes: list[str] | None = None  # A folder with such a name is in no doubt.
         self.images: Counter[Folder] = Counter()
         self.tars: dict[Folder, Piece] = {}
+        self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
+        self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
         self.shards: dict[str, Piece] = {}
         self.others = SideFiles()
         self._labels: dict[tuple[Folder, str | None], Counter[str]] = defaultdict(Counter)
@@ -34,8 +36,13 @@ class Survey:
             self.shards[piece.name] = as_labelled(piece)
         if piece.kind == "tar":
             self.tars[folder_of(piece)] = piece
+            self._archives[folder_of(piece)] = piece.name
         elif piece.kind == "image":
-            self.images[folder_of(piece)] += 1
+            self.images[folder := folder_of(piece)] += 1
+            if piece.packed_in:
+                self._archives[tuple(piece.packed_in.split("/"))] = f"The archive {piece.packed_in}"
+            else:
+                self._loose.add(folder)
             self._heic += piece.name[-5:].lower() in (".heic", ".heif")
             self.add_labels(piece)
         elif piece.kind == "other":
@@ -113,9 +120,15 @@ class Survey:
         if self._job.layout is not None or classes[first].keys() & set(self.known_classes or ()):
             return
         folders = ClassFolders(layout, classes[first], self._remedy())
-        if self.tars and not self.images:
+        packed = {layout.place(folder)[1]: name for folder, name in self._archives.items()}
+        if packed.keys() >= classes[first].keys() and not self._loose:
             folders.check_tars(any(tar.note == "samples" for tar in self.tars.values()))
-        self._refuse_tars_that_are_not_classes(layout)
+        unpacked = {name for _, name in map(layout.place, self._loose) if name}
+        if unpacked and (odd := [packed[name] for name in packed if name and name not in unpacked]):
+            raise UserError(
+                f"{odd[0]} would become a class, but looks like an archive of many. Move it "
+                "away, or shard it by itself."
+            )
         folders.check({path.rpartition("/")[2] for path in self.others.paths})
 
     def _is_bare(self, folders: set[Folder]) -> bool:
@@ -156,17 +169,6 @@ class Survey:
         layout = Layout.of_shards({folder_of(shard) for shard in shards}, job.split)
         return layout.model_copy(update={"unlabelled": job.unlabelled})
 
-    def _refuse_tars_that_are_not_classes(self, layout: Layout) -> None:
-        unpacked = {name for _, name in map(layout.place, self.images) if name}
-        has_loose_classes = any(not layout.locate(folder).below for folder in self.images)
-        for folder, tar in self.tars.items():
-            name = layout.place(folder)[1]
-            if name and unpacked and has_loose_classes and name not in unpacked:
-                raise UserError(
-                    f"{tar.name} would become a class, but looks like an archive of many. Move it "
-                    "away, or shard it by itself."
-                )
-
     def _warn_of_what_is_left_out(self, layout: Layout) -> None:
         job, left = self._job, Counter[str]()
         for folder, count in self.images.items():
@@ -175,8 +177,9 @@ class Survey:
                 left["/".join(folder) or "."] += count
         if job.layout is None and left.total() > max(1, self.images.total() / 100):
             log.warning(
-                "%s in %s are left out, as the source is read as %s. --layout states another way.",
-                *(counted(left.total(), "image"), some(left, 3), "/".join(layout.pattern)),
+                "%s in %s are left out, as the source is read with %s. Add that to the command if "
+                "it is right, or else another pattern.",
+                *(counted(left.total(), "image"), some(left, 3), layout_option(*layout.pattern)),
             )
         if layout.classless:
             tables = {split: self.others.label_file(split) for split in layout.classless}
@@ -185,6 +188,13 @@ class Survey:
                 "The images of %s have no classes, and are left out. To add a split, run this "
                 "command again with --split %s --labels %s.",
                 *(" and ".join(layout.classless), split, tables[split] or "FILE"),
+            )
+        above = {folder[:depth] for folder in self._loose for depth in range(1, len(folder))}
+        if twice := sorted("/".join(folder) for folder in self._archives if folder in above):
+            log.warning(
+                "Both the folder %s and an archive of its name are read. If one is a copy of the "
+                "other, move it out of the source.",
+                some(twice),
             )
         if zips := [path for path in self.others.paths if path.lower().endswith(".zip")]:
             log.warning(
@@ -205,7 +215,8 @@ class Survey:
     def _no_classes(self) -> UserError:
         return UserError(
             f"{self._source} has no class folders with images in them.\n"
-            f"The layout is SOURCE/CLASS/IMAGE or SOURCE/SPLIT/CLASS/IMAGE. {self._remedy()}"
+            f"The layout is SOURCE/CLASS/IMAGE or SOURCE/SPLIT/CLASS/IMAGE, or as in --layout.\n"
+            f"{self._remedy()}"
         )
 
     def _remedy(self) -> str:

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 
 import fsspec
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 from tests.support.pictures import encode, picture
 from tests.support.runs import CHECKOUT
-from vitscale.api import UserError, load, open_dataset
+from vitscale.api import UserError, load, open_dataset, open_webdataset
 
 
 def test_a_plain_loop_gives_evaluates_loss(cli, trained, dataset):
@@ -63,3 +64,41 @@ def test_forked_workers_read_from_s3_after_their_parent_has(dataset, s3):
         remote, 8, num_workers=2, collate_fn=list, timeout=60, multiprocessing_context="fork"
     )
     assert [sample for batch in loader for sample in batch] == expected
+
+
+def contents(pairs):
+    return [(image.tobytes(), label) for image, label in pairs]
+
+
+def test_the_streaming_view_gives_each_sample_once(dataset, s3):
+    expected = contents(open_dataset(dataset).__getitems__(range(100)))
+    fsspec.filesystem("s3").put(str(dataset), s3, recursive=True)
+    for root in (dataset, s3):
+        assert contents(open_webdataset(root).to_tuple("image", "cls")) == expected
+    stream = open_webdataset(dataset, shuffle=50, seed=0).to_tuple("image", "cls")
+    assert stream.classes == ["blue", "green", "red"]
+    assert contents(stream) == contents(stream) != expected
+    loader = torch.utils.data.DataLoader(stream, None, num_workers=2, timeout=60)
+    assert sorted(contents(loader)) == sorted(expected)
+
+
+def test_ranks_stream_different_shards_and_damage_raises(dataset, tmp_path, monkeypatch):
+    keys = []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        keys += [sample["__key__"] for sample in open_webdataset(dataset, shuffle=10)]
+    assert len(keys) == len(set(keys)) == 100
+    copy = shutil.copytree(dataset, tmp_path / "copy")
+    shutil.copy(copy / "train/train-000000.tar", copy / "train/train-000001.tar")
+    with pytest.raises(UserError, match=r"000001\.tar or its index is damaged"):
+        list(open_webdataset(copy))
+
+
+def test_weights_with_settings_that_are_unknown_are_refused(trained, tmp_path):
+    copy = shutil.copytree(trained / "final", tmp_path / "copy")
+    description = json.loads((copy / "model.json").read_text())
+    description["model"]["architecture"]["rotary"] = True
+    (copy / "model.json").write_text(json.dumps(description))
+    with pytest.raises(UserError, match=r"does not know: architecture\.rotary"):
+        load(copy)

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from vitscale.errors import escaped
+from vitscale.redaction import redact
 
 log = logging.getLogger("vitscale")
 
@@ -18,8 +19,6 @@ _COLOUR_OR_CURSOR_UP = re.compile(r"\x1b\[[\d;]*[mA]")  # As libraries print the
 
 def printable(text: str) -> str:
     """Without the secrets in URLs, and without the control characters that names may hold."""
-    from vitscale.storage import redact  # That module logs through this one.
-
     return escaped(redact(_COLOUR_OR_CURSOR_UP.sub("", text)), keep="\n\t")
 
 
