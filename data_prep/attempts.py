@@ -116,16 +116,12 @@ def discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> No
     if attempt.splits and not existing:
         for name in (REJECTS, EXCLUDED, PREVIEW):
             (job.root / name).remove()
-    for name in (
-        *job.root.entries(),
-        *(f"{WORK_FOLDER}/{ATTEMPTS}/{n}" for n in _folder(job).entries()),
-    ):
-        if is_partial_file(name.rpartition("/")[2]):
-            (job.root / name).remove()
+    for folder in (_folder(job), *[job.root] * bool(attempt.splits or attempt.publishing)):
+        for name in filter(is_partial_file, folder.entries()):
+            (folder / name).remove()
     is_own = attempt.name == Attempt.of(job).name
-    work = (
-        job if is_own else job.model_copy(update=attempt.model_dump(include={"split", "scratch"}))
-    ).work
+    place = {} if is_own else {"split": attempt.split, "scratch": attempt.scratch}
+    work = job.model_copy(update=place).work
     if work != keep and (is_own or "***" not in work.url):  # A record holds no credentials.
         work.remove()
     (_folder(job) / attempt.name).remove()

@@ -103,7 +103,7 @@ def is_shard_file(split: str, name: str) -> bool:
 
 def is_partial_file(name: str) -> bool:
     """What a kill leaves of a write to a disk."""
-    return bool(re.fullmatch(r"\.\w+\.partial", name))
+    return bool(re.fullmatch(r"\.[0-9a-f]+\.partial", name))
 
 
 def content_key(content: Any) -> str:

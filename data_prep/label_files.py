@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from data_prep.spelling import split_word
 from data_prep.webdatasets import as_labels
 from vitscale import tables
 from vitscale.errors import UserError, some
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["{[\]])')
 
 
 class LabelFile:
@@ -22,9 +25,11 @@ class LabelFile:
         self.cells: list[list[str]] = []
         if data.startswith(b"PAR1"):
             self._json = _parquet_records(title, data)
-        elif (text := tables.decode(data, title)).lstrip().startswith(("{", "[")):
+        elif (text := tables.decode(data, title)).strip() and (
+            _JSON_START.match(text) or ".json" in title[-6:].lower()
+        ):
             self._json = _parsed_json(title, text)
-        if self._json is None:
+        else:
             self._separator = tables.find_separator(text, title)
             self.cells = tables.cut_rows(text, self._separator, title)
         if not (self._json or self.cells):
@@ -101,17 +106,16 @@ class LabelFile:
 
 
 def _parsed_json(title: str, text: str) -> Any:
-    """None for delimited text that only starts with a bracket."""
+    """One document, or a list of the documents on its lines."""
     try:
-        if not title.lower().endswith((".jsonl", ".ndjson")):
-            return json.loads(text)
+        content = json.loads(text)
+        is_record = isinstance(content, dict) and title.lower().endswith(".jsonl")
+        return content if isinstance(content, list | dict) and not is_record else [content]
     except (ValueError, RecursionError) as error:
-        if "Extra data" not in str(error) or text.lstrip()[0] == "[":
-            if title.lower().endswith(".json") or text.lstrip()[0] == "{":
-                raise UserError(f"{title} is not valid JSON: {error}.") from None
-            return None
+        if "Extra data" not in str(error):
+            raise UserError(f"{title} is not valid JSON: {error}.") from None
     records = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
             records += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:

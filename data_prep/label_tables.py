@@ -28,8 +28,10 @@ _FLAG_HEADINGS = {
     "isvalid": ("train", "val"),
     "istest": ("train", "test"),
 }
-_YES = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
-_NO = {"0", "0.0", "0,0", "-1", "-1.0", "false", "no", "n", ""}
+_FLAG_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "no", "n", ""), False),
+}
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?")
 _TITLE_ROWS, _SAMPLED_ROWS = 10, 20_000
 
@@ -50,6 +52,16 @@ def file_key(path: str) -> str:
     """What a table's cell and the file that it names have in common."""
     name = class_name(path).replace("\\", "/").rpartition("/")[2].casefold()
     return name.rpartition(".")[0] if IMAGE_NAME.fullmatch(name) else name
+
+
+def _flag(cell: str) -> bool | None:
+    """What a cell of a one-hot table says, or None if it is no such cell. -1 is a no."""
+    if (flag := _FLAG_WORDS.get(cell.lower())) is not None:
+        return flag
+    try:
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 class Table:
@@ -87,8 +99,7 @@ class Table:
             labels = [self._cell(row, chosen[0]) for row in rows]
         elif all(map(self._is_binary, chosen)) and self._headings:
             labels = [
-                tuple(self._headings[n] for n in chosen if self._cell(row, n).lower() in _YES)
-                for row in rows
+                tuple(self._headings[n] for n in chosen if self._says_yes(row, n)) for row in rows
             ]
         else:
             labels = [tuple(filter(None, (self._cell(row, n) for n in chosen))) for row in rows]
@@ -176,7 +187,7 @@ class Table:
         """The column that puts the files into splits, if there is one, and each row's split."""
         for column, heading in enumerate(map(plain_heading, self._headings)):
             if heading in _FLAG_HEADINGS and self._is_binary(column):
-                flags = (self._cell(row, column).lower() in _YES for row in rows)
+                flags = (self._says_yes(row, column) for row in rows)
                 return column, [_FLAG_HEADINGS[heading][flag] for flag in flags]
             if heading in _SPLIT_HEADINGS and column != self._file:
                 cells = [self._cell(row, column).lower() for row in rows]
@@ -214,7 +225,17 @@ class Table:
         return any(self._cells(column)) or bool(self._cell(self._headings, column))
 
     def _is_binary(self, column: int) -> bool:
-        return {cell.lower() for cell in self._cells(column)} <= _YES | _NO
+        """A few slips do not change what a column is, and `_says_yes` reports them."""
+        cells = self._cells(column)
+        return sum(_flag(cell) is not None for cell in cells) >= 0.8 * len(cells)
+
+    def _says_yes(self, row: list[str], column: int) -> bool:
+        if (flag := _flag(cell := self._cell(row, column))) is None:
+            raise UserError(
+                f"{self._title} has {cell!r} for {row[self._file]} under {self._headings[column]}, "
+                "where 0 or 1 belongs. Correct it, or name the labels' columns with --label-column."
+            )
+        return flag
 
     def _cells(self, column: int) -> list[str]:
         return [self._cell(row, column) for row in self._sample]

@@ -16,7 +16,7 @@ from data_prep.spelling import VALIDATION, split_word
 from data_prep.survey import Survey
 from vitscale import tables
 from vitscale.console import log
-from vitscale.errors import UserError
+from vitscale.errors import UserError, some
 from vitscale.storage import Location
 
 
@@ -87,6 +87,10 @@ class Labelling:
         spellings = named_splits(sorted({row.split for row in rows if row.split}))
         # Rows of several splits say which image is in which, whatever the folders say.
         assigns = len(set(spellings.values())) > 1
+        if unusual := sorted(word for word in spellings if not split_word(word)):
+            log.warning(
+                "%s names the unusual split %s, which is kept apart.", job.labels, some(unusual)
+            )
         is_list = any(row.labels is None for row in rows)
         only = None if assigns else job.split
         layout = survey.find_layout(only, by_class=False)

@@ -38,6 +38,14 @@ def describe_file(file: Location) -> File:
     return _Remote(file.url).described()
 
 
+def has_changed(file: Location, stamp: str) -> bool:
+    """Some stores describe a file differently by itself and in its folder's listing."""
+    if describe_file(file).stamp == stamp:
+        return False
+    listed = () if file.is_local else _entries(file.parent)
+    return not any((entry.name, entry.stamp) == (file.name, stamp) for entry in listed)
+
+
 def own_manifest(folder: Location) -> Manifest | None:
     try:
         return Manifest.read(folder)
@@ -47,7 +55,7 @@ def own_manifest(folder: Location) -> Manifest | None:
 
 def walk(root: Location, skip: Location | None, depth: int | None) -> Iterator[File]:
     """Every file in the order of names, and each folder that is not entered, but for `skip`."""
-    unlisted = _real_path(skip) if skip else None
+    unlisted = {_real_path(skip), _real_path(skip / WORK_FOLDER)} if skip else set()
     entered = {_real_path(root)}
     # For each folder on the way down: its name, its real path, and its remaining entries.
     stack = [("", _real_path(root), iter(_entries(root)))]
@@ -65,7 +73,7 @@ def walk(root: Location, skip: Location | None, depth: int | None) -> Iterator[F
         folder, is_link = root / name, entry.kind == "linked folder"
         real = _real_path(folder) if is_link else f"{above}/{entry.name}"
         too_deep = depth is not None and len(stack) > depth
-        if too_deep or real == unlisted or _SCRATCH.fullmatch(entry.name):
+        if too_deep or real in unlisted or _SCRATCH.fullmatch(entry.name):
             continue
         if is_link and any(f"{path}/".startswith(f"{real.rstrip('/')}/") for _, path, _ in stack):
             yield File(name, kind="skipped folder", note="it links to a folder above it")

@@ -92,14 +92,12 @@ class ParquetImages:
     def _has_no_bytes(self, column: str) -> bool:
         """By the file's statistics, which cost no read."""
         about = self._table.metadata
-        chunks = [
-            (chunk, about.row_group(group).num_rows)
-            for group in range(about.num_row_groups)
-            for chunk in map(about.row_group(group).column, range(about.num_columns))
+        groups = map(about.row_group, range(about.num_row_groups))
+        return bool(about.num_rows) and all(
+            chunk.is_stats_set and chunk.statistics.null_count == group.num_rows
+            for group in groups
+            for chunk in map(group.column, range(about.num_columns))
             if chunk.path_in_schema in (column, f"{column}.bytes")
-        ]
-        return bool(chunks) and all(
-            chunk.is_stats_set and chunk.statistics.null_count == rows for chunk, rows in chunks
         )
 
     def _examine_labels(self, names: list[str] | None) -> None:
@@ -116,10 +114,11 @@ class ParquetImages:
             self._is_multi_hot, width = True, len(next(filter(None, values)))
             self.label_names = names if names and len(names) == width else None
         elif odd := [v for v in values if v and v == v and not _are_labels(v)]:
-            raise UserError(
+            self.problem = (
                 f"The column {self._labels[0]} of {self._title} holds values such as "
                 f"{str(odd[0])[:60]}, which are no classes. Name another with --label-column."
             )
+            self._labels = []
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from data_prep.items import Item, items
 from data_prep.job import ShardJob, content_key, read_json, write_json
 from data_prep.label_cells import cut_cell
 from data_prep.layout import folder_of
-from data_prep.listing import describe_file
+from data_prep.listing import has_changed
 from data_prep.overlap import Exclusions, signature
 from data_prep.scaling import joined
 from data_prep.scan import Scan
@@ -253,5 +253,5 @@ def _refuse_changed_archives(source: Source, pieces: list[Piece]) -> None:
     """The scan's offsets would give other images than its names. A loose file is read as it is."""
     packed = (p for p in pieces if p.stored != "file" or p.kind in ("tar", *LABELLED_KINDS))
     for name, piece in {piece.home or piece.name: piece for piece in packed}.items():
-        if describe_file(source.home_of(piece)).stamp != piece.stamp:
+        if has_changed(source.home_of(piece), piece.stamp):
             raise UserError(f"{name} has changed since it was listed. Run this command again.")

@@ -44,7 +44,7 @@ SHAPES = {
         SINGLE | dict.fromkeys(("a1.jpg", "a3.jpg"), "red oak"),
     ),
     "one-hot": ("filename, oak, elm\na1.jpg, 1, 0\na2.jpg, 0, 1\na3.jpg, 1, 1", SEVERAL),
-    "one-hot floats": ("image;oak;elm\na1;1.0;0.0\na2;0.0;1.0\na3;1.0;1.0", SEVERAL),
+    "one-hot floats": ("image;oak;elm\na1;1.00e+00;0.0\na2;0.0;1.0\na3;1.0;1.0", SEVERAL),
     "one-hot with decimal commas": ("image;oak;elm\na1;1,0;0,0\na2;0,0;1,0\na3;1,0;1,0", SEVERAL),
     "one-hot signs": ("Bild,oak,elm\na1,1,-1\na2,-1,1\na3,1,1", SEVERAL),
     "one-hot ticks": ("Trees\nfile,oak,elm\na1,x,\na2,,x\na3,TRUE,TRUE", SEVERAL),
@@ -133,6 +133,7 @@ def test_a_doubtful_table_is_settled_by_an_option(
             json.dumps(COCO | {"annotations": [{"image_id": 7, "caption": "x"}]}),
             "lacks 'category_id'",
         ),
+        ("file,oak,elm\na1,1,0\na2,0,1\na3,n/a,1\na1,1,0\na2,0,1", "'n/a' for a3 under oak"),
         ("file,label,split\na1,oak,train\na1,oak,test\na2,elm,train", "into test and train"),
     ],
 )
