@@ -13,6 +13,7 @@ from vitscale.data.class_list import WORDNET_ID
 from vitscale.errors import UserError, some
 
 _COPY = re.compile(r"[\W_]+(copy|backup|bak|old)([\W_]*\d+\)?)?$| \(\d+\)$", re.IGNORECASE)
+_MISSING = re.compile(r"NaN|nan|NA|#?N/A|n/a|<NA>|null|NULL|\?")
 _FEWEST_SINGLES = 5
 
 
@@ -32,16 +33,17 @@ class ClassFolders:
         names = self._names
         ends = [m for name in names if (m := re.fullmatch(r"(.*?)(\d{4,})", name))]
         stems, numbers = {m[1] for m in ends}, sorted(int(m[2]) for m in ends)
-        count_up = (
-            len(names) > len(stems) == 1
-            and numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
-            and not re.fullmatch(r"n|.*(class|label).*", min(stems), re.IGNORECASE)
+        is_series = len(ends) == len(names) > len(stems) == 1 and not re.fullmatch(
+            r"n|.*(class|label).*", min(stems), re.IGNORECASE
         )
+        count_up = is_series and numbers[0] < 2 and numbers[-1] - numbers[0] < len(names)
         are_numbered = all(re.search(r"\d$", n) and not WORDNET_ID.match(n) for n in names)
         if count_up or spelling.are_numbered_parts(names) or (have_side_files and are_numbered):
             raise self._refusal(
                 f"The archives {some(names)} look like numbered shards, not classes"
             )
+        if is_series and all(end[2].startswith("00") for end in ends):
+            self._warn(f"The archives {some(names)} may be some of many numbered shards")
 
     def check(self, files_beside: Collection[str]) -> None:
         """Raises where the reading is almost surely wrong, and warns where it may be."""
@@ -52,25 +54,29 @@ class ClassFolders:
             raise self._refusal(f"All images are in {names[0]}, which would be the only class")
         if len(names) == 1:
             self._warn(f"All images are in {names[0]}, which is the only class")
+        elif self._warn_of_groups():
+            return
         elif self._are_numbered_batches(files_beside):
-            self._warn(f"The classes {some(names)} look like the numbers of shards")
-        elif any(map(spelling.is_image_folder, names)) and (
-            any(map(spelling.is_annotation_folder, names))
-            or (len(names) == 2 and any(name.lower() in ("images", "imgs") for name in names))
+            self._warn(f"The classes {some(names)} look like the numbers of shards or batches")
+        elif spelling.are_images_and_annotations(names) or (
+            len(names) == 2 and any(name.lower() in ("images", "imgs") for name in names)
         ):
             self._warn(f"The classes {some(names)} look like images beside other material")
-        elif not self._warn_of_groups() and spelling.are_versions(names):
+        elif spelling.are_versions(names):
             self._warn(f"The classes {some(names)} look like versions of the same images")
 
     def _check_for_splits(self) -> None:
         names, splits = self._names, split_spellings(self._names)
         held = [name for name, split in splits.items() if split != TRAIN]
+        mentioned = set(map(spelling.split_word, names))
         if len(splits) > 1 and 2 * len(splits) > len(names):
             problem = f"The folders {some(names)} look like splits, but hold no class folders"
             # Only these two are also the names of things.
             if sorted(names) != ["test", "train"] or "--labels FILE" not in self._remedy:
                 raise self._refusal(problem)
             self._warn(f"{problem}, so they are read as classes")
+        elif splits and len(mentioned) > 1 and None not in mentioned:
+            self._warn(f"The classes {some(names)} are all named like splits")
         elif len(names) > 1 and held and "invalid" not in map(str.lower, names):
             log.warning(
                 "The class %s is named like a split. If it is one, move it out of the source; "
@@ -113,7 +119,7 @@ class ClassFolders:
 
     def _are_numbered_batches(self, files_beside: Collection[str]) -> bool:
         """Numbers alone are often classes, as in GTSRB. img2dataset puts records beside its own."""
-        if spelling.are_numbered_parts(self._names):
+        if spelling.are_batches(self._names):
             return True
         if not all(re.fullmatch(r"\d{4,}", name) for name in self._names):
             return False
@@ -123,21 +129,38 @@ class ClassFolders:
     def _warn_of_groups(self) -> bool:
         """Of classes that hold only folders, unless each has just one, such as cat/images."""
         groups = [name for name in self._names if () not in self._folders[name]]
+        # Folders that wrap all of a class, as in amazon/images/mug, are looked through.
+        wrappers = {name: _wrappers(self._folders[name]) for name in groups}
         holders: dict[str, list[str]] = defaultdict(list)
-        for name in groups:
-            for inner in self._within[name] - {name}:
+        for name, around in wrappers.items():
+            depth = len(around)
+            for inner in {f[depth] for f in self._folders[name] if f[depth:]} - {name}:
                 holders[inner].append(name)
         if 2 * len(groups) <= len(self._names) or len(holders) < 2:
             return False
+        around = wrappers[groups[0]]
+        if spelling.are_images_and_annotations(holders):
+            images = min(name for name in holders if not spelling.is_annotation_folder(name))
+            log.warning(
+                "The classes hold %s, which look like images beside their annotations. To take "
+                "only the images, add %s. To take all, %s.",
+                some(sorted(holders)),
+                layout_option(*self._above, CLASS, *around, images),
+                self._confirm,
+            )
+            return True
         shared = sum(len(each) > 1 for each in holders.values())
         copies = " They may be copies of one dataset." if 2 * shared > len(holders) else ""
+        if copies and not self._has_splits:
+            as_splits = layout_option(*self._above, SPLIT, *[ANY] * len(around), CLASS)
+            copies += f" If they are splits, add {as_splits}."
         log.warning(
             "The classes %s hold no images themselves, only folders such as %s.%s\n"
-            "If those are the classes, add %s, or %s to take only that folder. "
+            "If the inner folders are the classes, add %s, or %s to take only that folder. "
             "If the classes are right, %s.",
             *(some(groups), some(sorted(holders), 3), copies),
-            layout_option(*self._above, ANY, CLASS),
-            layout_option(*self._above, groups[0], CLASS),
+            layout_option(*self._above, ANY, *[ANY] * len(around), CLASS),
+            layout_option(*self._above, groups[0], *around, CLASS),
             self._confirm,
         )
         return True
@@ -150,6 +173,32 @@ class ClassFolders:
 
     def _warn(self, problem: str) -> None:
         log.warning("%s", self._advice(problem))
+
+
+def _wrappers(folders: set[Folder]) -> Folder:
+    """What all of the paths start with, short of the whole of any."""
+    depth, first, last = 0, min(folders), max(folders)
+    while depth < min(map(len, folders)) - 1 and first[depth] == last[depth]:
+        depth += 1
+    return first[:depth]
+
+
+def warn_of_odd_labels(labels: Collection[str], title: str) -> None:
+    """Of a table's labels that are probably no classes."""
+    missing = [x for x in labels if _MISSING.fullmatch(x) or (x == "-1" and "0" in labels)]
+    fractions = [label for label in labels if re.fullmatch(r"-?\d*\.\d*[1-9]\d*", label)]
+    if missing:
+        log.warning(
+            "%s has the label %s, which is read as a class. If it means that there is none, empty "
+            "those cells. Or list the classes with --classes.",
+            *(title, some(sorted(missing))),
+        )
+    elif 2 * len(fractions) > len(labels) or len(split_spellings(labels)) == len(labels) > 1:
+        log.warning(
+            "The labels %s of %s look like %s, but each is read as a class. Name another column "
+            "with --label-column, or list the classes with --classes.",
+            *(some(sorted(labels)), title, "measurements" if fractions else "splits"),
+        )
 
 
 def warn_of_class_sizes(counts: Counter[str], remedy: str) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from data_prep.label_tables import Row, Table, file_key
+from data_prep.label_tables import FILE_HEADINGS, Row, Table, file_key, plain_heading
 from data_prep.parquet import class_names_by_column
 from data_prep.spelling import split_word
 from data_prep.webdatasets import as_labels
@@ -67,6 +67,11 @@ class LabelFile:
         lists = {key: value for key, value in content.items() if isinstance(value, list)}
         if {"images", "annotations"} <= lists.keys():
             return self._coco_rows(content, columns)
+        if records := _records_of_columns(content):
+            return self._json_rows(records, images, columns)
+        maps = [v for v in content.values() if isinstance(v, dict) and names_images(v)]
+        if len(maps) == 1 and not names_images(content):  # It has notes beside it.
+            return self._json_rows(maps[0], images, columns)
         if any(map(names_images, lists.values())):
             if all(map(split_word, lists)):  # Each split's files.
                 return [Row(str(p), None, split) for split in lists for p in lists[split]]
@@ -123,6 +128,19 @@ def _parsed_json(title: str, text: str) -> Any:
     return records
 
 
+def _records_of_columns(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """If each field is a column of a table, as a list or, as pandas writes it, by row."""
+    kinds = {type(column) for column in content.values()}
+    has_files = any(plain_heading(key) in FILE_HEADINGS for key in content)
+    if not has_files or len(content) < 2 or kinds not in ({list}, {dict}):
+        return []
+    columns = {k: v if isinstance(v, dict) else dict(enumerate(v)) for k, v in content.items()}
+    rows = next(iter(columns.values()))
+    if any(column.keys() != rows.keys() for column in columns.values()):
+        return []
+    return [{key: column[row] for key, column in columns.items()} for row in rows]
+
+
 def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
     import pyarrow.parquet
 
@@ -133,17 +151,32 @@ def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
     records = table.to_pylist()
     for column, names in class_names_by_column(table.schema).items():
         for record in records:
-            record[column] = [names[int(n)] for n in as_labels(record[column])]
+            try:
+                record[column] = [names[int(n)] for n in as_labels(record.get(column))]
+            except (IndexError, ValueError):
+                raise UserError(
+                    f"{title} has {record[column]!r} under {column}, where the number of one of "
+                    f"its {len(names)} class names belongs."
+                ) from None
     return list(records)
 
 
 def _as_cells(records: list[Any]) -> list[list[str]]:
-    """Objects give a row of headings too. The fields of an object within one are columns."""
+    """Objects give a row of headings too. The fields of the objects within one are columns."""
 
     def fields(record: dict[str, Any]) -> dict[str, Any]:
-        inner = [value for value in record.values() if isinstance(value, dict)]
-        found = {key: value for each in (*inner, record) for key, value in each.items()}
-        return {key: value for key, value in found.items() if not isinstance(value, dict | bytes)}
+        inner: dict[str, Any] = {}
+        own = {}
+        for key, value in record.items():
+            if isinstance(value, dict):
+                inner |= fields(value)
+            elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
+                objects = list(map(fields, value))
+                names = dict.fromkeys(name for each in objects for name in each)
+                inner |= {name: [each[name] for each in objects if name in each] for name in names}
+            elif not isinstance(value, bytes):
+                own[key] = value
+        return inner | own
 
     def cell(value: Any) -> str:
         if isinstance(value, list):

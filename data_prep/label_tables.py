@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from data_prep.spelling import split_word
-from vitscale.console import log
+from data_prep.spelling import split_spellings, split_word
+from vitscale.console import counted, log
 from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
 from vitscale.errors import UserError, some
 
-_FILE_HEADINGS = (
+FILE_HEADINGS = (
     *("filename", "filepath", "file", "path", "imagepath", "imagename", "image", "img"),
     *("imageid", "name", "id"),
 )
@@ -84,13 +84,13 @@ class Table:
     def rows(self, columns: Sequence[str] = ()) -> list[Row]:
         """`columns` are those of --label-column."""
         rows = [row for row in self._rows if self._cell(row, self._file)]
-        place, splits = self._splits(rows)
+        chosen = [self._column(name) for name in columns]
+        place, splits = self._splits(rows, chosen)
         others = [
             n for n in range(self._width) if n not in (self._file, place) and self._has_data(n)
         ]
-        chosen = [self._column(name) for name in columns]
         labels: Sequence[str | tuple[str, ...] | None]
-        if not (chosen or self._headings) and self._is_ragged(rows):
+        if not (chosen or self._headings) and place is None and self._is_ragged(rows):
             tails = ([cell for cell in row[self._file + 1 :] if cell] for row in rows)
             labels = [" ".join(t) if self._separator == " " else tuple(t) for t in tails]
         elif not (chosen := chosen or self._label_columns(others)):
@@ -101,6 +101,12 @@ class Table:
             labels = [
                 tuple(self._headings[n] for n in chosen if self._says_yes(row, n)) for row in rows
             ]
+            if blank := labels.count(()):
+                log.warning(
+                    "%s has no class for %s, which will be left out. To keep them, add a column "
+                    "for a class such as none.",
+                    *(self._title, counted(blank, "file")),
+                )
         else:
             labels = [tuple(filter(None, (self._cell(row, n) for n in chosen))) for row in rows]
         cells = zip(rows, labels, splits, strict=True)
@@ -113,7 +119,7 @@ class Table:
         best = max(range(len(scores)), key=scores.__getitem__)
         for number, row in enumerate(rows[:_TITLE_ROWS]):
             plain = list(map(plain_heading, row))
-            named = [plain.index(word) for word in _FILE_HEADINGS if word in plain]
+            named = [plain.index(word) for word in FILE_HEADINGS if word in plain]
             is_wide = sum(map(bool, row)) > 1 or len(scores) == 1
             if row[0].startswith("#") and len(row) != len(scores):
                 continue  # A comment.
@@ -123,6 +129,9 @@ class Table:
                 and self._may_head(row, best)
             ):
                 self._headings, self._rows = [c.lstrip("# ") for c in row], rows[number + 1 :]
+                if self._lacks_first_heading(row, best):
+                    self._headings.insert(0, "")
+                    return 0
                 fitting = [n for n in named if n < len(scores) and any(scores[n])]
                 return (fitting or ([best] if any(scores[best]) else named or [best]))[0]
         top = self._rows[:_TITLE_ROWS]
@@ -132,8 +141,14 @@ class Table:
         if first and self._may_head(row := top[first - 1], best):
             self._rows = self._rows[first:]
             is_title = sum(map(bool, row)) < sum(map(bool, self._rows[0])) - 1 or not any(row[1:])
-            self._headings = [] if is_title else row
+            self._headings = [] if is_title else [""] * self._lacks_first_heading(row, best) + row
         return best
+
+    def _lacks_first_heading(self, headings: list[str], file_column: int) -> bool:
+        """R and CelebA write none above the names of the rows."""
+        widths = {len(row) for row in self._rows[:_TITLE_ROWS] if row[-1]}
+        is_named = plain_heading(headings[0]) in FILE_HEADINGS
+        return file_column == 0 and not is_named and widths == {len(headings) + 1}
 
     def _score(self, sample: list[list[str]], column: int) -> tuple[bool, int]:
         cells = {self._cell(row, column) for row in sample}
@@ -167,15 +182,17 @@ class Table:
                 )
             return binary
         words = [n for n in others if not all(map(_NUMBER.fullmatch, filter(None, self._cells(n))))]
-        if not self._headings and len(words) == 1:
+        # After a space, a number may as well be a part of the name, as in Boeing 707.
+        may_go_on = self._separator == " " and words == others[-2:-1]
+        if not self._headings and len(words) == 1 and not may_go_on:
             return words
-        if not self._headings and not words and len(binary) < len(others):
+        if not self._headings and len(words) < 2 and len(binary) < len(others):
             log.warning(
-                "%s has several columns of numbers, and column %d is taken for the labels. Name "
-                "that or another with --label-column.",
-                *(self._title, others[0] + 1),
+                "%s has several columns, and column %d is taken for the labels. Name that or "
+                "another with --label-column.",
+                *(self._title, (words or others)[0] + 1),
             )
-            return others[:1]
+            return (words or others)[:1]
         shown = some(self._headings or self._rows[len(self._rows) // 2], 12)
         raise UserError(
             f"It is unclear which column of {self._title} holds the labels: {shown}.\n"
@@ -183,7 +200,9 @@ class Table:
             "for each class needs their names as headings."
         )
 
-    def _splits(self, rows: list[list[str]]) -> tuple[int | None, Sequence[str | None]]:
+    def _splits(
+        self, rows: list[list[str]], chosen: list[int]
+    ) -> tuple[int | None, Sequence[str | None]]:
         """The column that puts the files into splits, if there is one, and each row's split."""
         for column, heading in enumerate(map(plain_heading, self._headings)):
             if heading in _FLAG_HEADINGS and self._is_binary(column):
@@ -198,6 +217,11 @@ class Table:
                         "The column %s of %s is ignored, as it says %s and not train, val or test.",
                         *(self._headings[column], self._title, some(sorted(set(cells)))),
                     )
+        for column in sorted(set(range(self._width)) - {self._file, *chosen}):
+            words = set(self._cells(column)) - {""}
+            is_label = plain_heading(self._cell(self._headings, column)) in LABEL_HEADINGS
+            if 1 < len(words) < 10 and len(split_spellings(words)) == len(words) and not is_label:
+                return column, [self._cell(row, column).lower() or None for row in rows]
         return None, [None] * len(rows)
 
     def _column(self, name: str) -> int:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from braceexpand import braceexpand
 
-from data_prep.job import ShardJob
+from data_prep.job import TRAIN, ShardJob
 from data_prep.label_files import LabelFile
 from data_prep.label_tables import Row, file_key
 from data_prep.labels import LabelColumn, LabelTable, is_column_of_labels
@@ -103,6 +103,14 @@ class Labelling:
             present = named_splits(layout.splits or ()).values()
             if not _is_same_split(meant, only) and any(_is_same_split(meant, s) for s in present):
                 log.warning("%s seems to be for %s, but is used for %s.", title, meant, only)
+
+        elif not (job.split or layout.splits or assigns) and set(spellings.values()) - {TRAIN}:
+            (meant,) = set(spellings.values())
+            log.warning(
+                "%s seems to be for %s, but its images go into train. Add --split %s, or --split "
+                "train if that is right.",
+                *(title, meant, meant),
+            )
 
         candidates = [piece for piece in images if _is_candidate(layout, piece)]
         homes = defaultdict(set)

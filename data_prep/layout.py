@@ -267,7 +267,7 @@ def _only_group_classes(rest: set[Folder], names: list[str]) -> bool:
     if len(names) == 1:
         return spelling.is_filler(names[0]) or bool(split_word(names[0]))
     within = {folder[1] for folder in rest if folder[1:]}
-    is_cut = spelling.are_numbered_parts(names) and all(len(folder) != 1 for folder in rest)
+    is_cut = spelling.are_all_parts(names) and all(len(folder) != 1 for folder in rest)
     return is_cut and not split_spellings(within)
 
 

@@ -94,7 +94,8 @@ class ParquetImages:
         about = self._table.metadata
         groups = map(about.row_group, range(about.num_row_groups))
         return bool(about.num_rows) and all(
-            chunk.is_stats_set and chunk.statistics.null_count == group.num_rows
+            not chunk.physical_type.endswith("BYTE_ARRAY")  # The type of only nulls.
+            or (chunk.is_stats_set and chunk.statistics.null_count == group.num_rows)
             for group in groups
             for chunk in map(group.column, range(about.num_columns))
             if chunk.path_in_schema in (column, f"{column}.bytes")

@@ -29,6 +29,16 @@ _PART = re.compile(
     r"|train|val|validation|test)[\W_]*\d+([\W_]*of[\W_]*\d+)?",
     re.IGNORECASE,
 )
+_BATCH = re.compile(
+    r"(.*[\W_])?(part|shard|batch|chunk|fold|split|train)([\W_]*\d+|[\W_]+[a-z]{1,2})"
+    r"|\d{4}[-_.]\d\d[-_.]\d\d.*",
+    re.IGNORECASE,
+)
+_INPUTS = re.compile(r"frames?|inputs?|scans?|slices?|tiles?|patches|originals?|raw|sources?")
+_MASK_FILE = re.compile(
+    r"(.+?)[-_. ](mask|gt|seg|segmentation|label|labels|anno|annotation|depth)([-_]?\d+)?\.\w+",
+    re.IGNORECASE,
+)
 _VERSION = re.compile(
     r"originals?|orig|raw|resized|cropped|augmented|aug|(pre)?processed|thumbnails?|thumbs|colou?r"
     r"|gr[ae]yscale|segmented|backup|copy|full|\d+x\d+|\d+px"
@@ -79,6 +89,40 @@ def is_annotation_folder(name: str) -> bool:
 def are_numbered_parts(names: Collection[str]) -> bool:
     """Such as part_1 and part_2, into which a large download is cut."""
     return len(names) > 1 and all(map(_PART.fullmatch, names))
+
+
+def are_all_parts(names: Collection[str]) -> bool:
+    """Numbered parts with none missing, as the sizes images_256 and images_512 are not."""
+    if not are_numbered_parts(names):
+        return False
+    columns = zip(*(re.findall(r"\d+", name)[::-1] for name in names), strict=False)
+    numbers = ({int(number) for number in column} for column in columns)
+    return any(len(each) == len(names) == max(each) - min(each) + 1 for each in numbers)
+
+
+def are_batches(names: Collection[str]) -> bool:
+    """Such as fold_0, part_a, a date, or the first digits of a hash."""
+    if len(names) < 2:
+        return False
+    if all(re.fullmatch(r"[0-9a-f]{2,3}", name) for name in names):
+        return len(set(map(len, names))) == 1 and any(re.match(r"\d+[a-f]", n) for n in names)
+    return are_numbered_parts(names) or all(map(_BATCH.fullmatch, names))
+
+
+def are_images_and_annotations(names: Collection[str]) -> bool:
+    """Such as frames and labels."""
+    annotations = [name for name in names if is_annotation_folder(name)]
+    others = [name for name in names if name not in annotations]
+    return bool(annotations) and any(
+        is_image_folder(name) or _INPUTS.fullmatch(name.lower()) for name in others
+    )
+
+
+def is_mask_of(file: str, neighbour: str) -> bool:
+    """As scan_mask.png is of scan.png."""
+    stem = neighbour.rpartition(".")[0]
+    match = _MASK_FILE.fullmatch(file) if file.startswith(stem) else None
+    return bool(match and match[1] == stem)
 
 
 def are_versions(names: Collection[str]) -> bool:

@@ -3,11 +3,12 @@
 import re
 from collections import Counter, defaultdict
 
-from data_prep.doubts import ClassFolders, warn_of_class_sizes
+from data_prep.doubts import ClassFolders, warn_of_class_sizes, warn_of_odd_labels
 from data_prep.job import ShardJob
 from data_prep.layout import Folder, Layout, folder_of, layout_option
 from data_prep.side_files import SideFiles
 from data_prep.sources import LABELLED_KINDS, Piece, as_labelled
+from data_prep.spelling import is_mask_of
 from vitscale.console import counted, log
 from vitscale.data.images import HEIC_REMEDY, reads_heic
 from vitscale.data.manifest import UNLABELLED
@@ -29,6 +30,8 @@ class Survey:
         self.others = SideFiles()
         self._labels: dict[tuple[Folder, str | None], Counter[str]] = defaultdict(Counter)
         self._heic = 0
+        self._last_image = ""
+        self._masks: Counter[Folder] = Counter()  # Files that follow the image that they annotate.
 
     def add(self, piece: Piece) -> None:
         self.has_labelled_shards |= piece.kind in LABELLED_KINDS
@@ -44,6 +47,9 @@ class Survey:
             else:
                 self._loose.add(folder)
             self._heic += piece.name[-5:].lower() in (".heic", ".heif")
+            if is_mask_of(piece.name, self._last_image):
+                self._masks[folder] += 1
+            self._last_image = piece.name
             self.add_labels(piece)
         elif piece.kind == "other":
             # Notes and lists, as in a meta/ folder, say nothing of where the classes are.
@@ -81,6 +87,7 @@ class Survey:
             raise self._no_classes()
         if job.labels and not self.known_classes:
             warn_of_class_sizes(first, "If that is wrong, name the labels with --label-column.")
+            warn_of_odd_labels(first, job.labels)
         elif len(first) > 1 and not (self.known_classes or self.tars or job.layout):
             warn_of_class_sizes(first, self._remedy())
         self._warn_of_what_is_left_out(layout)
@@ -128,6 +135,13 @@ class Survey:
             raise UserError(
                 f"{odd[0]} would become a class, but looks like an archive of many. Move it "
                 "away, or shard it by itself."
+            )
+        if self._masks.total() > max(1, self.images.total() / 100):
+            log.warning(
+                "Files in %s are named like the masks of other images, but are taken as samples. "
+                "To leave them out, list the others with --labels; to keep them, add %s.",
+                some(("/".join(folder) for folder in self._masks), 3),
+                layout_option(*layout.pattern),
             )
         folders.check({path.rpartition("/")[2] for path in self.others.paths})
 

@@ -48,6 +48,8 @@ SHAPES = {
     "one-hot with decimal commas": ("image;oak;elm\na1;1,0;0,0\na2;0,0;1,0\na3;1,0;1,0", SEVERAL),
     "one-hot signs": ("Bild,oak,elm\na1,1,-1\na2,-1,1\na3,1,1", SEVERAL),
     "one-hot ticks": ("Trees\nfile,oak,elm\na1,x,\na2,,x\na3,TRUE,TRUE", SEVERAL),
+    "no heading for the files": ("3\noak elm\na1.jpg 1 -1\na2.jpg -1 1\na3.jpg 1 1", SEVERAL),
+    "R's table": ('"label" "age"\n"a1" "oak" 1\n"a2" "elm" 2\n"a3" "oak" 2', SINGLE),
     "bars": ("file,label\na1,oak\na2,elm\na3,oak|elm", SEVERAL),
     "Python lists": ("file,labels\na1,['oak']\na2,['elm']\na3,\"['oak', 'elm']\"", SEVERAL),
     "NumPy's lists": ("file,labels\na1,['oak']\na2,['elm']\na3,['oak' 'elm']", SEVERAL),
@@ -61,6 +63,17 @@ SHAPES = {
     "JSON by file": (json.dumps({f: x.split("+") for f, x in SEVERAL.items()}), SEVERAL),
     "JSON by class": (json.dumps({"oak": ["a1", "a3"], "elm": ["a2"]}), SINGLE),
     "JSON pairs": (json.dumps({"labels": list(SINGLE.items())}), SINGLE),
+    "JSON by column": (json.dumps({"file": list(SINGLE), "label": list(SINGLE.values())}), SINGLE),
+    "JSON by file, beside notes": (json.dumps({"tags": ["x", "y"], "labels": SINGLE}), SINGLE),
+    "JSON with listed objects": (
+        json.dumps(
+            [
+                {"image": file, "boxes": [{"label": x, "at": {"x": 1}} for x in labels.split("+")]}
+                for file, labels in SEVERAL.items()
+            ]
+        ),
+        SEVERAL,
+    ),
     "COCO": (json.dumps(COCO), SEVERAL),
     "parquet of paths": (
         parquet(
@@ -104,6 +117,7 @@ def test_shapes_of_label_files(cli, tmp_path, kind):
             "--label-column dx",
             SINGLE,
         ),
+        ("a1 oak 7\na2 elm 7\na3 oak 8", 0, "column 2 is taken", "--label-column 2", SINGLE),
         (
             "a1 5 1\na2 6 1\na3 5 2",
             0,
@@ -128,6 +142,28 @@ def test_a_doubtful_table_is_settled_by_an_option(
 @pytest.mark.parametrize(
     ("table", "words"),
     [
+        ("file,oak,elm\na1,1,0\na2,0,1\na3,0,0", "no class for 1 file"),
+        ("a1,oak\na2,elm\na3,NaN", "has the label NaN"),
+        ("a1,0\na2,1\na3,-1", "has the label -1"),
+        ("a1,0.25\na2,0.5\na3,0.25", "look like measurements"),
+        ("file,label\na1,train\na2,train\na3,test", "look like splits"),
+    ],
+)
+def test_labels_that_may_be_no_classes_are_warned_of(cli, tmp_path, table, words):
+    assert re.search(f"Warning: .*{words}", shard(cli, tmp_path, table, "--dry-run").err)
+
+
+def test_a_held_out_list_does_not_become_train_in_silence(cli, tmp_path):
+    write_files(tmp_path / "source", trees_under("images") | {"test.txt": b"elm/0\noak/0"})
+    command = ("shard", "source", "out", "--labels=test.txt", "--dry-run")
+    assert "Add --split test" in cli(*command).err
+    assert "Warning" not in cli(*command, "--split=test").err
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        (parquet({"file": ["a1"], "label": [5]}, {"label": {"names": ["oak"]}}), "5 under label"),
         ('{"file": "a1.jpg", "label": "oak"}\n{"file": ', "line 2, is not valid JSON"),
         (
             json.dumps(COCO | {"annotations": [{"image_id": 7, "caption": "x"}]}),
@@ -147,6 +183,8 @@ def test_tables_that_are_refused(cli, tmp_path, table, words):
     [
         "file,label,split\na1,oak,Train\na2,elm,train\na3,oak,valid",
         "file,label,is_valid\na1,oak,False\na2,elm,False\na3,oak,True",
+        "file,label,group\na1,oak,train\na2,elm,train\na3,oak,val",
+        "TRAIN,a1,oak\nTRAIN,a2,elm\nVALIDATION,a3,oak",
     ],
 )
 def test_a_column_of_splits_keeps_held_out_images_out_of_train(cli, tmp_path, table):
@@ -217,6 +255,7 @@ def test_labels_in_parquet(cli, tmp_path, columns, features, options, expected):
         ({"image": CELLS, "text": ["x", "y", "z"]}, "or add --unlabelled"),
         ({"image": CELLS, "label": [0.5, 0.1, 0.9]}, "0.5, which are no classes"),
         ({"path": list(FILES), "label": [0, 1, 0]}, "at most their paths"),
+        ({"image": [{"bytes": None, "path": "a1.jpg"}], "label": [0]}, "at most their paths"),
     ],
 )
 def test_parquet_that_is_refused(cli, tmp_path, columns, words):
@@ -283,6 +322,16 @@ KNOWN = {
         {"train": "n00000001 n00000001 n00000002 n00000002", "val": "n00000002"},
     ),
     "img2dataset-output": (downloaded(0) | downloaded(1), {"train": TREES}),
+    "img2dataset-files": (
+        images_at("00000/00.jpg", "00000/01.jpg", "00001/10.jpg", "00001/11.jpg")
+        | {
+            f"0000{n}.parquet": parquet(
+                {"label": ["elm", "oak"], "url": ["x", "y"], "key": [f"{n}0", f"{n}1"]}
+            )
+            for n in range(2)
+        },
+        {"train": TREES},
+    ),
     "roboflow-export": (
         images_at("train/", "valid/")
         | {

@@ -89,6 +89,8 @@ def test_the_evident_reading_is_taken_without_a_warning(cli, tmp_path, kind):
         (["mask/", "no_mask/"], "mask no_mask"),
         (["00000/", "00001/", "00002/"], "00000 00001 00002"),
         (["a/", "b/"], "a b"),
+        (["bee/", "cab/"], "bee cab"),
+        (["face/1.jpg", "face/2.jpg", "mask/1_mask.jpg", "mask/2_mask.jpg"], "face mask"),
         (["valid/", "invalid/"], "valid invalid"),
         (["real_images/", "fake_images/"], "real_images fake_images"),
     ],
@@ -138,6 +140,26 @@ DOUBTFUL = {
     "versions": (
         trees_under("color", "grayscale"),
         (0, "copies of one dataset", "--layout color/CLASS"),
+        {"train": TREES},
+    ),
+    "versions that are wrapped": (
+        trees_under("amazon/images", "webcam/images"),
+        (0, "copies of one dataset", "--layout amazon/images/CLASS"),
+        {"train": TREES},
+    ),
+    "sizes, which are no parts": (
+        trees_under("images_256", "images_512"),
+        (0, "copies of one dataset", "--layout images_256/CLASS"),
+        {"train": TREES},
+    ),
+    "splits in another language": (
+        trees_under("lernen", "pruefen"),
+        (0, "If they are splits", "--layout SPLIT/CLASS"),
+        {"lernen": TREES, "pruefen": TREES},
+    ),
+    "masks within each class": (
+        images_at("elm/images/", "elm/masks/", "oak/images/", "oak/masks/"),
+        (0, "beside their annotations", "--layout CLASS/images"),
         {"train": TREES},
     ),
     "groups of classes": (
@@ -203,6 +225,18 @@ def test_a_doubt_names_the_option_that_settles_it(cli, tmp_path, kind):
             "read as one label",
         ),
         (images_at("original/", "resized/"), "versions of the same images"),
+        (images_at("Training/", "PublicTest/", "PrivateTest/"), "all named like splits"),
+        (images_at("fold_a/", "fold_b/"), "shards or batches"),
+        (images_at("0a/", "3f/", "ff/"), "shards or batches"),
+        (images_at("frames/", "labels/"), "images beside other material"),
+        (
+            images_at("elm/1.jpg", "elm/1_mask.png", "oak/2.jpg", "oak/2_mask.png"),
+            "named like the masks of other images",
+        ),
+        (
+            {f"sa_0000{n}.tar": tar_of(images_at(f"{n}.jpg")) for n in (20, 97)},
+            "some of many numbered shards",
+        ),
         (trees_under("images") | {"meta/test.txt": b"oak/0"}, "meta/test.txt may list held-out"),
         (trees_under("train", "val", "again/train"), "4 images in again/train/elm"),
         (flat_trees("a") | {"more.zip": zip_of(flat_trees("b"))}, "more.zip lies beside"),
