@@ -105,7 +105,10 @@ def are_batches(names: Collection[str]) -> bool:
     if len(names) < 2:
         return False
     if all(re.fullmatch(r"[0-9a-f]{2,3}", name) for name in names):
-        return len(set(map(len, names))) == 1 and any(re.match(r"\d+[a-f]", n) for n in names)
+        are_mixed = all(
+            any(re.match(form, n) for n in names) for form in (r"\d+[a-f]", r"[a-f]+\d")
+        )
+        return are_mixed and len(set(map(len, names))) == 1
     return are_numbered_parts(names) or all(map(_BATCH.fullmatch, names))
 
 
@@ -113,9 +116,8 @@ def are_images_and_annotations(names: Collection[str]) -> bool:
     """Such as frames and labels."""
     annotations = [name for name in names if is_annotation_folder(name)]
     others = [name for name in names if name not in annotations]
-    return bool(annotations) and any(
-        is_image_folder(name) or _INPUTS.fullmatch(name.lower()) for name in others
-    )
+    images = [name for name in others if is_image_folder(name) or _INPUTS.fullmatch(name.lower())]
+    return bool(annotations and images) and 2 * len(annotations + images) > len(names)
 
 
 def is_mask_of(file: str, neighbour: str) -> bool:

@@ -90,6 +90,8 @@ def test_the_evident_reading_is_taken_without_a_warning(cli, tmp_path, kind):
         (["00000/", "00001/", "00002/"], "00000 00001 00002"),
         (["a/", "b/"], "a b"),
         (["bee/", "cab/"], "bee cab"),
+        (["1a/", "1b/", "2a/"], "1a 1b 2a"),
+        (["forms/", "labels/", "letters/", "photos/"], "forms labels letters photos"),
         (["face/1.jpg", "face/2.jpg", "mask/1_mask.jpg", "mask/2_mask.jpg"], "face mask"),
         (["valid/", "invalid/"], "valid invalid"),
         (["real_images/", "fake_images/"], "real_images fake_images"),
@@ -227,7 +229,7 @@ def test_a_doubt_names_the_option_that_settles_it(cli, tmp_path, kind):
         (images_at("original/", "resized/"), "versions of the same images"),
         (images_at("Training/", "PublicTest/", "PrivateTest/"), "all named like splits"),
         (images_at("fold_a/", "fold_b/"), "shards or batches"),
-        (images_at("0a/", "3f/", "ff/"), "shards or batches"),
+        (images_at("0a/", "3f/", "f7/"), "shards or batches"),
         (images_at("frames/", "labels/"), "images beside other material"),
         (
             images_at("elm/1.jpg", "elm/1_mask.png", "oak/2.jpg", "oak/2_mask.png"),
