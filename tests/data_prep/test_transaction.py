@@ -51,6 +51,25 @@ def shard_until(job, writes, monkeypatch):
     return False
 
 
+OPTIONS = {
+    "seed": [0, 1],
+    "short_side": [None, 12],
+    "val_per_class": [0, 1],
+    "min_per_class": [0, 5],
+    "shard_samples": [4, 7],
+    "split": [None, "train", "extra"],
+    "scratch": [None, "scratch"],
+    "exclude": [(), ("test",)],
+    "labels": [None, "labels.csv"],
+    "classes": [None, "classes.txt"],
+}
+CHANGES = [
+    *("nothing", "an image", "an image's folder"),
+    *(f"the file of {option}" for option in ("exclude", "labels", "classes")),
+    *OPTIONS,
+]
+
+
 class Inputs:
     """A source, a label file, a class list, images to exclude and options, which all change."""
 
@@ -60,42 +79,32 @@ class Inputs:
         self.files = {f"{'abc'[n % 3]}/{n}.bmp": self.image() for n in range(15)}
         self.excluded = rng.choice(list(self.files.values()))
         self.labels = {name.partition("/")[2]: rng.choice("ab") for name in self.files}
-        self.options = {"shard_samples": 4}
+        self.classes = b"b\na"
+        self.options = {option: values[0] for option, values in OPTIONS.items()}
         self.written = {}
-        for _ in range(2):
-            self.change_option()
+        for option in rng.sample(list(OPTIONS), 2):
+            self.change(option)
 
     def image(self):
         """All have one size, so that no change shows in the sizes."""
         return encode(picture(self.rng.randrange(10**9), (16, 16)), "BMP")
 
-    def change_option(self):
-        choices = {
-            "seed": [0, 1],
-            "short_side": [None, 12],
-            "val_per_class": [0, 1],
-            "shard_samples": [4, 7],
-            "split": [None, "train", "extra"],
-            "scratch": [None, str(self.folder / "scratch")],
-            "exclude": [(), (str(self.folder / "test"),)],
-            "labels": [None, str(self.folder / "labels.csv")],
-            "classes": [None, str(self.folder / "classes.txt")],
-        }
-        key = self.rng.choice(list(choices))
-        self.options[key] = self.rng.choice([v for v in choices[key] if v != self.options.get(key)])
-
-    def change(self):
-        name, kind = self.rng.choice(list(self.files)), self.rng.randrange(7)
-        if kind == 0:
+    def change(self, kind):
+        """`kind` is one of CHANGES."""
+        name = self.rng.choice(list(self.files))
+        if kind == "an image":
             self.files[name] = self.image()
-        elif kind == 1:
+        elif kind == "an image's folder":
             self.files["cab"["abc".index(name[0])] + name[1:]] = self.files.pop(name)
-        elif kind == 2:
+        elif kind == "the file of exclude":
             self.excluded = self.files[name]
-        elif kind == 3:
+        elif kind == "the file of labels":
             self.labels = {file: self.rng.choice("ab") for file in self.labels}
-        elif kind < 6:
-            self.change_option()
+        elif kind == "the file of classes":
+            self.classes = self.classes[::-1]
+        elif kind in OPTIONS:
+            others = [value for value in OPTIONS[kind] if value != self.options[kind]]
+            self.options[kind] = self.rng.choice(others)
 
     def job(self, dataset):
         files = dict(sorted(self.files.items()))
@@ -106,7 +115,7 @@ class Inputs:
             "gz": lambda: {"source": gzip.compress(tar_of(files), mtime=0)},
             "zip": lambda: {"source": zip_of(files)},
         }[self.form]()
-        packed["test/0.bmp"], packed["classes.txt"] = self.excluded, b"b\na"
+        packed["test/0.bmp"], packed["classes.txt"] = self.excluded, self.classes
         packed["labels.csv"] = "\n".join(map(",".join, self.labels.items())).encode()
         for name in self.written.keys() - packed.keys():
             (self.folder / name).unlink()
@@ -118,7 +127,7 @@ class Inputs:
         return ShardJob(source=source, dataset=dataset, **self.options)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(3 * len(CHANGES)))
 def test_a_rerun_after_any_change_equals_a_fresh_run_or_is_refused(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(
         "data_prep.publish.contact_sheet", lambda data, split: data.fingerprint(split).encode()
@@ -126,13 +135,19 @@ def test_a_rerun_after_any_change_equals_a_fresh_run_or_is_refused(tmp_path, mon
     monkeypatch.setattr(os, "fsync", lambda file: None)
     rng = random.Random(seed)
     inputs, out = Inputs(tmp_path, rng), tmp_path / "out"
-    for _ in range(rng.randint(1, 3)):
+    last = CHANGES[seed % len(CHANGES)]
+    for _ in range(rng.randint(0, 2)):
         with contextlib.suppress(UserError):
-            shard_until(inputs.job("out"), rng.randrange(40), monkeypatch)
-        for _ in range(rng.randint(0, 3)):
-            inputs.change()
-        if (out / "manifest.json").exists():
-            break
+            shard_until(inputs.job("out"), rng.randrange(35), monkeypatch)
+        for kind in rng.choices(CHANGES, k=rng.randint(0, 3)):
+            inputs.change(kind)
+    # The last change comes alone, so that no other hides it, and once there is work to reuse.
+    if (option := last.removeprefix("the file of ")) != last:
+        inputs.options[option] = OPTIONS[option][1]
+    if not (out / "manifest.json").exists():
+        with contextlib.suppress(UserError):
+            shard_until(inputs.job("out"), rng.randrange(12, 20), monkeypatch)
+    inputs.change(last)
     committed = (out / "manifest.json").read_bytes() if (out / "manifest.json").exists() else None
 
     def outcome(dataset):
