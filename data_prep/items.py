@@ -56,7 +56,7 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
                 return copy
             if piece.stored == "file":
                 return home.read()
-            return home.read(piece.start, piece.start + piece.size) if piece.size else b""
+            return source.read_member(piece)
 
         try:
             yield Item(piece.name, list(piece.labels), _limited(piece.size, read_image))

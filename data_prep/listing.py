@@ -12,7 +12,7 @@ from vitscale.data.manifest import WORK_FOLDER, Manifest
 from vitscale.errors import UserError
 from vitscale.storage import Location, MissingFileError
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
+_LITTER = re.compile(r"/(\.(?!\./)|(__macosx|thumbs\.db|desktop\.ini|@eadir|lost\+found)/)", re.I)
 _SCRATCH = re.compile(r"vitscale-[0-9a-f]{20}")
 # What the various stores call a file's version or time.
 _STAMP_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime")
@@ -28,8 +28,7 @@ class File(NamedTuple):
 
 def is_litter(name: str) -> bool:
     """What operating systems leave among a user's files."""
-    parts = (part.lower() for part in name.split("/") if part != "..")
-    return any(part.startswith(".") or part in _LITTER for part in parts)
+    return bool(_LITTER.search(f"/{name}/"))
 
 
 def describe_file(file: Location) -> File:

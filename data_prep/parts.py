@@ -165,7 +165,8 @@ class _Mapper:
             header, content = {"source": file}, data
         else:
             header, content = stored_form(file, data, decoded, job.short_side)
-            self._report.has_scaled |= decoded.levels is not None
+            if decoded.levels is not None:
+                self._report.has_scaled = True
         return _Frame(
             hashlib.sha256(b"%d:" % job.seed + data).digest()[:16],
             file,

@@ -44,7 +44,7 @@ def write_shard(
     tar, entries, sizes, levels = bytearray(), [], [], Counter[int]()
     for key, labels, copies in samples:
         (line, image), *others = (frames.pop((part, offset)) for part, offset, _ in copies)
-        header = json.loads(line)
+        header = json.loads(line.decode())
         if "extension" not in header:  # It has awaited the intensity range.
             decoded = decode_fully(image, job.short_side, intensity)
             header, image = stored_form(header["source"], image, decoded, job.short_side)

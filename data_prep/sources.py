@@ -83,6 +83,7 @@ class Source:
         self.stamp = ""  # Of all its files.
         self._patterns: list[str] | None = None
         self._has_unpacked_images = False
+        self._opened: tuple[str, IO[bytes]] | None = None  # The archive that was read last.
         self._sniffed: Counter[tuple[str, str, bool]] = Counter()
         if not self.given.exists():
             match = re.fullmatch(r"([^{*]*)/(.*[{*].*)", self.given.url)
@@ -142,6 +143,16 @@ class Source:
         if piece.stored == "file":
             return self.folder / piece.name
         return self.archive or self.folder / piece.home
+
+    def read_member(self, piece: Piece) -> bytes:
+        """A piece within an uncompressed archive. On a disk, neighbours share a buffered read."""
+        home = self.home_of(piece)
+        if not home.is_local:
+            return home.read(piece.start, piece.start + piece.size) if piece.size else b""
+        if self._opened is None or self._opened[0] != home.url:
+            self._opened = home.url, home.open()
+        self._opened[1].seek(piece.start)
+        return self._opened[1].read(piece.size)
 
     def title_of(self, piece: Piece) -> str:
         home = self.home_of(piece)

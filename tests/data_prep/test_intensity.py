@@ -14,7 +14,7 @@ from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import small, train
 from tests.support.shards import rejects, samples
 from vitscale.api import UserError, load, open_dataset
-from vitscale.data.images import reads_heic
+from vitscale.data.images import BadImageError, reads_heic
 
 RAMP = np.tile(np.linspace(0, 1, 32), (32, 1))
 
@@ -34,6 +34,9 @@ def by_opencv(values, kind):
 
 KINDS = {  # The lowest and the highest value, and the writer.
     "float": (0, 1, lambda values: tiff(values, np.float32)),
+    "64-bit float": (0, 1, lambda values: by_opencv(values, np.float64)),
+    "signed colours": (-1000, 3000, lambda v: by_opencv(np.dstack([0 * v, 0 * v, v]), np.int16)),
+    "12-bit colour PPM": (0, 4095, lambda values: in_colour(values, ".ppm")),
     "int32": (0, 1_000_000, lambda values: tiff(values, np.int32)),
     "signed 16-bit": (-1000, 3000, lambda values: by_opencv(values, np.int16)),
     "signed 8-bit": (-124, 124, lambda values: by_opencv(values, np.int8)),
@@ -69,6 +72,13 @@ def test_one_range_scales_every_image(cli, tmp_path, kind):
         assert np.abs(stored["whole/0.tif"] - 255 * RAMP).max() <= 1.5
         assert np.abs(stored["half/0.tif"] - 255 * RAMP.T / 2).max() <= 1.5
         assert json.loads(cli("info", name, "--json").out)["intensity"] == [low, high]
+
+
+def test_deep_colours_in_separate_planes_are_rejected_and_not_scrambled():
+    interleaved, tag = in_colour(4095 * RAMP, ".tif"), b"\x1c\x01\x03\0\x01\0\0\0"
+    assert decode_fully(interleaved).size == (32, 32)
+    with pytest.raises(BadImageError, match="three interleaved ones"):
+        decode_fully(interleaved.replace(tag + b"\x01", tag + b"\x02"))
 
 
 def test_only_a_dataset_with_a_range_is_of_the_newer_version(cli, dataset, tmp_path):

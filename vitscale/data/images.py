@@ -8,6 +8,8 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from vitscale.data.wide_tiff import open_wide_tiff
+
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 IMAGE_NAME = re.compile(
     r".*\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgnp]m|avif|hei[cf])", re.IGNORECASE | re.DOTALL
@@ -18,6 +20,8 @@ IMAGE_START = re.compile(  # The first bytes of those formats.
 )
 HEIC_REMEDY = "HEIC needs an extra: pip install 'vitscale[heic]'"
 _HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_TIFF_START = re.compile(rb"II[*+]\0|MM\0[*+]")
+TIFF_REMEDY = "a damaged or unusual TIFF; save it with one band, or three interleaved ones"
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 100_000_000
 
@@ -61,6 +65,11 @@ def open_image(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if is_heic and not reads_heic():
             raise BadImageError("unreadable", HEIC_REMEDY) from None
+        if _TIFF_START.match(data):
+            with warnings.catch_warnings(action="ignore"):
+                if wide := open_wide_tiff(data, MAX_PIXELS):
+                    return wide
+            raise BadImageError("unreadable", TIFF_REMEDY) from None
         raise BadImageError("not an image", f"none of {', '.join(formats)}") from None
     except Exception as error:
         raise decoding_failure(error) from None

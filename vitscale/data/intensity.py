@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
 
-from vitscale.data.images import BadImageError, decoding_failure, to_rgb
+from vitscale.data.images import TIFF_REMEDY, BadImageError, decoding_failure, to_rgb
+from vitscale.data.wide_tiff import VALUES, has_planes
 from vitscale.errors import UserError
 
 Intensity = tuple[float, float]  # The values that become black and white.
@@ -35,6 +36,8 @@ def intensity_text(intensity: Intensity) -> str:
 
 def deep_values(image: Image.Image) -> np.ndarray | None:
     """The upright pixels in the file's own number type, or None if that is unsigned 8-bit."""
+    if VALUES in image.info:
+        return np.asarray(image.info[VALUES])
     tags = getattr(image, "tag_v2", {})
     is_signed = 2 in tags.get(SAMPLEFORMAT, ())
     try:
@@ -43,6 +46,8 @@ def deep_values(image: Image.Image) -> np.ndarray | None:
         if image.mode[0] not in "IF" and not (image.mode == "L" and is_signed):
             return None
         values = np.asarray(ImageOps.exif_transpose(image))
+    except BadImageError:
+        raise
     except Exception as error:  # Pillow's decoders raise many types.
         raise decoding_failure(error) from None
     if image.mode == "L":
@@ -96,13 +101,22 @@ def to_8_bits(image: Image.Image, intensity: Intensity | None) -> tuple[Image.Im
 def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
     """Pillow keeps only their upper 8 bits, so OpenCV reads the file while it is still open."""
     file, tiles = getattr(image, "fp", None), getattr(image, "tile", None)
-    is_deep = 16 in getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, ()) or (
-        image.format == "PNG" and tiles and ";16" in str(tiles[0][3])
+    coding = str(tiles[0][3]) if tiles else ""
+    is_deep = (
+        16 in getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, ())
+        or (image.format == "PNG" and ";16" in coding)
+        or (image.format == "PPM" and "65535" in coding)  # Pillow stretches any lower maximum.
     )
     if not (file and is_deep):
         return None
+    if has_planes(getattr(image, "tag_v2", {})):
+        raise BadImageError("unreadable", TIFF_REMEDY)
     file.seek(0)
     values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:
         raise OSError("its 16-bit colours cannot be decoded")
-    return values if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
+    if values.ndim == 2:
+        return values
+    # A fourth band that is no opacity, such as infrared, is left out.
+    has_opacity = values.shape[2] == 4 and image.has_transparency_data
+    return values[..., [2, 1, 0, 3][: 3 + has_opacity]]
