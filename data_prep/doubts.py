@@ -14,6 +14,9 @@ from vitscale.errors import UserError, some
 
 _COPY = re.compile(r"[\W_]+(copy|backup|bak|old)([\W_]*\d+\)?)?$| \(\d+\)$", re.IGNORECASE)
 _MISSING = re.compile(r"NaN|nan|NA|#?N/A|n/a|<NA>|null|NULL|\?")
+_LABEL_FILE = re.compile(
+    r".*(label|metadata|annotation)s?\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE
+)
 _FEWEST_SINGLES = 5
 
 
@@ -121,6 +124,9 @@ class ClassFolders:
         """Numbers alone are often classes, as in GTSRB. img2dataset puts records beside its own."""
         if spelling.are_batches(self._names):
             return True
+        are_padded = len(set(map(len, self._names))) == 1 and re.match(r"0\d", self._names[0])
+        if are_padded and any(map(_LABEL_FILE.fullmatch, files_beside)):
+            return all(map(str.isdigit, self._names))
         if not all(re.fullmatch(r"\d{4,}", name) for name in self._names):
             return False
         has_records = any(f"{name}.parquet" in files_beside for name in self._names)

@@ -101,13 +101,19 @@ class LabelFile:
             pairs = (
                 (files[each["image_id"]], each["category_id"]) for each in content["annotations"]
             )
-            return [Row(file, (str(names[n] if names else n),)) for file, n in dict.fromkeys(pairs)]
+            labels = [(file, names[n] if names else n) for file, n in dict.fromkeys(pairs)]
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{self.title} is read as COCO's JSON, but lacks {error}. It needs images with id "
                 f"and file_name, annotations with image_id and category_id, and categories with id "
                 f"and {field}."
             ) from None
+        if nameless := [file for file, label in labels if label is None or not str(label).strip()]:
+            raise UserError(
+                f"{self.title} gives {some(nameless, 3)} a category with no {field}. Fill it in, "
+                "or name another field with --label-column."
+            )
+        return [Row(file, (str(label).strip(),)) for file, label in labels]
 
 
 def _parsed_json(title: str, text: str) -> Any:

@@ -169,6 +169,10 @@ def test_a_held_out_list_does_not_become_train_in_silence(cli, tmp_path):
             json.dumps(COCO | {"annotations": [{"image_id": 7, "caption": "x"}]}),
             "lacks 'category_id'",
         ),
+        (
+            json.dumps(COCO | {"categories": [{"id": 5, "name": "oak"}, {"id": 1, "name": None}]}),
+            "a category with no name",
+        ),
         ("file,oak,elm\na1,1,0\na2,0,1\na3,n/a,1\na1,1,0\na2,0,1", "'n/a' for a3 under oak"),
         ("file,label,split\na1,oak,train\na1,oak,test\na2,elm,train", "into test and train"),
     ],

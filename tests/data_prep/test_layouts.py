@@ -134,6 +134,12 @@ DOUBTFUL = {
         (2, "numbered shards", "--unlabelled"),
         {"train": "unlabelled unlabelled"},
     ),
+    "numbered folders beside a table": (
+        images_at("000/a.jpg", "000/b.jpg", "001/c.jpg", "001/d.jpg")
+        | {"labels.csv": b"file,label\na.jpg,oak\nb.jpg,elm\nc.jpg,oak\nd.jpg,elm"},
+        (0, "numbers of shards", "--labels labels.csv"),
+        {"train": TREES},
+    ),
     "numbered folders": (
         images_at("00000/0.jpg", "01000/1.jpg"),
         (0, "numbers of shards", "--unlabelled"),
