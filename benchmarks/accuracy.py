@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 import harness
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
+from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset, Manifest
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
-from vitscale.tracking import code_version
+from vitscale.runs.tracking import code_version
+from vitscale.storage.locations import Location
 
 HERE = Path(__file__).parent
 PEER_EPOCHS = 6

@@ -21,19 +21,20 @@ from torch.utils._pytree import tree_leaves
 from launch.bench.images import generated_dataset
 from vitscale.data.loader import Batch
 from vitscale.data.manifest import Dataset
+from vitscale.distributed.devices import pick_device
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest, Watchdog
+from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.training.engine import import_deepspeed
-from vitscale.training.group import Group, pick_device
+from vitscale.runs.folder import RunFolder
+from vitscale.training.cost.memory import bucket_size
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
-from vitscale.training.memory import bucket_size
 from vitscale.training.objective import classification
-from vitscale.training.run_folder import RunFolder
 from vitscale.training.session import started_engine
-from vitscale.training.stop import StopRequest, Watchdog
+from vitscale.training.zero.engine import import_deepspeed
 from vitscale.weights.description import Progress
-from vitscale.world import World
 
 # What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.
 AS_ON_A_GPU = ["train.precision=bf16", "data.workers=1", "model.resolution=4", "model.patch=4"]

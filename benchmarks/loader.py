@@ -22,9 +22,9 @@ import torch
 import webdataset
 from s3_proxy import proxied_s3
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
-from vitscale.config import AugmentSettings
+from data_prep.shard_job import ShardJob
+from vitscale.config.schema import AugmentSettings
 from vitscale.data.feed import Feed
 from vitscale.data.manifest import Dataset
 from vitscale.data.order import SampleOrder

@@ -15,13 +15,13 @@ import harness
 import numpy as np
 import psutil
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
-from pretrain.job import plan
+from data_prep.shard_job import ShardJob
+from pretrain.pretraining import resolve_job
+from vitscale.config.recipes import load_recipe
 from vitscale.data.index import record_type
 from vitscale.data.manifest import Dataset, Manifest, Shard
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 COUNT = 3418  # 4,096 shards of this many samples are 14 million.
 
@@ -47,14 +47,16 @@ def resume(root: str) -> list[harness.Row]:
     """
     import torch
 
+    from vitscale.distributed.group import Group
+    from vitscale.distributed.world import World
     from vitscale.training.batches import training_batches
-    from vitscale.training.group import Group
     from vitscale.training.session import with_node_data
-    from vitscale.world import World
 
     me, started = psutil.Process(), time.perf_counter()
     imports = peak_megabytes(me)
-    job = plan(load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=32)
+    job = resolve_job(
+        load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=32
+    )
     group = Group(World(), torch.device("cpu"), 600)
     with (
         with_node_data(job, group) as job,
@@ -83,7 +85,9 @@ def s3_epoch(source: Path, folder: Path) -> list[harness.Row]:
     with proxied_s3(folder) as received:
         manifest = shard(ShardJob(source=str(source), dataset="s3://lab/data"), workers=2)
         settings = ["data.root=s3://lab/data", "train.batch_size=256", "train.epochs=1"]
-        job = plan(load_recipe("s16_plain_i1k", [*settings, f"run.dir={folder}/run"]), ranks=8)
+        job = resolve_job(
+            load_recipe("s16_plain_i1k", [*settings, f"run.dir={folder}/run"]), ranks=8
+        )
         received.value = 0
         for rank in range(8):
             for _ in training_batches(job, 0, rank, 0, torch.device("cpu")):
@@ -98,15 +102,17 @@ def s3_epoch(source: Path, folder: Path) -> list[harness.Row]:
 def save(root: str) -> list[harness.Row]:
     import torch
 
+    from vitscale.distributed.group import Group
+    from vitscale.distributed.world import World
     from vitscale.models.vit import ViT
     from vitscale.training.checkpoints import Checkpoints
-    from vitscale.training.engine import Engine
-    from vitscale.training.group import Group
-    from vitscale.training.state import TrainingState
+    from vitscale.training.zero.engine import Engine
+    from vitscale.training.zero.state import TrainingState
     from vitscale.weights.description import Progress
-    from vitscale.world import World
 
-    job = plan(load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=1)
+    job = resolve_job(
+        load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=1
+    )
     group, model = Group(World(), torch.device("cpu"), 3600), ViT(job.model.architecture)
     initial = model.state_dict()
     state = TrainingState(Engine(model, job, group.device), group.world, initial)

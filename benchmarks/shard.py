@@ -14,8 +14,8 @@ import harness
 import webdataset
 from PIL import Image
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
 
 SIDE = 256
 

@@ -20,21 +20,22 @@ from typing import Any
 import harness
 import torch
 
-from pretrain.job import architecture
-from vitscale.config import Recipe
+from pretrain.pretraining import architecture
+from vitscale.config.recipes import load_recipe
+from vitscale.config.schema import Recipe
 from vitscale.data.loader import Batch, Normalise
 from vitscale.data.manifest import Dataset, Manifest
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.distributed.devices import peak_flops, peak_memory, pick_device
+from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
-from vitscale.training.engine import Engine, import_deepspeed
-from vitscale.training.group import Group, pick_device
+from vitscale.storage.locations import Location
 from vitscale.training.job import Job
-from vitscale.training.meter import peak_flops, peak_memory
 from vitscale.training.objective import classification
-from vitscale.training.state import TrainingState
-from vitscale.weights.description import ModelInfo, Preprocessing
-from vitscale.world import World
+from vitscale.training.zero.engine import Engine, import_deepspeed
+from vitscale.training.zero.state import TrainingState
+from vitscale.weights.description import ModelInfo
 
 PEER = "timm"
 VARIANTS = {  # On a GPU, the recipe's blocks are compiled.

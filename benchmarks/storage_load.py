@@ -12,18 +12,19 @@ import harness  # noqa: F401
 import numpy as np
 import torch
 
-from pretrain.job import architecture
+from pretrain.pretraining import architecture
+from vitscale.config.recipes import load_recipe
 from vitscale.data.index import record_type
 from vitscale.data.manifest import Dataset, Manifest, Shard, Split
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.reads import Fetcher, tasks
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
+from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
+from vitscale.storage.locations import Location
 from vitscale.training.batches import loaded_spans, training_feed
-from vitscale.training.group import Group
 from vitscale.training.job import Job
 from vitscale.training.session import with_node_data
-from vitscale.weights.description import ModelInfo, Preprocessing
-from vitscale.world import World
+from vitscale.weights.description import ModelInfo
 
 SHARDS, SAMPLES, CLASSES = 6168, 2302, 21_841  # Shards of 256 MB.
 IMAGE_BYTES, STORED_BYTES = 108_000, 111_104  # With the tar's headers and the other members.

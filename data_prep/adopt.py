@@ -13,26 +13,26 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from data_prep import attempts
-from data_prep.archives import TAR_SUFFIX, is_compressed
-from data_prep.check import MIN_SIDE, decode_fully
-from data_prep.job import ShardJob, content_key, read_json, write_json
-from data_prep.layout import Layout, folder_of
-from data_prep.listing import File, own_manifest
-from data_prep.numbering import Numbering
-from data_prep.parts import LeftOut
+from data_prep.images import MIN_SIDE, decode_fully
+from data_prep.labels.numbering import Numbering
+from data_prep.layout.pattern import Layout, folder_of
 from data_prep.pool import run_tasks
-from data_prep.publish import discard_work, new_split, publish
 from data_prep.scaling import warn_of_lost_detail
-from data_prep.shards import Receipt, write_index
-from data_prep.sources import Piece, Source
-from data_prep.webdatasets import Label, is_webdataset, webdataset_records
+from data_prep.shard_job import ShardJob, content_key, read_json, write_json
+from data_prep.sources.archives import TAR_SUFFIX, is_compressed
+from data_prep.sources.listing import File, own_manifest
+from data_prep.sources.source import Piece, Source
+from data_prep.sources.webdatasets import Label, is_webdataset, webdataset_records
+from data_prep.stages.check import LeftOut
+from data_prep.stages.publish import discard_work, new_split, publish
+from data_prep.stages.write import Receipt, write_index
 from vitscale.console import log
 from vitscale.data.class_list import read_class_list
 from vitscale.data.images import BadImageError, check_file_size
 from vitscale.data.index import Entry
 from vitscale.data.manifest import HELD_OUT_SPLITS, Manifest, Split
 from vitscale.errors import UserError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 class Tar(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from data_prep.job import (
+from data_prep.shard_job import (
     ATTEMPTS,
     EXCLUDED,
     LOCK,
@@ -27,10 +27,11 @@ from data_prep.job import (
     write_json,
 )
 from vitscale.console import log
+from vitscale.console.redaction import redact
 from vitscale.data.manifest import WORK_FOLDER
 from vitscale.errors import UserError
-from vitscale.storage import Location, MissingFileError, redact
-from vitscale.training.lock import RunLock
+from vitscale.runs.lock import RunLock
+from vitscale.storage.locations import Location, MissingFileError
 
 
 class SupersededError(UserError):

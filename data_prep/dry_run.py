@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 
-from data_prep.job import ShardJob
-from data_prep.layout import Folder, Layout, folder_of, layout_option
+from data_prep.layout.pattern import Folder, Layout, folder_of, layout_option
 from data_prep.reading import Reading
-from data_prep.sources import Piece
+from data_prep.shard_job import ShardJob
+from data_prep.sources.source import Piece
 from vitscale.console import counted, log
 from vitscale.errors import UserError, escaped, some
 

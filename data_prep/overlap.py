@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from data_prep.check import decode_fully
-from data_prep.items import items
-from data_prep.job import ShardJob, content_key, read_json, write_json
+from data_prep.images import decode_fully
 from data_prep.scaling import stated_scaling
-from data_prep.sources import Source
+from data_prep.shard_job import ShardJob, content_key, read_json, write_json
+from data_prep.sources.items import items
+from data_prep.sources.source import Source
 from vitscale.console import counted, log
 from vitscale.data.images import BadImageError
 from vitscale.errors import UserError

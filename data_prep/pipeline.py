@@ -3,15 +3,15 @@
 from functools import partial
 
 from data_prep import attempts
-from data_prep.commit import commit
-from data_prep.job import ShardJob
-from data_prep.parts import map_task, report_names
-from data_prep.plan import Plan, plan_shards
 from data_prep.pool import run_tasks
-from data_prep.publish import discard_work
-from data_prep.scan import Scan, inputs_key, scan
-from data_prep.shards import write_shard
-from data_prep.sources import Source
+from data_prep.shard_job import ShardJob
+from data_prep.sources.source import Source
+from data_prep.stages.check import map_task, report_names
+from data_prep.stages.commit import commit
+from data_prep.stages.plan import ShardPlan, plan_shards
+from data_prep.stages.publish import discard_work
+from data_prep.stages.scan import Scan, inputs_key, scan
+from data_prep.stages.write import write_shard
 from vitscale.data.manifest import Manifest
 from vitscale.errors import UserError
 
@@ -67,11 +67,11 @@ def _run(job: ShardJob, stage: str, workers: int, share: int = 0, shares: int = 
     elif stage == "plan":
         plan_shards(job, Scan.read(job))
     elif stage == "write":
-        plan = Plan.read(job)
+        plan = ShardPlan.read(job)
         sizes = {n: shard.samples for n, shard in enumerate(plan.shards) if n % shares == share}
         run_tasks(stage, partial(_write, job, plan, plan.key), sizes, workers)
     else:
-        commit(job, Plan.read(job))
+        commit(job, ShardPlan.read(job))
 
 
 def _check(job: ShardJob, listing: Scan, names: list[str], number: int) -> None:
@@ -79,6 +79,6 @@ def _check(job: ShardJob, listing: Scan, names: list[str], number: int) -> None:
     map_task(job, listing, number, names[number])
 
 
-def _write(job: ShardJob, plan: Plan, key: str, number: int) -> None:
+def _write(job: ShardJob, plan: ShardPlan, key: str, number: int) -> None:
     attempts.own_attempt(job, key)
     write_shard(job, plan.parts, plan.shards[number], plan.intensity)

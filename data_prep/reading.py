@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from data_prep.job import TRAIN, VAL, ShardJob
-from data_prep.labelling import Labelling
-from data_prep.layout import Layout
-from data_prep.numbering import Numbering
-from data_prep.sources import Piece, Source
-from data_prep.survey import Survey
+from data_prep.labels.labelling import Labelling
+from data_prep.labels.numbering import Numbering
+from data_prep.layout.pattern import Layout
+from data_prep.layout.survey import Survey
+from data_prep.shard_job import TRAIN, VAL, ShardJob
+from data_prep.sources.source import Piece, Source
 from vitscale.data.class_list import read_class_list
 from vitscale.errors import UserError
 

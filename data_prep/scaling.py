@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
-from data_prep.job import ShardJob
+from data_prep.shard_job import ShardJob
 from vitscale.console import counted, log
 from vitscale.data.intensity import FEW_LEVELS, Intensity, intensity_text, parse_intensity
 from vitscale.errors import UserError

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-from data_prep.job import TRAIN, ShardJob
-from data_prep.sources import Piece
+from data_prep.shard_job import TRAIN, ShardJob
+from data_prep.sources.source import Piece
 from vitscale.console import byte_size, log
 from vitscale.data.manifest import HELD_OUT_SPLITS
 from vitscale.errors import UserError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 TAR_BYTES_A_SAMPLE = 2_800  # Three headers, the label, the JSON and padding.
 _TYPICAL_IMAGE_BYTES = 90_000  # In ImageNet-21k.

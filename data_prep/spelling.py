@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from data_prep.job import TRAIN, VAL
+from data_prep.shard_job import TRAIN, VAL
 
 TEST = "test"
 HELD_OUT = "held out"  # A word, such as eval, that is used both for validation and for testing.

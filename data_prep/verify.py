@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from vitscale.console import progress
 from vitscale.data.manifest import Dataset, Shard
-from vitscale.storage import Location, MissingFileError
+from vitscale.storage.locations import Location, MissingFileError
 
 _CHUNK = 32_000_000
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vitscale.data.manifest import HELD_OUT_SPLITS, Dataset, Manifest
 from vitscale.errors import UserError, VitscaleError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 _PRETRAIN = ["train.steps=400", "train.batch_size=64", "train.lr=1e-3"]
 _FINETUNE = ["train.steps=100", "train.batch_size=64"]

@@ -12,17 +12,19 @@ import torch
 
 import vitscale
 from launch.fabric import SLOW_REMEDY, bus_bandwidth, judge_bandwidth
-from vitscale.config import Recipe
+from vitscale.config.schema import Recipe
 from vitscale.console import byte_size, counted
+from vitscale.console.redaction import redact
 from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader
+from vitscale.distributed.devices import pick_device
+from vitscale.distributed.group import NETWORK_REMEDY, Group
+from vitscale.distributed.world import World
 from vitscale.errors import UserError, VitscaleError, some
-from vitscale.storage import Location, redact
-from vitscale.tracking import check_tracking, configure_mlflow
-from vitscale.training.engine import choose_precision, import_deepspeed
-from vitscale.training.group import NETWORK_REMEDY, Group, pick_device
+from vitscale.runs.tracking import check_tracking, configure_mlflow
+from vitscale.storage.locations import Location
 from vitscale.training.job import open_dataset
-from vitscale.world import World
+from vitscale.training.zero.engine import choose_precision, import_deepspeed
 
 _TIMEOUT_SECONDS = 120
 _TRACKER_SECONDS = 45

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from vitscale.console import log
-from vitscale.storage import redact
+from vitscale.console.redaction import redact
 
 # The deepspeed launcher passes on NCCL_*, UCX_*, MLFLOW_* and PYTHON* by itself.
 _NEEDED = re.compile(

@@ -5,15 +5,15 @@ import time
 import torch
 import torch.distributed as dist
 
-from launch.speed import Cluster, step_time
-from launch.workload import workload
-from vitscale.config import Recipe
+from launch.planning.speed import Cluster, step_time
+from launch.planning.workload import workload
+from vitscale.config.schema import Recipe
 from vitscale.console import counted
+from vitscale.distributed.devices import device_memory, peak_flops
+from vitscale.distributed.group import Group
+from vitscale.distributed.hardware import GPU
 from vitscale.errors import UserError
-from vitscale.hardware import GPU
-from vitscale.training.engine import DTYPES, choose_precision
-from vitscale.training.group import Group
-from vitscale.training.meter import device_memory, peak_flops
+from vitscale.training.zero.engine import DTYPES, choose_precision
 
 SLOW_REMEDY = (
     "Run this with NCCL_DEBUG=INFO: NET/Socket in the log means that NCCL is not using InfiniBand "

@@ -10,8 +10,8 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from vitscale.training.stop import SIGNALS, StopRequest
-from vitscale.world import World
+from vitscale.distributed.signals import SIGNALS, StopRequest
+from vitscale.distributed.world import World
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10  # For the other ranks to end by themselves once one has.

@@ -1,1 +1,3 @@
 """Training from scratch."""
+
+import vitscale  # noqa: F401  It makes the old names of moved modules importable.

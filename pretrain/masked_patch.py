@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.models.classifier import Head
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
 from vitscale.training.objective import Objective
-from vitscale.weights.description import Preprocessing
 
 CORRUPTED = 0.5  # The share of an image's patches to predict. Of those:
 MASKED, SWAPPED = 0.8, 0.1  # The rest stay as they are.

@@ -8,16 +8,16 @@ import pytest
 import torch
 from hypothesis import settings
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
 from launch.cli import main
 from tests.support.pictures import colour_files, write_files
 from tests.support.relay import relayed
 from tests.support.runs import BIN, small, train
 from tests.support.servers import S3
 from vitscale.console import show_log
-from vitscale.tracking import configure_mlflow
-from vitscale.training.stop import SIGNALS
+from vitscale.distributed.signals import SIGNALS
+from vitscale.runs.tracking import configure_mlflow
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,8 +10,8 @@ from PIL import Image
 from tests.support.pictures import write_files
 from tests.support.runs import BIN, execute
 from tests.support.shards import checksums, samples
-from vitscale import embedding
 from vitscale.api import load
+from vitscale.evaluation import features
 
 
 def read(folder):
@@ -33,7 +33,7 @@ def check(found, trained, dataset, images, output):
     ("output", "shape"), [("pooled", (32,)), ("pre_logits", (32,)), ("patches", (2, 2, 32))]
 )
 def test_each_row_is_its_images(cli, trained, dataset, images, monkeypatch, output, shape):
-    monkeypatch.setattr(embedding, "PART_BYTES", 4000)
+    monkeypatch.setattr(features, "PART_BYTES", 4000)
     cli("embed", trained, dataset, "out", f"--features={output}", "--batch-size=4")
     assert read("out")["features"].shape == (37, *shape)
     check(read("out"), trained, dataset, images, output)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.pictures import COLOURS, encode, odd_images, picture, write_files
 from tests.support.runs import BIN, execute, free_port, metrics, rewind, small, train
-from vitscale.weights.loading import load_model
+from vitscale.runs.loading import load_model
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from pretrain.job import architecture
+from pretrain.pretraining import architecture
+from vitscale.config.recipes import KEYS, RECIPES, dump_recipe, load_recipe, recipe_names
 from vitscale.errors import UserError
-from vitscale.recipes import KEYS, RECIPES, dump_recipe, load_recipe, recipe_names
 
 
 @pytest.mark.parametrize("name", recipe_names())

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.relay import serving
 from tests.support.servers import write_keys
-from vitscale import s3_sessions, storage
 from vitscale.errors import UserError
-from vitscale.storage import PATIENCE_VARIABLE, Location
+from vitscale.storage import locations, s3_sessions
+from vitscale.storage.locations import PATIENCE_VARIABLE, Location
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_keys_that_arrive_late_are_found(stored, keys):
 
 
 def test_keys_that_never_arrive_are_the_users_to_set(stored, monkeypatch):
-    monkeypatch.setattr(storage, "_DEFAULT_PATIENCE", 0.1)
+    monkeypatch.setattr(locations, "_DEFAULT_PATIENCE", 0.1)
     with pytest.raises(UserError, match="Set AWS_PROFILE"):
         stored.exists()
 

@@ -15,11 +15,11 @@ import s3fs
 
 from tests.support.runs import CHECKOUT, execute
 from tests.support.servers import S3
-from vitscale import signed_reads
 from vitscale.errors import UserError
-from vitscale.s3_sessions import session_of
-from vitscale.signed_reads import read_signed
-from vitscale.storage import Location, MissingFileError
+from vitscale.storage import signed_reads
+from vitscale.storage.locations import Location, MissingFileError
+from vitscale.storage.s3_sessions import session_of
+from vitscale.storage.signed_reads import read_signed
 
 CONTENT = random.Random(0).randbytes(100_000)
 

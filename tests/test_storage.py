@@ -8,8 +8,9 @@ from fsspec import AbstractFileSystem
 
 from tests.support.runs import column, free_port, small
 from tests.support.shards import checksums
+from vitscale.console.redaction import redact
 from vitscale.errors import UserError
-from vitscale.storage import PATIENCE_VARIABLE, Location, MissingFileError, StorageError, redact
+from vitscale.storage.locations import PATIENCE_VARIABLE, Location, MissingFileError, StorageError
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -8,16 +8,16 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
-from launch.sweep.trials import Sweep
+from launch.sweeps.trials import Sweep
 from tests.support.relay import serving
 from tests.support.runs import CHECKOUT, column, execute, metrics, rewind, small, train
 from tests.support.servers import MLflow
-from vitscale import tracking
-from vitscale.config import TrackingSettings
+from vitscale.config.schema import TrackingSettings
 from vitscale.data.manifest import Dataset
 from vitscale.errors import UserError, VitscaleError
-from vitscale.mlflow_store import describe_failure, experiment_id
-from vitscale.tracking import Tracker, check_tracking, connect
+from vitscale.runs import tracking
+from vitscale.runs.mlflow_store import describe_failure, experiment_id
+from vitscale.runs.tracking import Tracker, check_tracking, connect
 
 ON = "tracking.enabled=true"
 

@@ -1,27 +1,20 @@
 """vitscale from Python. docs/python.md has examples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from vitscale.data.images import BadImageError
-from vitscale.data.loader import Normalise
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
-from vitscale.data.transforms import EvalTransform, decode
+from vitscale.data.transforms import decode
 from vitscale.errors import DamagedFileError, UserError, VitscaleError
-from vitscale.models.classifier import Classifier
-from vitscale.models.positions import Interpolation
-from vitscale.models.resize import with_resolution
-from vitscale.prediction import as_trained
-from vitscale.storage import Location
-from vitscale.weights.description import ModelInfo
-from vitscale.weights.loading import load_model
+from vitscale.evaluation.loaded import Loaded, Preprocess, Size
+from vitscale.runs.loading import load_model
+from vitscale.storage.locations import Location
 
 if TYPE_CHECKING:
     from webdataset import FluidWrapper
@@ -36,37 +29,6 @@ __all__ = [
     "open_dataset",
     "open_webdataset",
 ]
-
-Size = int | tuple[int, int]  # A side, or a height and a width.
-
-
-@dataclass(frozen=True)
-class Preprocess:
-    """From a Pillow image to the (3, height, width) tensor that a model takes."""
-
-    info: ModelInfo
-
-    def __call__(self, image: Image.Image) -> torch.Tensor:
-        try:
-            rgb = as_trained(image, self.info.preprocessing.intensity, "An image")
-            pixels = torch.tensor(EvalTransform.of(self.info).apply(rgb))
-        except BadImageError as error:
-            raise UserError(f"The image cannot be used: {error}") from None
-        return Normalise(self.info.preprocessing, pixels.device)(pixels[None])[0]
-
-
-class Loaded(NamedTuple):
-    model: Classifier  # A torch.nn.Module.
-    preprocess: Preprocess
-    classes: list[str]  # The names of its outputs.
-
-    def at(self, resolution: Size, interpolation: Interpolation = "bilinear") -> "Loaded":
-        """At another resolution. All weights but the positions are shared with this model."""
-        if interpolation not in get_args(Interpolation):
-            raise UserError(f"The interpolation is bilinear or bicubic, not {interpolation!r}.")
-        info = self.preprocess.info.at(resolution)
-        model = with_resolution(self.model, info.architecture.resolution, interpolation)
-        return Loaded(model, Preprocess(info), self.classes)
 
 
 def load(weights: str | PathLike[str], resolution: Size | None = None) -> Loaded:

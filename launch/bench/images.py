@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
 from vitscale.console import log
 
 _COUNT, _CLASSES = 256, 2

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from launch.bench.report import PARTS, Report
+from launch.planning.bench_report import PARTS, Report
 from vitscale.console import log
+from vitscale.distributed.devices import device_memory
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest
 from vitscale.errors import Stopped
 from vitscale.models.classifier import Classifier
-from vitscale.training.group import Group
 from vitscale.training.job import Job
-from vitscale.training.meter import device_memory
 from vitscale.training.objective import Objective
 from vitscale.training.session import started_engine
 from vitscale.training.steps import Step, Steps
-from vitscale.training.stop import StopRequest
 
 
 class Stopwatch:

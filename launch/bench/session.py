@@ -1,7 +1,6 @@
 """Sets a benchmark up on this rank: its data, its job, and the trials of --tune."""
 
 import gc
-import importlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,22 +10,23 @@ import torch
 
 from launch.bench.images import generated_dataset
 from launch.bench.measure import measure
-from launch.bench.report import Report
 from launch.bench.tuning import tune
-from launch.workload import planned_dataset
-from vitscale.config import Recipe
+from launch.planning.bench_report import Report
+from launch.planning.workload import planned_dataset
+from launch.stages import stage_of
+from vitscale.config.recipes import load_recipe
+from vitscale.config.schema import Recipe
 from vitscale.console import log
+from vitscale.distributed.devices import peak_flops, pick_device
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest
+from vitscale.distributed.world import World
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
-from vitscale.recipes import load_recipe
-from vitscale.training.engine import DTYPES, choose_precision
-from vitscale.training.group import Group, pick_device
 from vitscale.training.job import Job
-from vitscale.training.meter import peak_flops
 from vitscale.training.objective import Objective
 from vitscale.training.session import fitted_to_devices, largest_micro_batch, with_node_data
-from vitscale.training.stop import StopRequest
-from vitscale.world import World
+from vitscale.training.zero.engine import DTYPES, choose_precision
 
 _TIMEOUT_SECONDS = 1200
 _ENDLESS = "train.steps=1000000000"  # So the steps are all of the run's first phase.
@@ -41,13 +41,13 @@ def bench(
 ) -> Report:
     """Every rank calls this, and gets the same figures."""
     recipe, world = load_recipe(name, overrides), World.from_environment()
-    stage = importlib.import_module("finetune.job" if recipe.init else "pretrain.job")
+    stage = stage_of(recipe)
     with tempfile.TemporaryDirectory(prefix="vitscale-bench-") as folder:
         fixed = [_ENDLESS, "train.epochs=null", "fewshot.data=null", f"run.dir={folder}/run"]
         if not recipe.data.root:  # Each rank makes the same images.
             root = generated_dataset(Path(folder), recipe.model.resolution or (224, 224))
             fixed += [f"data.root={root}", *_FOR_ANY_IMAGES]
-        job = stage.plan(load_recipe(name, [*overrides, *fixed]), world.size)
+        job = stage.resolve_job(load_recipe(name, [*overrides, *fixed]), world.size)
         if not recipe.data.root:
             job = _with_planned_classes(job, recipe)
         group = Group(world, pick_device(world), _TIMEOUT_SECONDS)

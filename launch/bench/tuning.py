@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from launch.bench.report import Report, Trial
+from launch.planning.bench_report import Report, Trial
 from vitscale.console import log
 from vitscale.training.job import micro_batch_size
 

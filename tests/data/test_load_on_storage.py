@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.runs import assert_identical, column, plan, rewind, small, train
-from vitscale.config import AugmentSettings
+from vitscale.config.schema import AugmentSettings
 from vitscale.data.demand import cache_doubt, cache_hit_share, requests_a_step
 from vitscale.data.feed import Feed
 from vitscale.data.manifest import Dataset
@@ -21,8 +21,8 @@ from vitscale.data.order import SampleOrder, Window, micro_batches, stored_order
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import EvalTransform, TrainTransform
 from vitscale.data.workers import Workers, host_batches
-from vitscale.storage import Location
-from vitscale.world import World
+from vitscale.distributed.world import World
+from vitscale.storage.locations import Location
 
 LARGE = ["train.batch_size=1024", "train.steps=6", "model.resolution=8", "model.depth=1"]
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
 from tests.support.runs import NOISY, plan, small
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from data_prep.check import decode_fully, for_storage
+from data_prep.images import decode_fully, for_storage
 from tests.support.pictures import encode, odd_images, picture
 from vitscale.data.images import BadImageError
 from vitscale.data.transforms import decode, resized_crop

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 from scipy.stats import chisquare, kstest
 
-from data_prep import merge, parts
-from data_prep.job import ShardJob
 from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
+from data_prep.stages import check, merge
 from tests.support.archives import class_tars, tar_of, zip_of
 from tests.support.pictures import encode, picture, write_files
 from tests.support.shards import checksums, labelled, rejects, samples
@@ -49,7 +49,7 @@ def test_each_shard_of_a_class_sorted_source_has_the_wholes_class_mix(
 def test_memory_limits_do_not_change_the_output(sorted_archive, tmp_path, monkeypatch):
     shard(ShardJob(source=str(sorted_archive), dataset="plain", val_per_class=5))
     monkeypatch.setattr(merge, "_RECORDS_IN_MEMORY", 100)
-    monkeypatch.setattr(parts, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(check, "_PART_BYTES", 100_000)
     shard(ShardJob(source=str(sorted_archive), dataset="tight", val_per_class=5))
     assert checksums(tmp_path / "plain") == checksums(tmp_path / "tight")
 

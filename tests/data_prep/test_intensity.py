@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from data_prep.check import decode_fully, for_storage
+from data_prep.images import decode_fully, for_storage
 from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import small, train
 from tests.support.shards import rejects, samples

@@ -8,7 +8,8 @@ import tracemalloc
 
 import pytest
 
-from data_prep import dry_run, sources
+from data_prep import dry_run
+from data_prep.sources import source
 from tests.support.archives import class_tars, parquet_of, tar_of, zip_of
 from tests.support.pictures import write_files
 from tests.support.shards import checksums, rejects
@@ -318,7 +319,7 @@ def test_folders_that_all_link_to_each_other_are_listed_quickly(tmp_path):
     for name in names:
         for other in names:
             (source / name / f"to-{other}").symlink_to(f"../{other}")
-    assert len(list(sources.Source(str(source)).files())) < len(names) ** 3
+    assert len(list(source.Source(str(source)).files())) < len(names) ** 3
 
 
 @pytest.mark.parametrize("pack", [zip_of, lambda files: tar_of(files, "gz")], ids=["zip", "gz"])
@@ -327,10 +328,10 @@ def test_a_huge_inner_tar_is_not_held_in_memory(cli, tmp_path, monkeypatch, pack
     (tmp_path / "source").write_bytes(
         pack({"oak.tar": tar_of(oak), "elm.tar": tar_of(images_at("1.jpg"))})
     )
-    monkeypatch.setattr(sources, "_HELD_BYTES", 1_000_000)
-    monkeypatch.setattr(sources, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(source, "_HELD_BYTES", 1_000_000)
+    monkeypatch.setattr(source, "MAX_BYTES", 1_000_000)
     monkeypatch.setattr("vitscale.data.images.MAX_BYTES", 1_000_000)
-    monkeypatch.setattr("data_prep.webdatasets.MAX_BYTES", 1_000_000)
+    monkeypatch.setattr("data_prep.sources.webdatasets.MAX_BYTES", 1_000_000)
     cli("shard", "source", "warm", "--dry-run")  # Imports take memory too.
     tracemalloc.start()
     cli("shard", "source", "out", "--workers=1")

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from data_prep import parts, pipeline, space
-from data_prep.job import ShardJob
+from data_prep import pipeline, space
+from data_prep.shard_job import ShardJob
+from data_prep.stages import check
 from tests.support.archives import class_tars, tar_of
 from tests.support.pictures import colour_files
 from tests.support.runs import started, wait_until
 from tests.support.shards import checksums
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_a_rerun_does_only_what_is_missing(cli, archive, tmp_path, monkeypatch):
         cli("shard", archive, "out", "--workers=1", "--shard-size=1", expect=130)
     (tmp_path / "out/train/train-000001.tar").unlink()
     written = (tmp_path / "out/train/train-000000.tar").stat().st_mtime_ns
-    monkeypatch.setattr(parts, "decode_fully", interrupt)
+    monkeypatch.setattr(check, "decode_fully", interrupt)
     cli("shard", archive, "out", "--workers=1", "--shard-size=1")
     assert (tmp_path / "out/train/train-000000.tar").stat().st_mtime_ns == written
     assert "1,500 samples" in cli("verify", "out").out
@@ -64,7 +65,7 @@ def test_space_is_checked_before_the_work(cli, tmp_path, monkeypatch, compressio
     (tmp_path / "source").write_bytes(tar_of(class_tars(colour_files(90)), compression))
     monkeypatch.setattr(space.shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "decode_fully", None)
+        patch.setattr(check, "decode_fully", None)
         said = cli("shard", "source", "out", "--workers=1", expect=2).err
     assert "where there is room for 5" in said
     assert not (tmp_path / "out").exists()

@@ -9,7 +9,7 @@ from tests.support.archives import class_tars, parquet_of, tar_of, write_webdata
 from tests.support.pictures import COLOURS, colour_files, encode, picture, write_files
 from tests.support.shards import labelled, rejects, samples
 from vitscale.data.manifest import Dataset
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 FILES = colour_files(24)
 EXPECTED = {data: [name.partition("/")[0]] for name, data in FILES.items()}

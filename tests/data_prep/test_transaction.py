@@ -13,14 +13,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data_prep import attempts, merge, pipeline, shards
-from data_prep.job import ShardJob
+from data_prep import attempts, pipeline
+from data_prep.shard_job import ShardJob
+from data_prep.stages import merge, write
 from tests.support.archives import class_tars, tar_of, zip_of
 from tests.support.pictures import encode, picture, write_files
 from tests.support.shards import checksums
 from tests.support.sources import classes_by_file, images_at, trees_under
 from vitscale.errors import UserError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 class Killed(BaseException):
@@ -130,7 +131,8 @@ class Inputs:
 @pytest.mark.parametrize("seed", range(3 * len(CHANGES)))
 def test_a_rerun_after_any_change_equals_a_fresh_run_or_is_refused(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(
-        "data_prep.publish.contact_sheet", lambda data, split: data.fingerprint(split).encode()
+        "data_prep.stages.publish.contact_sheet",
+        lambda data, split: data.fingerprint(split).encode(),
     )
     monkeypatch.setattr(os, "fsync", lambda file: None)
     rng = random.Random(seed)
@@ -206,7 +208,7 @@ def test_a_file_that_changes_on_s3_is_read_again(s3, tmp_path):
 
 
 def test_a_second_command_is_refused_while_the_first_lives(cli, images, monkeypatch):
-    monkeypatch.setattr("vitscale.training.lock.BEAT_SECONDS", 0.1)
+    monkeypatch.setattr("vitscale.runs.lock.BEAT_SECONDS", 0.1)
     with attempts.locked(ShardJob(source=str(images), dataset="out")):
         assert "Another command is writing" in cli("shard", images, "out", expect=2).err
     cli("shard", images, "out", "--workers=1")
@@ -246,7 +248,7 @@ def test_many_copies_are_not_held_in_memory_and_have_a_limit(tmp_path, monkeypat
     job = ShardJob(source=str(write_files(tmp_path / "source", files)), dataset="out")
     for stage in pipeline.STAGES[:3]:
         pipeline.run_stage(job, stage, workers=1)
-    monkeypatch.setattr(shards, "_READ_BYTES", 500_000)
+    monkeypatch.setattr(write, "_READ_BYTES", 500_000)
     tracemalloc.start()
     pipeline.run_stage(job, "write", workers=1)
     peak = tracemalloc.get_traced_memory()[1]

@@ -9,7 +9,7 @@ from tests.support.archives import class_tars, tar_of
 from tests.support.pictures import encode, odd_images, picture, write_files
 from tests.support.runs import column, small
 from tests.support.shards import rejects, samples
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 def test_from_the_archive_to_s3_to_training_with_every_file_accounted_for(

@@ -20,9 +20,9 @@ from tests.support.runs import (
     train,
     tune,
 )
+from vitscale.runs.loading import load_model
 from vitscale.training.batches import training_batches
-from vitscale.training.optimizers import learning_rate
-from vitscale.weights.loading import load_model
+from vitscale.training.optim.schedule import learning_rate
 
 MODERN = [
     *("train.layer_decay=0.5", "train.average=0.7", "train.label_smoothing=0.1"),

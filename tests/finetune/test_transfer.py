@@ -8,7 +8,7 @@ from finetune.transfer import transfer
 from tests.support.pictures import colour_files, write_files
 from tests.support.runs import assert_identical, column, metrics, rewind, small, stored, train, tune
 from vitscale.models.positions import interpolate_positions
-from vitscale.weights.loading import load_model
+from vitscale.runs.loading import load_model
 
 
 def test_the_body_is_kept_and_the_top_is_replaced(trained):

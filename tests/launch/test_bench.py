@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from launch.bench.images import generated_dataset
-from launch.bench.report import Report
 from launch.bench.tuning import tune
+from launch.planning.bench_report import Report
 from tests.support.runs import BIN, execute, free_port, small
+from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset
-from vitscale.recipes import load_recipe
 from vitscale.training.blocks import speed_up_blocks
 
 SMALL = ["model.width=32", "model.depth=2", "model.heads=2", "train.batch_size=24"]
@@ -83,7 +83,7 @@ def test_tuning_tries_real_settings(cli, monkeypatch):
     def never_compiled(model, train, device, compiles):  # Which would take a minute.
         return speed_up_blocks(model, train.model_copy(update={"compile": False}), device)
 
-    monkeypatch.setattr("vitscale.training.engine.speed_up_blocks", never_compiled)
+    monkeypatch.setattr("vitscale.training.zero.engine.speed_up_blocks", never_compiled)
     words = ["tiny", *SMALL, "train.micro_batch_size=1", "data.workers=1", "--seconds=0.3"]
     found = json.loads(cli("bench", *words, "--tune", "--json").out)
     assert ["train.micro_batch_size=2"] in [trial["overrides"] for trial in found["trials"]]

@@ -7,8 +7,8 @@ import torch
 
 from launch import doctor, fabric
 from tests.support.runs import free_port, small
-from vitscale.recipes import load_recipe
-from vitscale.world import World
+from vitscale.config.recipes import load_recipe
+from vitscale.distributed.world import World
 
 
 def statuses(out):

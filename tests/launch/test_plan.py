@@ -4,11 +4,11 @@ import json
 import pytest
 import torch
 
-from launch.plan import workload
+from launch.planning.estimate import workload
 from tests.support.runs import on_ranks, small
+from vitscale.config.recipes import load_recipe
 from vitscale.models.resnet import ResNet
 from vitscale.models.vit import ViT
-from vitscale.recipes import load_recipe
 from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.phases import phases
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from launch.sbatch_options import environment_for
+from launch.slurm.options import environment_for
 from tests.support.slurm import StandInSlurm, directives
 
 TRACKED = "SelectTypeParameters    = CR_CORE_MEMORY"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from launch.environment import forwarded
-from launch.slurm import minutes_of
-from launch.srun import adopt_srun, first_host, tasks_per_node
+from launch.slurm.sbatch import minutes_of
+from launch.slurm.srun import adopt_srun, first_host, tasks_per_node
 from tests.support.runs import small
 from tests.support.slurm import StandInSlurm, directives
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from mlflow import MlflowClient
 
-from launch.sweep.trials import Sweep, split_values
+from launch.sweeps.trials import Sweep, split_values
 from tests.support.runs import (
     BIN,
     execute,
@@ -17,7 +17,7 @@ from tests.support.runs import (
     tune,
     wait_until,
 )
-from vitscale.recipes import recipe_names
+from vitscale.config.recipes import recipe_names
 from vitscale.weights import importing
 
 
@@ -104,7 +104,7 @@ def test_foreign_weights_are_read_once_to_plan_all_trials(cli, trained, dataset)
     cli("export", trained, "backbone", "--format=hf", "--no-head")
     name, *overrides = tune("backbone", dataset, "out", "seed=0,1,2")
     with mock.patch.object(importing, "read_stored", wraps=importing.read_stored) as read:
-        jobs = Sweep.of(name, overrides).plan(ranks=1)
+        jobs = Sweep.of(name, overrides).resolve_jobs(ranks=1)
     assert (len(jobs), read.call_count) == (3, 1)
 
 
@@ -131,7 +131,7 @@ def test_the_recipes_bring_the_papers_grids(name, rates, share):
 @pytest.mark.parametrize("name", [name for name in recipe_names() if name.startswith("study")])
 def test_every_trial_of_a_study_can_start(name, dataset):
     sweep = Sweep.of(name, [f"data.root={dataset}", f"fewshot.data={dataset}"])
-    jobs = sweep.plan(ranks=1)
+    jobs = sweep.resolve_jobs(ranks=1)
     assert len({json.dumps(job.experiment) for job in jobs}) == len(jobs) > 3
 
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from tests.support.runs import CHECKOUT, execute
-from vitscale.recipes import recipe_names
+from vitscale.config.recipes import recipe_names
 
 
 @pytest.fixture(scope="module")

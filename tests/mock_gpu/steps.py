@@ -14,18 +14,19 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-import pretrain.job
+import pretrain.pretraining
+from vitscale.config.recipes import load_recipe
 from vitscale.data.loader import Batch, Normalise
 from vitscale.data.manifest import Dataset, Manifest
 from vitscale.data.mixing import Mix
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.storage.locations import Location
 from vitscale.training.blocks import attention_backend, speed_up_blocks
-from vitscale.training.engine import DTYPES, choose_precision
+from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job
-from vitscale.training.memory import Footprint
 from vitscale.training.phases import phases
-from vitscale.weights.description import ModelInfo, Preprocessing
+from vitscale.training.zero.engine import DTYPES, choose_precision
+from vitscale.weights.description import ModelInfo
 
 CUDA = torch.device("cuda", 0)
 
@@ -60,7 +61,7 @@ def imagenet21k_job(name, settings):
     """A pretraining job with that dataset's classes, and no images."""
     recipe = load_recipe(name, settings)
     model = ModelInfo(
-        architecture=pretrain.job.architecture(recipe, 21_841),
+        architecture=pretrain.pretraining.architecture(recipe, 21_841),
         preprocessing=Preprocessing(),
         loss=recipe.train.loss,
         classes=[],
@@ -111,7 +112,7 @@ def trace_step(recipe, *settings, images=4, left_on_cpu=None, accumulating=False
     job = imagenet21k_job(recipe, ["train.compile=false", *settings])
     train, precision = job.recipe.train, choose_precision(job.recipe.train.precision, CUDA)
     with mock.patch("vitscale.training.session.train") as session:
-        pretrain.job.run(job)
+        pretrain.pretraining.run(job)
     _, build_model, objective, *_ = session.call_args.args
     with torch.device("meta"):
         model = build_model()

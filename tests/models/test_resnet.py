@@ -8,11 +8,11 @@ import timm
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.job import architecture
+from pretrain.pretraining import architecture
+from vitscale.config.recipes import load_recipe
 from vitscale.models.kinds import model_type
 from vitscale.models.resnet import StdConv, Style
-from vitscale.recipes import load_recipe
-from vitscale.weights.loading import load_model
+from vitscale.runs.loading import load_model
 
 
 def named(name, *settings):

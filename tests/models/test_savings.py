@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vitscale.config import TrainSettings
+from vitscale.config.schema import TrainSettings
 from vitscale.models.classifier import Head
 from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type

@@ -8,8 +8,8 @@ from scipy.stats import chisquare
 from pretrain.masked_patch import Corruption, MaskedViT, mean_colours
 from tests.support.pictures import colour_files, write_files
 from tests.support.runs import column, metrics, small, train, tune
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.models.config import ViTConfig
-from vitscale.weights.description import Preprocessing
 
 MASKED = ["train.objective=masked_patch", "model.pre_logits=false"]
 

@@ -10,8 +10,9 @@ PACKAGES = ("vitscale", "data_prep", "pretrain", "finetune", "launch")
 
 
 def interface():
-    from launch.cli import app
     from vitscale.recipes import KEYS, recipe_names
+
+    from launch.cli import app
 
     commands = typer.main.get_command(app).commands
     return {

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from pretrain.job import architecture
+from vitscale.recipes import load_recipe
+from vitscale.training.memory import Footprint
+
 from tests.releases.interface import interface, parameters
 from tests.support.runs import column, plan
 from tests.support.shards import checksums
 from vitscale.data.order import SampleOrder
-from vitscale.recipes import load_recipe
-from vitscale.training.memory import Footprint
 
 HERE = Path(__file__).parent
 RELEASE = json.loads((HERE / "cca2c1e.json").read_text())

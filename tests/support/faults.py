@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from tests.support.runs import plan
+from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.training.objective import classification
 from vitscale.training.session import train
-from vitscale.world import World
 
 FAULTS = {
     "nan": lambda loss: loss * torch.nan,

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from tests.support.runs import plan
+from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.training.checkpoints import Checkpoints
-from vitscale.training.engine import Engine
-from vitscale.training.group import Group
-from vitscale.training.state import TrainingState
-from vitscale.world import World
+from vitscale.training.zero.engine import Engine
+from vitscale.training.zero.state import TrainingState
 
 world, cpu = World.from_environment(), torch.device("cpu")
 group = Group(world, cpu, 300)

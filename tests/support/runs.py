@@ -1,6 +1,5 @@
 """Small training runs, in this process or on several real ranks."""
 
-import importlib
 import json
 import os
 import re
@@ -16,12 +15,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from vitscale.recipes import load_recipe
-from vitscale.storage import Location
-from vitscale.training.metrics import read_metrics
+from launch.stages import STAGES, stage_of
+from vitscale.config.recipes import load_recipe
+from vitscale.distributed.world import World
+from vitscale.runs.metrics import read_metrics
+from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
 from vitscale.weights.tensors import read_tensors
-from vitscale.world import World
 
 CHECKOUT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -51,13 +51,12 @@ def tune(init, dataset, run, *overrides):
 
 def plan(arguments, ranks=1):
     recipe = load_recipe(arguments[0], arguments[1:])
-    stage = "finetune" if recipe.init else "pretrain"
-    return importlib.import_module(f"{stage}.job").plan(recipe, ranks)
+    return stage_of(recipe).resolve_job(recipe, ranks)
 
 
 def train(arguments):
     job = plan(arguments, World.from_environment().size)
-    importlib.import_module(f"{job.stage}.job").run(job)
+    STAGES[job.stage].run(job)
     return job
 
 

@@ -19,8 +19,8 @@ from tests.support.runs import (
     wait_until,
 )
 from vitscale.errors import UserError
-from vitscale.evaluation import Verdicts
-from vitscale.storage import Location
+from vitscale.evaluation.accuracy import Verdicts
+from vitscale.storage.locations import Location
 from vitscale.weights.tensors import TensorBuffer
 
 

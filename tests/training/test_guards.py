@@ -6,7 +6,7 @@ import pytest
 from tests.support.faults import FAULTS, train_with_fault
 from tests.support.runs import assert_identical, column, on_ranks, rewind, small
 from vitscale.errors import UnhealthyRunError
-from vitscale.training import engine
+from vitscale.training.zero import engine
 
 
 def test_one_ranks_non_finite_value_skips_the_step_on_all(dataset, tmp_path):

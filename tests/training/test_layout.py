@@ -8,13 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
-from launch.workload import workload
+from launch.planning.workload import workload
 from tests.support.runs import CHECKOUT, column, execute, small, train
-from vitscale.hardware import GPUS, identify
-from vitscale.recipes import load_recipe
-from vitscale.training import group
+from vitscale.config.recipes import load_recipe
+from vitscale.distributed import group
+from vitscale.distributed.hardware import GPUS, identify
+from vitscale.distributed.world import World
 from vitscale.training.job import Job
-from vitscale.world import World
 
 
 def flagship(ranks, *overrides):

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from vitscale.errors import UserError
-from vitscale.storage import Location
-from vitscale.training import lock
-from vitscale.training.lock import RunLock
+from vitscale.runs import lock
+from vitscale.runs.lock import RunLock
+from vitscale.storage.locations import Location
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
-from vitscale.training.muon import orthogonalised
-from vitscale.training.optimizers import learning_rate
+from vitscale.training.optim.muon import orthogonalised
+from vitscale.training.optim.schedule import learning_rate
 
 MUON = ["train.optimizer=muon", "train.lr=0.003", "train.steps=6", "train.checkpoint_every=3"]
 

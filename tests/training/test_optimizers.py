@@ -1,7 +1,7 @@
 import pytest
 
-from vitscale.config import TrainSettings
-from vitscale.training.optimizers import learning_rate
+from vitscale.config.schema import TrainSettings
+from vitscale.training.optim.schedule import learning_rate
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.training import checkpoints
-from vitscale.training.engine import import_deepspeed
+from vitscale.training.zero.engine import import_deepspeed
 
 EVERY_3 = "train.checkpoint_every=3"
 

@@ -16,8 +16,8 @@ from tests.support.runs import (
     started,
     wait_until,
 )
-from vitscale import evaluation
 from vitscale.errors import Stopped
+from vitscale.evaluation import accuracy
 from vitscale.models.vit import ViT
 from vitscale.training.objective import classification
 from vitscale.training.session import train
@@ -47,13 +47,13 @@ def test_a_signal_saves_the_step_that_it_arrived_in(dataset, tmp_path, number):
 
 
 def test_a_signal_cuts_validation_short(dataset, tmp_path, monkeypatch):
-    score = evaluation.LOSSES["softmax"]
+    score = accuracy.LOSSES["softmax"]
 
     def interrupted(*batch):
         signal.raise_signal(signal.SIGTERM)
         return score(*batch)
 
-    monkeypatch.setattr(evaluation, "LOSSES", {"softmax": interrupted})
+    monkeypatch.setattr(accuracy, "LOSSES", {"softmax": interrupted})
     with pytest.raises(Stopped, match="step 3"):
         train_with(small(dataset, "run", "eval.every=3"), lambda step: None)
     assert "val_top1" not in metrics("run")[-1]

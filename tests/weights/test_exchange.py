@@ -17,8 +17,8 @@ from vitscale.api import Preprocess
 from vitscale.data.loader import Normalise
 from vitscale.data.transforms import EvalTransform
 from vitscale.models.resize import with_resolution
+from vitscale.runs.loading import load_model
 from vitscale.weights.exporting import export
-from vitscale.weights.loading import load_model
 
 
 @pytest.fixture(scope="module")

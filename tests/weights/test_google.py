@@ -8,8 +8,8 @@ import transformers
 
 from vitscale.errors import UserError
 from vitscale.models.resize import with_resolution
+from vitscale.runs.loading import load_model
 from vitscale.weights.files import from_hub
-from vitscale.weights.loading import load_model
 
 GOOGLE = "google/vit-base-patch16-"
 

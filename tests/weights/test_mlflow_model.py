@@ -7,7 +7,7 @@ from mlflow import MlflowClient
 
 from tests.support.relay import serving
 from tests.support.runs import BIN, execute, rewind, small, train
-from vitscale import tracking
+from vitscale.runs import tracking
 
 USER = """
 import json, sys, mlflow, pandas

@@ -10,8 +10,8 @@ import transformers
 
 from tests.support.pictures import picture
 from vitscale.api import load
+from vitscale.runs.loading import load_model
 from vitscale.weights.exporting import export
-from vitscale.weights.loading import load_model
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from vitscale.analysis.attention import summarise
 from vitscale.data.loader import Normalise
 from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
+from vitscale.evaluation.prediction import read_image
 from vitscale.models.classifier import Classifier
 from vitscale.models.vit import ViT
-from vitscale.prediction import read_image
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
 
 NO_ATTENTION = "A ResNet has no attention to show."

@@ -6,19 +6,20 @@ from typing import Any, Self
 
 from vitscale.analysis import sections
 from vitscale.analysis.page import page
-from vitscale.config import TrackingSettings
+from vitscale.config.schema import TrackingSettings
+from vitscale.console.redaction import redact
 from vitscale.data.manifest import Dataset
+from vitscale.distributed.devices import pick_device
+from vitscale.distributed.world import World
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
-from vitscale.storage import Location, redact
-from vitscale.tracking import log_files, mlflow_run, try_to
-from vitscale.training.group import pick_device
-from vitscale.training.metrics import read_metrics
-from vitscale.training.run_folder import RunFolder
+from vitscale.runs.folder import RunFolder
+from vitscale.runs.loading import load_model
+from vitscale.runs.metrics import read_metrics
+from vitscale.runs.origin import run_of
+from vitscale.runs.tracking import log_files, mlflow_run, try_to
+from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
-from vitscale.weights.loading import load_model
-from vitscale.weights.origin import run_of
-from vitscale.world import World
 
 PAGE = "index.html"
 _FIGURES = ("filters", "positions", "attention_distance", "rollout", "training")

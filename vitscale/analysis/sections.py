@@ -22,7 +22,7 @@ from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError, some
 from vitscale.models.classifier import Classifier
 from vitscale.models.vit import ViT
-from vitscale.training.metrics import Row
+from vitscale.runs.metrics import Row
 from vitscale.weights.description import ModelInfo
 
 _BATCH, _SHOWN, _ACROSS = 4, 12, 3

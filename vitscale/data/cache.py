@@ -17,7 +17,7 @@ from pathlib import Path
 
 from vitscale.data.manifest import Shard
 from vitscale.errors import UserError, VitscaleError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 class ShardCache:

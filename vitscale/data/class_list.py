@@ -5,8 +5,8 @@ import unicodedata
 from collections import Counter
 
 from vitscale.errors import UserError, some
-from vitscale.storage import Location
-from vitscale.tables import read_text
+from vitscale.storage.locations import Location
+from vitscale.storage.tables import read_text
 
 WORDNET_ID = re.compile(r"n\d{8}\b")
 _HEADINGS = {"class", "classes", "label", "labels", "name", "names", "synset", "wnid"}

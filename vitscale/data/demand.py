@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from vitscale.config import AugmentSettings
+from vitscale.config.schema import AugmentSettings
 from vitscale.data.order import SampleOrder, Window, micro_batches
 
 # One core's time for each pixel given, again for RandAugment's two operations, and for each byte

@@ -11,7 +11,7 @@ from typing import IO, Any
 from vitscale.data.cache import ShardCache
 from vitscale.data.manifest import Shard
 from vitscale.errors import DamagedFileError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 _RECENT = 256
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from vitscale.data.feed import Feed, HostBatch
 from vitscale.data.index import NO_LABEL
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.workers import Workers, host_batches
-from vitscale.weights.description import Preprocessing
 
 
 class Batch(NamedTuple):

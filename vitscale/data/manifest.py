@@ -8,9 +8,9 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, Field
 
 from vitscale.data.index import record_type
-from vitscale.documents import Document
 from vitscale.errors import UserError
-from vitscale.storage import Location
+from vitscale.storage.documents import Document
+from vitscale.storage.locations import Location
 
 HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
 WORK_FOLDER = "_work"

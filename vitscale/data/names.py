@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vitscale.data.index import unpack_index
 from vitscale.data.manifest import Shard
 from vitscale.errors import DamagedFileError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 _MAX_JSON_BYTES = 1_000_000
 

@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 _MOST = 1024
 

@@ -15,7 +15,7 @@ from vitscale.data.index import unpack_index
 from vitscale.data.manifest import Dataset, Shard
 from vitscale.data.transforms import decode
 from vitscale.errors import DamagedFileError
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 
 
 def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webdataset.FluidWrapper:

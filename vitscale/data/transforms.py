@@ -4,25 +4,29 @@ import io
 import math
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 import cv2
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from vitscale.config import AugmentSettings
+from vitscale.config.schema import AugmentSettings
 from vitscale.data.order import generator
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment
-
-if TYPE_CHECKING:
-    from vitscale.weights.description import ModelInfo
+from vitscale.models.config import Architecture
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 
 # JPEG's markers: tables, the restart interval, applications' data and comments; and the header.
 _BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
 _BASELINE_FRAME = b"\xff\xc0"
+
+
+class _DescribedModel(Protocol):
+    architecture: Architecture
+    preprocessing: Preprocessing
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class EvalTransform:
     filter: str = "bilinear"
 
     @classmethod
-    def of(cls, info: "ModelInfo") -> Self:
+    def of(cls, info: _DescribedModel) -> Self:
         return cls(info.architecture.resolution, info.preprocessing.crop, info.preprocessing.filter)
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from vitscale.config import TrainSettings
+from vitscale.config.schema import TrainSettings
 from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.models.resnet import Unit

@@ -15,20 +15,13 @@ import torch
 from torch import Tensor
 
 from vitscale.console import log
+from vitscale.distributed.group import Group
 from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError
-from vitscale.storage import Location, StorageError
-from vitscale.training.group import Group
+from vitscale.runs.folder import checkpoint_folder, checkpoint_steps
+from vitscale.storage.locations import Location, StorageError
 from vitscale.training.job import Job
-from vitscale.training.state import TrainingState
-from vitscale.weights.description import (
-    AVERAGE,
-    MODEL,
-    Description,
-    Progress,
-    TensorFile,
-    checkpoint_folder,
-    checkpoint_steps,
-)
+from vitscale.training.zero.state import TrainingState
+from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
 from vitscale.weights.tensors import TensorBuffer, read_tensors
 
 FILE_BYTES = 100_000_000  # One S3 request each: a killed multipart upload would leave parts.

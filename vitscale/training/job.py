@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vitscale.config import DataSettings, Recipe, flatten
+from vitscale.config.schema import DataSettings, Recipe, flatten
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import UNLABELLED, Dataset, Shard
 from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
-from vitscale.fewshot.task import FewshotTask
-from vitscale.storage import Location
-from vitscale.training.layout import Layout
+from vitscale.evaluation.fewshot.task import FewshotTask
+from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.storage.locations import Location
+from vitscale.training.cost.layout import Layout
 from vitscale.training.phases import Phase, phases
-from vitscale.training.run_folder import RunFolder, RunRecord
 from vitscale.weights.description import ModelInfo
 
 # Keys that change how a run is carried out and not what it computes, so a resume may change

@@ -6,16 +6,17 @@ from contextlib import ExitStack, closing
 
 from vitscale.console import counted, duration, log, progress
 from vitscale.data.demand import cache_doubt
+from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
-from vitscale.storage import MissingFileError
-from vitscale.tracking import Tracker
+from vitscale.runs.folder import checkpoint_folder
+from vitscale.runs.lock import RunLock
+from vitscale.runs.metrics import MetricsFile, Row
+from vitscale.runs.tracking import Tracker
+from vitscale.storage.locations import MissingFileError
 from vitscale.training.job import Job
-from vitscale.training.lock import RunLock
-from vitscale.training.metrics import MetricsFile, Row
 from vitscale.training.steps import Steps
-from vitscale.weights.description import Description, checkpoint_folder
+from vitscale.weights.description import Description
 from vitscale.weights.tensors import read_tensors
-from vitscale.world import World
 
 # The log says so when ranks have waited this share of the time for their loader, for this long.
 STARVED_SHARE, STARVED_SECONDS = 0.2, 30.0

@@ -9,19 +9,19 @@ from functools import partial
 import numpy as np
 
 from vitscale.data.workers import Workers
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.errors import Stopped
 from vitscale.training.checkpoints import Checkpoints
-from vitscale.training.engine import Engine
-from vitscale.training.group import Group
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.objective import Objective
 from vitscale.training.profiler import Profiler
-from vitscale.training.state import TrainingState
 from vitscale.training.steps import Steps
-from vitscale.training.stop import StopRequest, Watchdog
 from vitscale.training.validation import Validation
+from vitscale.training.zero.engine import Engine
+from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
 
 

@@ -14,8 +14,8 @@ from typing import IO
 
 from vitscale.data.index_store import HeldIndexes, read_index
 from vitscale.data.manifest import Shard
+from vitscale.distributed.group import Group
 from vitscale.errors import VitscaleError
-from vitscale.training.group import Group
 from vitscale.training.job import Job
 
 _SHARDS_A_ROUND = 512  # Which the ranks fetch between them, and then pass to each other.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from vitscale.config import Loss
+from vitscale.config.schema import Loss
 from vitscale.data.loader import Batch
 from vitscale.losses import LOSSES
 

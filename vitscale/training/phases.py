@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from vitscale.config import TrainSettings
+from vitscale.config.schema import TrainSettings
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 

@@ -7,7 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vitscale.console import log
-from vitscale.storage import Location
+from vitscale.runs.folder import RunFolder
+from vitscale.storage.locations import Location
 
 _WARM_UP_STEPS = 3
 
@@ -36,7 +37,7 @@ class Profiler:
         trace.stop()
         if self._seen == _WARM_UP_STEPS:  # The run ended before a step was traced.
             return
-        file = self._run / "profiles" / f"step-{self._first:08d}.json"
+        file = RunFolder(self._run).profile(self._first)
         with tempfile.TemporaryDirectory() as folder:
             trace.export_chrome_trace(f"{folder}/trace.json")
             file.write(Path(folder, "trace.json").read_bytes())

@@ -8,23 +8,23 @@ from dataclasses import replace
 import torch
 
 from vitscale.console import log
+from vitscale.distributed.devices import device_memory, pick_device
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest, Watchdog
+from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError, VitscaleError
 from vitscale.models.classifier import Classifier
-from vitscale.storage import PATIENCE_VARIABLE
+from vitscale.storage.locations import PATIENCE_VARIABLE
 from vitscale.training.checkpoints import Checkpoints
-from vitscale.training.engine import Engine, choose_precision
-from vitscale.training.group import Group, pick_device
+from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
-from vitscale.training.memory import Footprint
-from vitscale.training.meter import device_memory
 from vitscale.training.node_indexes import held_indexes
 from vitscale.training.objective import Objective
-from vitscale.training.state import TrainingState
-from vitscale.training.stop import StopRequest, Watchdog
+from vitscale.training.zero.engine import Engine, choose_precision
+from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
-from vitscale.world import World
 
 _START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
 

@@ -10,13 +10,13 @@ import torch
 
 from vitscale.data.demand import core_seconds
 from vitscale.data.order import generator
+from vitscale.distributed.group import Group
 from vitscale.training.batches import training_batches
-from vitscale.training.engine import DTYPES, Engine
-from vitscale.training.group import Group
+from vitscale.training.cost.meter import Meter
 from vitscale.training.job import Job
-from vitscale.training.meter import Meter
 from vitscale.training.objective import Objective
-from vitscale.training.optimizers import learning_rate
+from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.zero.engine import DTYPES, Engine
 
 _BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vitscale.data.workers import Workers
+from vitscale.distributed.world import World
 from vitscale.errors import Stopped
-from vitscale.evaluation import judge
-from vitscale.fewshot.scoring import score_fewshot
-from vitscale.inference import Inference
-from vitscale.training.engine import Engine
+from vitscale.evaluation.accuracy import judge
+from vitscale.evaluation.fewshot.scoring import score_fewshot
+from vitscale.evaluation.inference import Inference
 from vitscale.training.job import Job
-from vitscale.training.state import TrainingState
+from vitscale.training.zero.engine import Engine
+from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
-from vitscale.world import World
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,23 @@
 """model.json: what a folder of weights holds. A checkpoint is such a folder with more in it."""
 
 import hashlib
-import re
 from dataclasses import fields
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
-from vitscale.config import Loss, Resolution
-from vitscale.console import log
+from vitscale.config.schema import Loss, Resolution
 from vitscale.data.class_list import read_class_list
-from vitscale.documents import Document, UnknownFieldError
-from vitscale.errors import DamagedFileError, UserError, some
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.errors import UserError, some
 from vitscale.models.config import Architecture
-from vitscale.storage import Location
+from vitscale.storage.documents import Document, UnknownFieldError
+from vitscale.storage.locations import Location
 
 HUB = "hf://"
 MODEL = "model"  # The kind of file that holds weights. Other kinds hold optimizer state.
 AVERAGE = "average"  # The kind that holds a checkpoint's averaged weights.
 OBJECTIVE = "objective."  # Tensors that only the training objective uses have names that start so.
-
-
-class Preprocessing(BaseModel):
-    """Pixels in [0, 1] become (pixel - mean) / std. See EvalTransform for `crop`."""
-
-    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    crop: float | None = None
-    filter: Literal["bilinear", "bicubic"] = "bilinear"
-    # The values of images deeper than 8 bits that are black and white, as in the training data.
-    intensity: tuple[float, float] | None = Field(
-        default=None, exclude_if=lambda value: value is None
-    )
 
 
 class ModelInfo(BaseModel):
@@ -143,16 +129,6 @@ class Description(Document):
         return hashlib.sha256(digests.encode()).hexdigest()[:16]
 
 
-def checkpoint_folder(run: Location, step: int) -> Location:
-    return run / "checkpoints" / f"step-{step:08d}"
-
-
-def checkpoint_steps(run: Location) -> list[int]:
-    """The steps that have a folder, committed or not, newest first."""
-    names = (re.fullmatch(r"step-(\d{8,})", name) for name in (run / "checkpoints").entries())
-    return sorted((int(name[1]) for name in names if name), reverse=True)
-
-
 def is_foreign(where: str) -> bool:
     """Whether WEIGHTS are another library's: a hub name, a file, or a folder with config.json."""
     if where.startswith(HUB):
@@ -160,32 +136,8 @@ def is_foreign(where: str) -> bool:
     given = Location.of(where)
     if given.is_folder():
         return (given / "config.json").exists() and not Description.is_in(given)
-    return given.exists() and not _is_own_file(given)
+    return given.exists() and not is_own_file(given)
 
 
-def _is_own_file(file: Location) -> bool:
+def is_own_file(file: Location) -> bool:
     return file.name.endswith(".safetensors") and Description.is_in(file.parent)
-
-
-def locate_weights(where: str | Location) -> tuple[Location, Description]:
-    """Resolve a weights folder, a checkpoint or a run (its final weights, or else its latest)."""
-    given = Location.of(where)
-    if not given.is_folder() and _is_own_file(given):
-        given = given.parent
-    for folder in (given, given / "final"):
-        if Description.is_in(folder):
-            return folder, Description.read(folder)
-    for step in checkpoint_steps(given):
-        if Description.is_in(folder := checkpoint_folder(given, step)):
-            try:
-                description = Description.read(folder)
-            except DamagedFileError as error:
-                log.warning("%s", error)
-                continue
-            log.info("%s has not finished: using its checkpoint at step %d.", given, step)
-            return folder, description
-    problem = "it holds no finished model or checkpoint" if given.exists() else "it does not exist"
-    raise UserError(
-        f"There are no weights at {given}: {problem}.\n"
-        "Give a run, a checkpoint, a transformers or timm folder, a .npz, or hf://owner/name."
-    )

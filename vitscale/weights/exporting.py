@@ -1,9 +1,8 @@
 """Folders that transformers and timm load with no custom code."""
 
 import json
-import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import safetensors.torch
 import torch
@@ -13,9 +12,10 @@ from vitscale.errors import UserError, some
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import Architecture, ViTConfig
 from vitscale.models.positions import added_positions
-from vitscale.storage import Location
-from vitscale.weights import layouts
+from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
+from vitscale.weights.families import huggingface, timm
+from vitscale.weights.families.reading import Tensors
 
 Format = Literal["hf", "timm"]
 _LIBRARIES = {"hf": "transformers", "timm": "timm"}
@@ -46,18 +46,19 @@ def export(
     table = added_positions(shape, tensors.get("pos_embed"), shape.grid, torch.device("cpu"))
     tensors["pos_embed"] = torch.zeros(1, shape.tokens, shape.width) if table is None else table
     if format == "hf":
-        tensors = layouts.to_transformers(tensors)
+        tensors = huggingface.to_transformers(tensors)
     tensors = {name: tensor.float().cpu().contiguous().clone() for name, tensor in tensors.items()}
     (folder / "model.safetensors").write(safetensors.torch.save(tensors, {"format": "pt"}))
     (folder / "README.md").write(_card(info, format).encode())
-    for name, content in (_transformers if format == "hf" else _timm)(shape, info).items():
+    family = huggingface if format == "hf" else timm
+    for name, content in family.export_settings(shape, info).items():
         (folder / name).write(json.dumps(content, indent=1).encode())
     log.info("Exported %s at %dx%d px to %s", shape.name, *shape.resolution, folder)
 
 
 def _without_head(
-    info: ModelInfo, tensors: layouts.Tensors, keep_pre_logits: bool
-) -> tuple[ModelInfo, layouts.Tensors]:
+    info: ModelInfo, tensors: Tensors, keep_pre_logits: bool
+) -> tuple[ModelInfo, Tensors]:
     top = ("head.",) if keep_pre_logits else ("head.", "pre_logits.")
     if dropped := [name for name in tensors if name.startswith(top)]:
         log.info("Left out: %s", some(dropped))
@@ -86,78 +87,6 @@ def _expressible(shape: Architecture, format: Format) -> ViTConfig:
     if found := [feature for feature, present in inexpressible.items() if present]:
         raise UserError(f"The ViT of {_LIBRARIES[format]} cannot express {' or '.join(found)}.")
     return shape
-
-
-def _transformers(shape: ViTConfig, info: ModelInfo) -> dict[str, Any]:
-    pixels = info.preprocessing
-    height, width = shape.resolution
-    processor: dict[str, Any] = {
-        "image_processor_type": "ViTImageProcessor",
-        **{"do_resize": True, "size": {"height": height, "width": width}},
-        "resample": 3 if pixels.filter == "bicubic" else 2,
-        **{"do_normalize": True, "image_mean": pixels.mean, "image_std": pixels.std},
-    }
-    if pixels.crop:
-        processor["image_processor_type"] = "BitImageProcessor"  # ViT's own is made to squash.
-        processor |= {"do_center_crop": True, "crop_size": processor["size"]}
-        larger = {side: round(size / pixels.crop) for side, size in processor["size"].items()}
-        processor["size"] = {"shortest_edge": larger["height"]} if height == width else larger
-        if height != width:
-            log.warning("transformers will squash images of another shape before it crops them.")
-    config: dict[str, Any] = {
-        "model_type": "vit",
-        "architectures": ["ViTForImageClassification" if shape.classes else "ViTModel"],
-        "image_size": height if height == width else [height, width],
-        "patch_size": shape.patch,
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.depth,
-        "num_attention_heads": shape.heads,
-        "intermediate_size": shape.mlp,
-        "hidden_act": "gelu" if shape.activation == "gelu" else "gelu_pytorch_tanh",
-        "layer_norm_eps": shape.norm_eps,
-    }
-    if shape.classes:
-        config["problem_type"] = _problem_type(info)
-        config["id2label"] = dict(enumerate(info.classes))
-        config["label2id"] = {name: number for number, name in enumerate(info.classes)}
-    return {"preprocessor_config.json": processor, "config.json": config}
-
-
-def _timm(shape: ViTConfig, info: ModelInfo) -> dict[str, Any]:
-    pixels = info.preprocessing
-    ratio = shape.mlp / shape.width
-    arguments = {
-        "img_size": shape.resolution,
-        "patch_size": shape.patch,
-        "embed_dim": shape.width,
-        "depth": shape.depth,
-        "num_heads": shape.heads,
-        # timm rounds the product down.
-        "mlp_ratio": ratio
-        if int(ratio * shape.width) == shape.mlp
-        else math.nextafter(ratio, math.inf),
-        "act_layer": shape.activation,
-        "class_token": shape.pool == "token",
-        "global_pool": "token" if shape.pool == "token" else "avg",
-        "fc_norm": False,
-    }
-    data = {
-        **{"input_size": [3, *shape.resolution], "fixed_input_size": True},
-        **{"mean": pixels.mean, "std": pixels.std, "interpolation": pixels.filter},
-        **{"crop_pct": pixels.crop or 1.0, "crop_mode": "center" if pixels.crop else "squash"},
-        **{"num_classes": shape.classes, "first_conv": "patch_embed.proj", "classifier": "head"},
-    }
-    config = {
-        "architecture": "vit_base_patch16_224",  # Only a starting point for model_args.
-        **{"num_classes": shape.classes, "label_names": info.classes},
-        "problem_type": _problem_type(info),  # timm ignores it, and importing reads it.
-        **{"model_args": arguments, "pretrained_cfg": data},
-    }
-    return {"config.json": config}
-
-
-def _problem_type(info: ModelInfo) -> str:
-    return f"{'multi' if info.loss == 'sigmoid' else 'single'}_label_classification"
 
 
 def _card(info: ModelInfo, format: Format) -> str:

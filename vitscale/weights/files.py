@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 
 from vitscale.errors import UserError
-from vitscale.storage import Location
-from vitscale.weights.layouts import Tensors
+from vitscale.storage.locations import Location
+from vitscale.weights.families.reading import Tensors
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 

@@ -5,17 +5,17 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from vitscale.config import Loss
+from vitscale.config.schema import Loss
 from vitscale.console import counted, log
 from vitscale.errors import UserError, some
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type
-from vitscale.storage import Location
-from vitscale.weights import readings
+from vitscale.storage.locations import Location
 from vitscale.weights.description import HUB, ModelInfo
+from vitscale.weights.families import google, huggingface, timm
+from vitscale.weights.families.reading import Reading, Tensors
 from vitscale.weights.files import from_hub, read_settings, read_stored
-from vitscale.weights.layouts import Tensors
 
 
 class Imported(NamedTuple):
@@ -31,12 +31,12 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
     tensors, fingerprint = read_stored(place)
     try:
         if place.name.lower().endswith(".npz"):
-            reading = readings.of_google(tensors)
+            reading = google.of_google(tensors)
         elif "model_type" in (config := read_settings(folder / "config.json")):
             processor = read_settings(folder / "preprocessor_config.json")
-            reading = readings.of_transformers(tensors, config, processor)
+            reading = huggingface.of_transformers(tensors, config, processor)
         else:
-            reading = readings.of_timm(tensors, config)
+            reading = timm.of_timm(tensors, config)
         model = _model(reading)
     except KeyError as error:
         raise UserError(f"{title} is not a ViT: it has no {error}.") from None
@@ -76,7 +76,7 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
     return Imported(model.eval(), info, fingerprint)
 
 
-def _model(reading: readings.Reading) -> Classifier:
+def _model(reading: Reading) -> Classifier:
     tensors = reading.tensors
     stated = {
         "classes": len(tensors.get("head.weight", ())),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vitscale.errors import DamagedFileError
-from vitscale.storage import Location, MissingFileError
+from vitscale.storage.locations import Location, MissingFileError
 from vitscale.weights.description import TensorFile
 
 

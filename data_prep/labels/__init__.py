@@ -1,0 +1,1 @@
+"""Label files, and the numbering of classes."""

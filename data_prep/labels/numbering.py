@@ -1,0 +1,90 @@
+"""Which classes a dataset has, and in what order."""
+
+from collections.abc import Collection, Mapping
+from typing import Self
+
+from pydantic import BaseModel
+
+from data_prep.shard_job import TRAIN, ShardJob
+from data_prep.sources.webdatasets import Label
+from vitscale.data.class_list import WORDNET_ID, class_name
+from vitscale.errors import UserError, some
+
+_MAX_NUMBERED_CLASSES = 1_000_000
+
+
+class Numbering(BaseModel):
+    classes: list[str] | None  # If a list or an earlier split has fixed them.
+    is_filter: bool  # Whether other classes are left out; if not, they are a mistake.
+    dropped: list[str]  # Classes that an earlier split left out on purpose.
+    label_names: list[str] | None = None  # What the source's numbered labels mean.
+    numbered: bool = False  # Whether labels that are numbers keep their place.
+
+    @classmethod
+    def of(cls, job: ShardJob, listed: list[str] | None) -> Self:
+        existing = job.existing()
+        if not existing:
+            return cls(classes=listed, is_filter=bool(listed), dropped=[])
+        dropped = set(map(_id, existing.dropped_classes))
+        if listed and [_id(name) for name in listed if _id(name) not in dropped] != list(
+            map(_id, existing.classes)
+        ):
+            raise UserError(f"--classes differs from the classes that {job.root} already has.")
+        if job.min_per_class:
+            raise UserError(f"The classes of {job.root} are fixed. Leave out --min-per-class.")
+        return cls(
+            classes=existing.classes, is_filter=bool(listed), dropped=existing.dropped_classes
+        )
+
+    def for_shards(self, own_names: list[str] | None, listed: list[str] | None) -> Self:
+        """Where shards have only numbers, a class list names them."""
+        return self.model_copy(update={"label_names": own_names or listed, "numbered": True})
+
+    def for_folders(self, found: Collection[str]) -> Self:
+        """A class list drops the words after a WordNet id, which the source's names may have."""
+        classes = self.classes or []
+        full = {name[:9]: name for name in sorted(found) if WORDNET_ID.match(name)}
+        known = [name if name in found else full.get(name, name) for name in classes]
+        return self.model_copy(update={"classes": known})
+
+    def name(self, label: Label) -> str:
+        if isinstance(label, str):
+            return class_name(label)
+        if self.label_names and label >= len(self.label_names):
+            raise UserError(
+                f"The source has the label {label}, but there are only {len(self.label_names)} "
+                "class names. Line n of --classes names label n - 1."
+            )
+        return self.label_names[label] if self.label_names else str(label)
+
+    def check(self, job: ShardJob, found: Mapping[str, Collection[str]]) -> None:
+        """Refuse splits whose classes, given by split, do not fit the dataset's."""
+        for split, names in found.items():
+            known = {*(self.classes or found.get(TRAIN) or names), *self.dropped}
+            unknown = sorted(set(names) - known)
+            if self.is_filter and unknown and len(unknown) == len(names):
+                raise UserError(
+                    f"None of the source's classes, such as {some(unknown)}, is in {job.classes}, "
+                    f"which lists {some(self.classes or [])}."
+                )
+            if unknown and not self.is_filter and (self.classes or not self.numbered):
+                raise UserError(
+                    f"The {split} split has classes that the dataset's other images do not: "
+                    f"{some(unknown)}.\nRename or remove them, or list the classes with --classes."
+                )
+
+    def ordered(self, found: Collection[str]) -> list[str]:
+        """All classes. Names are sorted as text, as torchvision and timm sort them."""
+        if self.classes:
+            return self.classes
+        if self.label_names:
+            return list(dict.fromkeys([*self.label_names, *sorted(found)]))
+        if self.numbered and found and all(name.isdecimal() for name in found):
+            if (last := max(map(int, found))) >= _MAX_NUMBERED_CLASSES:
+                raise UserError(f"The label {last} is too large to be the number of a class.")
+            return [str(number) for number in range(last + 1)]
+        return sorted(found)
+
+
+def _id(name: str) -> str:
+    return name[:9] if WORDNET_ID.match(name) else name

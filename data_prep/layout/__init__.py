@@ -1,0 +1,1 @@
+"""Works out which folders of a source are splits and which are classes."""

@@ -1,0 +1,119 @@
+"""What a user asked to shard, and where the work in progress is kept."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from vitscale.data.intensity import parse_intensity
+from vitscale.data.manifest import WORK_FOLDER, Manifest
+from vitscale.errors import UserError
+from vitscale.storage.locations import Location
+
+TRAIN, VAL = "train", "val"
+REJECTS, EXCLUDED, PREVIEW = "rejects.jsonl", "excluded.jsonl", "preview.jpg"
+ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.
+
+
+class ShardJob(BaseModel, frozen=True):
+    source: str
+    dataset: str
+    split: str | None = None  # None: the source's own splits, or else train.
+    short_side: int | None = None
+    labels: str | None = None  # A file that gives each image's class.
+    classes: str | None = None  # A file of class names, which fixes their numbering.
+    unlabelled: bool = False  # Whether to pass over the folders' names.
+    min_per_class: int = 0
+    val_per_class: int = 0
+    exclude: tuple[str, ...] = ()
+    scratch: str | None = None
+    check_space: bool = True
+    seed: int = 0
+    shard_bytes: int = 256_000_000
+    shard_samples: int = 8192
+    layout: str | None = None  # Such as SPLIT/images/CLASS. None: worked out from the folders.
+    label_columns: tuple[str, ...] = ()
+    label_separator: str | None = None
+    intensity: str | None = None  # auto, or LOW,HIGH.
+
+    def model_post_init(self, context: Any) -> None:
+        if self.unlabelled and (self.labels or self.classes):
+            raise UserError("--unlabelled cannot go with --labels or --classes.")
+        if self.label_separator == "":
+            raise UserError("--label-separator takes some text, or the word none.")
+        if self.intensity not in (None, "auto"):
+            parse_intensity(str(self.intensity))
+        if self.split is not None and not re.fullmatch(r"[^\W_][\w-]{0,63}", self.split, re.ASCII):
+            raise UserError(
+                f"A split's name has only letters, digits, - and _, not {self.split!r}."
+            )
+
+    @property
+    def root(self) -> Location:
+        return Location.of(self.dataset)
+
+    @property
+    def work(self) -> Location:
+        if self.scratch:
+            return (
+                Location.of(self.scratch) / f"vitscale-{content_key([self.root.url, self.split])}"
+            )
+        return self.root / WORK_FOLDER / (self.split or TRAIN)
+
+    def existing(self) -> Manifest | None:
+        """The manifest of the dataset that is being added to."""
+        return Manifest.read(self.root) if Manifest.is_in(self.root) else None
+
+    def attempts(self) -> list[dict[str, Any]]:
+        """The records of the dataset's unfinished commands."""
+        folder = self.root / WORK_FOLDER / ATTEMPTS
+        return [read_json(folder / name) for name in folder.entries() if not is_partial_file(name)]
+
+    def check_free(self, splits: list[str], copying: bool = True) -> None:
+        """Refuse to write over anything but an unfinished attempt at the same splits."""
+        existing, resuming = self.existing(), (self.work / "plan.json").exists()
+        begun = {split for attempt in self.attempts() for split in attempt["splits"]}
+        foreign = []
+        if not (existing or begun or self.work.exists()):
+            foreign = [name for name in (REJECTS, EXCLUDED, PREVIEW) if (self.root / name).exists()]
+        for split in splits:
+            if existing and split in existing.splits:
+                raise UserError(
+                    f"{self.root} already has a {split} split, which is left as it is. "
+                    "Choose another dataset folder or another --split."
+                )
+            # With no work in progress, even files named like ours are someone else's.
+            names = (self.root / split).entries() if copying else {}
+            is_ours = resuming or split in begun
+            foreign += [f"{split}/{n}" for n in names if not (is_ours and is_shard_file(split, n))]
+        if foreign:
+            raise UserError(
+                f"{self.root} holds other files, such as {foreign[0]}. "
+                "Choose an empty folder for the dataset."
+            )
+
+
+def is_shard_file(split: str, name: str) -> bool:
+    """A shard, an index, or what a kill left of one."""
+    is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx)", name)
+    return bool(is_whole) or is_partial_file(name)
+
+
+def is_partial_file(name: str) -> bool:
+    """What a kill leaves of a write to a disk."""
+    return bool(re.fullmatch(r"\.[0-9a-f]+\.partial", name))
+
+
+def content_key(content: Any) -> str:
+    """Work is filed under a hash of its inputs, so a rerun reuses exactly what still applies."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
+
+
+def write_json(file: Location, content: Any) -> None:
+    file.write(json.dumps(content).encode())
+
+
+def read_json(file: Location) -> Any:
+    return json.loads(file.read())

@@ -1,0 +1,1 @@
+"""Lists and reads folders, archives, parquet files and WebDataset shards."""

@@ -1,0 +1,1 @@
+"""The stages of sharding, in order: scan, check, plan, write and commit."""

@@ -1,0 +1,142 @@
+"""Stage 4, the reduce: gather one shard's images from the parts into a WebDataset tar."""
+
+import hashlib
+import itertools
+import json
+import tarfile
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import BaseModel
+
+from data_prep.images import decode_fully
+from data_prep.shard_job import ShardJob, read_json, write_json
+from data_prep.stages.check import part_file, stored_form
+from data_prep.stages.plan import PlannedShard
+from vitscale.data.index import Entry, pack_index
+from vitscale.data.intensity import Intensity
+from vitscale.data.manifest import Shard
+from vitscale.storage.locations import Location
+
+_READ_BYTES = 32_000_000
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # Less its size field.
+
+
+class Receipt(BaseModel):
+    """A finished shard: its manifest entry, and how many of its images have each side."""
+
+    key: str
+    shard: Shard
+    short_sides: Counter[int]
+    long_sides: Counter[int]
+    levels: Counter[int] = Counter()  # Its deep images, by `levels_kept`.
+
+
+def write_shard(
+    job: ShardJob, parts: list[str], planned: PlannedShard, intensity: Intensity | None = None
+) -> None:
+    if read_receipt(job, planned):
+        return
+    (job.work / "receipts" / planned.name).remove()
+    samples = read_json(job.work / "specs" / planned.key)
+    frames = _read_frames(job, parts, [copies for *_, copies in samples])
+    tar, entries, sizes, levels = bytearray(), [], [], Counter[int]()
+    for key, labels, copies in samples:
+        (line, image), *others = (frames.pop((part, offset)) for part, offset, _ in copies)
+        header = json.loads(line.decode())
+        if "extension" not in header:  # It has awaited the intensity range.
+            decoded = decode_fully(image, job.short_side, intensity)
+            header, image = stored_form(header["source"], image, decoded, job.short_side)
+        if "levels" in header:
+            levels[header.pop("levels")] += 1
+        about = {**header, "label": labels[0], "labels": labels}
+        if others:
+            about["duplicates"] = [json.loads(other)["source"] for other, _ in others]
+        offset = _add_member(tar, f"{key}.{about.pop('extension')}", image)
+        _add_member(tar, f"{key}.cls", str(labels[0]).encode())
+        _add_member(tar, f"{key}.json", json.dumps(about).encode())
+        entries.append(Entry.of(offset, image, labels))
+        sizes.append((about["width"], about["height"]))
+    tar += bytes(2 * tarfile.BLOCKSIZE)
+
+    name = f"{planned.split}/{planned.name}"
+    (job.root / f"{name}.tar").write(tar)
+    shard = write_index(
+        job.root, name, entries, f"{name}.tar", len(tar), hashlib.sha256(tar).hexdigest()
+    )
+    short, long = Counter(map(min, sizes)), Counter(map(max, sizes))
+    receipt = Receipt(
+        key=planned.key, shard=shard, short_sides=short, long_sides=long, levels=levels
+    )
+    write_json(job.work / "receipts" / planned.name, receipt.model_dump())
+
+
+def write_index(
+    root: Location, name: str, entries: list[Entry], tar: str, size: int, sha256: str
+) -> Shard:
+    """Write NAME.idx for a tar, and return the two files' manifest entry."""
+    index = pack_index(entries)
+    (root / f"{name}.idx").write(index.tobytes())
+    return Shard(
+        path=tar,
+        index=f"{name}.idx",
+        samples=len(entries),
+        bytes=size,
+        max_labels=index["labels"].shape[1],
+        sha256=sha256,
+        index_sha256=hashlib.sha256(index.tobytes()).hexdigest(),
+    )
+
+
+def read_receipt(job: ShardJob, planned: PlannedShard) -> Receipt | None:
+    """None unless the shard has been written as planned."""
+    file = job.work / "receipts" / planned.name
+    receipt = Receipt(**read_json(file)) if file.exists() else None
+    if receipt and receipt.key == planned.key and receipt.shard.tar(job.root).exists():
+        return receipt
+    return None
+
+
+def _add_member(tar: bytearray, name: str, content: bytes) -> int:
+    """Append a file with no owner or date, and return where its content starts."""
+    # Only these fields differ between members, and tarfile takes ten times as long over a header.
+    header = bytearray(_BLANK_HEADER)
+    header[: len(name)] = name.encode()
+    header[124:135] = b"%011o" % len(content)
+    header[148:154] = b"%06o" % (_BLANK_SUM + sum(name.encode()) + sum(header[124:135]))
+    tar += header
+    offset = len(tar)
+    tar += content
+    tar += bytes(-len(content) % tarfile.BLOCKSIZE)
+    return offset
+
+
+def _read_frames(
+    job: ShardJob, parts: list[str], samples: list[list[list[int]]]
+) -> dict[tuple[int, int], tuple[bytes, bytes]]:
+    """One read from each part: a shard is a range of hashes, and so a stretch of every part.
+
+    Of a sample's further copies only the headers are kept.
+    """
+    firsts = {(copies[0][0], copies[0][1]) for copies in samples}
+    by_part = defaultdict(list)
+    for part, offset, size in (frame for copies in samples for frame in copies):
+        by_part[part].append((offset, size))
+    frames = {}
+
+    def read(part: int) -> None:
+        spans = sorted(by_part[part])
+        # Another split's images may lie between those of a small split.
+        dense = spans[-1][0] - spans[0][0] < 4 * sum(size for _, size in spans)
+        stretches = itertools.groupby(spans, lambda span: (span[0] - spans[0][0]) // _READ_BYTES)
+        for run in (list(run) for _, run in stretches) if dense else ([span] for span in spans):
+            start = run[0][0]
+            data = part_file(job, parts[part], "bin").read(start, sum(run[-1]))
+            for offset, size in run:
+                header, _, image = data[offset - start : offset - start + size].partition(b"\n")
+                frames[part, offset] = header, image if (part, offset) in firsts else b""
+
+    with ThreadPoolExecutor(1 if job.work.is_local else 16) as pool:
+        list(pool.map(read, by_part))
+    return frames

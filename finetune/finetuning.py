@@ -1,0 +1,98 @@
+"""The fine-tuning job: stored weights, new classes, and usually a higher resolution."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+from vitscale.config.schema import Recipe
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.distributed.signals import StopRequest
+from vitscale.errors import UserError
+from vitscale.models.config import Architecture
+from vitscale.runs.origin import Origin, origin_of
+from vitscale.training.job import Job, Trainer, open_dataset
+from vitscale.weights.description import ModelInfo
+
+# What a recipe may change about the weights' model.
+_FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation")
+
+
+def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architecture:
+    stated, transfer = recipe.model.architecture(), recipe.transfer
+    if recipe.train.objective != "supervised":
+        raise UserError("Fine-tuning is supervised. train.objective belongs to pretraining.")
+    if stated.pop("pre_logits", False):
+        raise UserError("In fine-tuning, set transfer.head=mlp in place of model.pre_logits.")
+    known = {field.name for field in fields(source)}
+    for key, value in stated.items():
+        if key not in known and value:
+            raise UserError(f"The weights are of {source.name}, which has no model.{key}.")
+        if key not in _FREE and getattr(source, key) != value:
+            raise UserError(
+                f"The recipe's model has {key} {value}, but the weights are of {source.name}, "
+                f"with {key} {getattr(source, key)}. The architecture comes from init: "
+                "leave it out of the recipe."
+            )
+    if isinstance(transfer.freeze, int) and transfer.freeze > source.depth:
+        raise UserError(f"transfer.freeze={transfer.freeze}, but there are {source.depth} blocks.")
+    try:
+        resized = source.at(stated.pop("resolution", source.resolution))
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
+    pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[transfer.head]
+    return replace(resized, **changes, classes=classes, pre_logits=pre_logits)
+
+
+def kept_outputs(recipe: Recipe, source: ModelInfo, classes: list[str]) -> list[int] | None:
+    """With transfer.head=keep, the old head's output for each class of the dataset."""
+    if recipe.transfer.head == "keep":
+        return source.renamed(recipe.transfer.classes).outputs_for(classes, "transfer.classes")
+    if recipe.transfer.classes:
+        raise UserError("transfer.classes names the outputs of a head, for transfer.head=keep.")
+    return None
+
+
+def starting_weights(recipe: Recipe) -> str:
+    if not recipe.init:
+        raise UserError(
+            "Fine-tuning needs weights to start from. Add init=RUN to the command, or to pretrain, "
+            "name a model with model.name."
+        )
+    return recipe.init
+
+
+def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
+    """Resolve and check the job. This is quick, and writes nothing."""
+    source, identity = identify(starting_weights(recipe))
+    dataset = open_dataset(recipe)
+    if outputs := kept_outputs(recipe, source, dataset.classes):
+        identity += f", outputs {zlib.crc32(str(outputs).encode()):08x}"
+    model = ModelInfo(
+        architecture=architecture(recipe, source.architecture, len(dataset.classes)),
+        preprocessing=Preprocessing(
+            mean=source.preprocessing.mean,
+            std=source.preprocessing.std,
+            crop=recipe.eval.crop,
+            intensity=dataset.manifest.intensity,
+        ),
+        loss=recipe.train.loss,
+        classes=dataset.classes,
+    )
+    return Job("finetune", recipe, dataset, model, ranks, identity).checked()
+
+
+def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
+    from finetune.transfer import starting_model
+    from vitscale.models.classifier import Classifier
+    from vitscale.runs.loading import load_model
+    from vitscale.training.objective import classification
+    from vitscale.training.session import train
+
+    def build_model() -> Classifier:
+        assert job.recipe.init
+        source, info = load_model(job.recipe.init)
+        return starting_model(job, source, kept_outputs(job.recipe, info, job.dataset.classes))
+
+    objective = classification(job.model.loss, job.recipe.train.label_smoothing)
+    (trainer or train)(job, build_model, objective, stop)

@@ -1,0 +1,44 @@
+"""bench."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from launch.cli.flags import DevicesOption, JsonOption, RecipeArgument
+from launch.cli.training import split_recipe
+
+
+def bench(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    seconds: Annotated[
+        float, Option(min=0.1, max=3600, help="How long to measure, after a warm-up.")
+    ] = 30,
+    tune: Annotated[
+        bool, Option("--tune", help="Try other settings too, and print the fastest.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time real training steps on these devices, loader included, and save nothing.
+
+    It reads data.root, or else generated JPEGs. Start it as you would start the job.
+    """
+    from contextlib import closing
+
+    from launch.local import local_ranks, run_ranks
+    from vitscale.config.recipes import load_recipe
+    from vitscale.distributed.signals import StopRequest
+    from vitscale.distributed.world import World
+
+    name, overrides = split_recipe("pretrain", words or [])
+    load_recipe(name, overrides)  # A mistake is reported once, and at once.
+    if (count := local_ranks(devices)) > 1:
+        raise typer.Exit(run_ranks(context.obj, count))
+    with closing(StopRequest()) as stop:
+        from launch.bench.session import bench
+
+        report = bench(name, overrides, seconds, tune, stop)
+    if World.from_environment().is_leader:
+        print(report.model_dump_json(indent=1) if as_json else report.text())

@@ -1,0 +1,158 @@
+"""plan, submit, doctor and env."""
+
+import json
+import os
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from launch.cli import flags
+from launch.cli.flags import DevicesOption, JsonOption, RecipeArgument
+from launch.cli.training import split_recipe
+from vitscale.console import log
+from vitscale.errors import UserError
+
+
+def plan(
+    words: RecipeArgument = None,
+    nodes: flags.CountOption = 1,
+    gpus_per_node: Annotated[
+        int | None, Option(min=1, help="GPUs on each node.", show_default="8")
+    ] = None,
+    gpu: Annotated[
+        str | None,
+        Option(help="b200, h200, h100, a100, l40s, rtx-4090 and others.", show_default="h100"),
+    ] = None,
+    mfu: Annotated[
+        float | None,
+        Option(min=0.01, max=1, help="Assumed share of the peak rate.", show_default="0.4"),
+    ] = None,
+    network: Annotated[
+        float, Option(metavar="GBIT", min=0.1, help="Network bandwidth per node, in Gbit/s.")
+    ] = 400,
+    samples: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
+    classes: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
+    as_json: JsonOption = False,
+    tflops: Annotated[
+        float | None, Option(min=0.001, help="The GPU's dense 16-bit peak, in TFLOP/s.")
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, Option(metavar="GB", min=0.1, help="The GPU's memory.")
+    ] = None,
+    link: Annotated[
+        float | None, Option(metavar="GB", min=0.01, help="Bandwidth inside a node, in GB/s.")
+    ] = None,
+    measured: Annotated[
+        str | None, Option(metavar="FILE", help="Extrapolate from `vitscale bench --json`.")
+    ] = None,
+) -> None:
+    """Estimate a run's memory, traffic and GPU-hours, with no GPU."""
+    from launch.planning.bench_report import Report
+    from launch.planning.estimate import plan_facts, plan_text
+    from launch.planning.speed import Cluster, chosen_gpu
+    from launch.planning.workload import workload
+    from vitscale.config.recipes import load_recipe
+
+    name, overrides = split_recipe("pretrain", words or [])
+    work = workload(name, load_recipe(name, overrides), samples, classes)
+    if measured and (gpu or mfu or tflops):
+        raise UserError("--measured gives the GPU and its speed. Drop --gpu, --mfu and --tflops.")
+    report = Report.read(measured) if measured else None
+    if report:
+        gpu, tflops = report.device, report.peak_tflops
+        gpu_memory = gpu_memory or report.device_memory_gb
+    shape = nodes, flags.gpus_on_each_node(nodes, gpus_per_node, default=8)
+    card = chosen_gpu(gpu, tflops, gpu_memory, link)
+    facts = plan_facts(work, Cluster(*card, *shape, mfu or 0.4, network, report))
+    print(json.dumps(facts, indent=1) if as_json else plan_text(facts), flush=True)
+    for warning in facts["warnings"]:
+        log.warning("%s", warning)
+
+
+def submit(
+    stage: Annotated[Literal["pretrain", "finetune"], Argument(metavar="pretrain|finetune")],
+    words: RecipeArgument = None,
+    nodes: flags.CountOption = 1,
+    gpus_per_node: flags.GpusOption = None,
+    cpus_per_gpu: flags.CpusOption = None,
+    partition: flags.PartitionOption = None,
+    account: flags.AccountOption = None,
+    time: flags.TimeOption = None,
+    after: flags.AfterOption = None,
+    sbatch: flags.SbatchOption = None,
+    setup: flags.SetupOption = None,
+    warning: flags.WarningOption = None,
+    max_crashes: flags.CrashesOption = 3,
+    dry_run: flags.DryRunOption = False,
+    mem: flags.MemoryOption = None,
+    container: flags.ContainerOption = None,
+    container_runtime: flags.RuntimeOption = None,
+    mount: flags.MountOption = None,
+) -> None:
+    """Queue a SLURM job that requeues itself, and print its id."""
+    from launch.slurm import sbatch as queue
+    from launch.slurm.container import Container
+    from launch.slurm.training_jobs import check_dry_run, training_script
+    from launch.stages import STAGES
+    from vitscale.config.recipes import load_recipe
+    from vitscale.training.job import micro_batch_size
+
+    name, overrides = split_recipe(stage, words or [])
+    gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node, default=1)
+    recipe, ranks = load_recipe(name, overrides), nodes * gpus_per_node
+    micro_batch_size(recipe.train.batch_size, ranks, 1)
+    if not after:  # Otherwise the dataset or the weights may not exist yet.
+        check = partial(STAGES[stage].resolve_job, recipe, ranks)
+        if dry_run:
+            check_dry_run(check, [recipe])
+        else:
+            check()
+    site = queue.Site(partition, account, time, after or (), sbatch or (), setup or ())
+    title = queue.job_name(PurePosixPath(recipe.run.dir or name).name)
+    image = Container.of(container, container_runtime, mount or (), name, [recipe], recipe.run.dir)
+    shape = nodes, gpus_per_node, cpus_per_gpu, warning, max_crashes
+    command = [stage, name, *overrides]
+    script = training_script(title, command, site, *shape, memory=mem, container=image)
+    print(script.rstrip() if dry_run else queue.submit(title, script))
+
+
+def doctor(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, help="Judge the network for a job of this size.", show_default="these ranks"),
+    ] = None,
+) -> None:
+    """Check versions, devices, the network, the data, the run folder and MLflow.
+
+    Give it the recipe and settings of your job, and start it as you will start that.
+    """
+    from launch.doctor import examine, findings_text
+    from launch.local import local_ranks, run_ranks
+    from vitscale.config.recipes import load_recipe
+    from vitscale.distributed.world import World
+
+    recipe = load_recipe(*split_recipe("pretrain", words or []))
+    if (count := local_ranks(devices)) > 1:
+        raise typer.Exit(run_ranks(context.obj, count))
+    findings = examine(recipe, gpus)
+    if World.from_environment().is_leader:
+        listed = json.dumps([finding._asdict() for finding in findings], indent=1)
+        print(listed if as_json else findings_text(findings))
+        raise typer.Exit(any(finding.status == "fail" for finding in findings))
+
+
+def env() -> None:
+    """Print the variables that `deepspeed --hostfile` must pass on.
+
+    Save them where the launcher looks: vitscale env > .deepspeed_env
+    """
+    from launch.environment import forwarded
+
+    print("".join(f"{name}={value}\n" for name, value in forwarded(os.environ).items()), end="")

@@ -1,0 +1,100 @@
+"""What `info` says of datasets and weights."""
+
+from typing import Any
+
+from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS
+from vitscale.console import byte_size, counted
+from vitscale.data.intensity import intensity_text
+from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
+from vitscale.errors import UserError, some
+from vitscale.runs.folder import RunFolder
+from vitscale.runs.origin import locate_weights, origin_of
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description, ModelInfo, is_foreign
+
+
+def describe(where: str) -> tuple[dict[str, Any], str]:
+    """The facts for --json, and the text for a person."""
+    target = Location.of(where)
+    if is_foreign(where):
+        info = origin_of(where).info
+        return weights_facts(target, info), weights_text(target, info)
+    names = target.entries().keys()
+    if names & {Manifest.FILE, WORK_FOLDER}:
+        dataset = Dataset.open(target)
+        return dataset_facts(dataset), dataset_text(dataset)
+    if Description.FILE not in names and not RunFolder(target).holds_a_run():
+        problem = "is not a dataset, a run or weights" if target.exists() else "does not exist"
+        raise UserError(f"{target} {problem}.")
+    folder, description = locate_weights(target)
+    info, progress = description.model, description.progress
+    text = f"{weights_text(folder, info)}\n  trained for {counted(progress.step, 'step')}"
+    if progress.best_top1 is not None:
+        text += f"; best validation top-1 {progress.best_top1:.2%} at step {progress.best_step}"
+    return {**weights_facts(folder, info), "step": progress.step}, text
+
+
+def dataset_facts(dataset: Dataset) -> dict[str, Any]:
+    splits = {
+        name: {
+            **split.model_dump(exclude={"shards"}),
+            "shards": len(split.shards),
+            "bytes": split.bytes,
+            "fingerprint": dataset.fingerprint(name),
+        }
+        for name, split in dataset.manifest.splits.items()
+    }
+    return {
+        "kind": "dataset",
+        "classes": dataset.classes,
+        **dataset.manifest.model_dump(mode="json", include={"intensity"}),
+        "splits": splits,
+    }
+
+
+def dataset_text(dataset: Dataset) -> str:
+    classes = counted(len(dataset.classes), "class", "classes")
+    lines = [f"{dataset.root}", f"  {classes}: {some(dataset.classes)}"]
+    if dataset.manifest.intensity:
+        lines.append(f"  intensity range: {intensity_text(dataset.manifest.intensity)}")
+    for name, split in dataset.manifest.splits.items():
+        counts = sorted(split.class_counts)
+        lines += [
+            f"  {name}: {counted(split.samples, 'sample')} in {counted(len(split.shards), 'shard')}"
+            f", {byte_size(split.bytes)}{'' if split.shuffled else ', sorted by class'}",
+            f"    images in a class: {_spread(counts[0], counts[len(counts) // 2], counts[-1])}",
+            f"    short side in pixels: {_spread(*split.short_sides)}",
+            f"    long side in pixels: {_spread(*split.long_sides)}",
+        ]
+        if split.duplicates:
+            lines.append(f"    {counted(split.duplicates, 'exact duplicate')} merged")
+        for verb, reasons, file in (
+            ("rejected", split.rejected, REJECTS),
+            ("excluded", split.excluded, EXCLUDED),
+        ):
+            if reasons:
+                listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+                lines.append(
+                    f"    {counted(sum(reasons.values()), 'file')} {verb} ({file}): {listed}"
+                )
+    return "\n".join([*lines, f"  Samples as the model will see them: {dataset.root / PREVIEW}"])
+
+
+def _spread(least: int, median: int, greatest: int) -> str:
+    return f"{least:,}" if least == greatest else f"{least:,} to {greatest:,}, median {median:,}"
+
+
+def weights_facts(place: Location, info: ModelInfo) -> dict[str, Any]:
+    about = {"name": info.architecture.name, "parameters": info.architecture.parameters}
+    return {"kind": "weights", "path": str(place), **about, **info.model_dump(mode="json")}
+
+
+def weights_text(place: Location, info: ModelInfo) -> str:
+    shape = info.architecture
+    classes = f"{counted(shape.classes, 'class', 'classes')}: {some(info.classes)}"
+    intensity = info.preprocessing.intensity
+    return (
+        f"{place}\n  {shape.name} at {shape.resolution[0]}x{shape.resolution[1]} px, "
+        f"{counted(shape.parameters, 'parameter')}\n  {classes if shape.classes else 'no head'}"
+        + (f"\n  intensity range: {intensity_text(intensity)}" if intensity else "")
+    )

@@ -1,0 +1,194 @@
+"""evaluate, fewshot and embed: a model over a dataset, on every device."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from launch.cli.flags import (
+    DatasetArgument,
+    DevicesOption,
+    JsonOption,
+    OutputNames,
+    ResolutionOption,
+    SplitOption,
+    WeightsArgument,
+)
+from vitscale.console import counted
+from vitscale.distributed.world import World
+from vitscale.errors import UserError
+
+if TYPE_CHECKING:
+    from vitscale.weights.description import ModelInfo
+
+BatchSize = Annotated[int, Option(min=1, help="For each rank.")]
+Precision = Literal["fp32", "bf16", "fp16"]
+Workers = Annotated[int | None, Option(min=0, help="Loader processes for each rank.")]
+Crop = Annotated[
+    float | None,
+    Option(metavar="SHARE", min=0.01, max=1, help="Centre-crop, such as to 0.875 of the side."),
+]
+Squash = Annotated[bool, Option("--squash", help="Resize the whole image, whatever its shape.")]
+_LISTED = 5
+
+
+def evaluate(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    classes: OutputNames = None,
+    per_class: Annotated[
+        bool, Option("--per-class", help="List every class, and not only the hardest.")
+    ] = False,
+    confused: Annotated[int, Option(metavar="N", min=0, help="Pairs to list.")] = _LISTED,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure top-1 and top-5 accuracy, counting each sample once."""
+    from vitscale.data.manifest import Dataset
+    from vitscale.data.reader import SplitReader
+    from vitscale.runs.origin import origin_of
+
+    opened = Dataset.open(dataset)
+    split = split or opened.held_out_split() or "val"
+    reader = SplitReader(opened, split)
+    info = _framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
+    info.outputs_for(opened.classes)
+    _start_ranks(context, devices)
+
+    from vitscale.evaluation.accuracy import judge
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution, classes)
+    info = _framed(info, crop, squash)
+    inference = Inference.on_devices(model, info, batch_size, workers, precision)
+    verdicts = judge(inference, reader, info.outputs_for(opened.classes))
+    scores, by_class = verdicts.scores(), verdicts.per_class(info.classes)
+    pairs = verdicts.most_confused(info.classes, confused)
+
+    (height, width), crop = info.architecture.resolution, info.preprocessing.crop
+    lines = [
+        f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on "
+        f"{counted(int(scores['count']), 'image')} of {split} at {height}x{width} px, "
+        + (f"centre-cropped to {crop:g}" if crop else "squashed"),
+        "Classes, the hardest first:",
+    ]
+    hardest = sorted(by_class.items(), key=lambda item: item[1]["top1"])
+    for name, found in hardest[: None if per_class else _LISTED]:
+        lines.append(f"  {found['top1']:7.2%} of {found['count']:<6,} {name}")
+    lines += ["Most confused:"] * bool(pairs)
+    lines += ["  {count:>7,} {label} taken for {predicted}".format(**pair) for pair in pairs]
+    facts = {**scores, "split": split, "resolution": [height, width], "crop": crop}
+    _say({**facts, "per_class": by_class, "confused": pairs}, lines, as_json)
+
+
+def fewshot(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    shots: Annotated[
+        str | None,
+        Option(metavar="N,N", help="Images of each class.", show_default="1,5,10,25, as they fit"),
+    ] = None,
+    seeds: Annotated[int, Option(min=1, max=1000, help="Draws of those images.")] = 3,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit the paper's linear probe to a few training images of each class, and score it."""
+    from vitscale.config.schema import parse_list
+    from vitscale.data.manifest import Dataset
+    from vitscale.evaluation.fewshot.task import FewshotTask
+
+    wanted = None
+    if shots is not None:
+        wanted = [int(word) if word.isdecimal() else 0 for word in parse_list(shots)]
+        if not (wanted and all(wanted)):
+            raise UserError(f"--shots takes whole numbers such as 1,5,10, not {shots!r}.")
+    task = FewshotTask.of(Dataset.open(dataset), split, wanted, seeds)
+    _start_ranks(context, devices)
+
+    from vitscale.evaluation.fewshot.scoring import score_fewshot
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    info = _framed(info, crop, squash)
+    scores = score_fewshot(Inference.on_devices(model, info, batch_size, workers, precision), task)
+    count = scores[task.shots[0]].images
+    lines = [f"top-1 on {counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}:"]
+    lines += [f"{n:>4}-shot  {s.mean:.2%} +- {s.std:.2%}" for n, s in scores.items()]
+    by_shots = {n: {"mean": s.mean, "std": s.std, "top1": s.top1} for n, s in scores.items()}
+    _say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
+
+
+def embed(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    destination: Annotated[str, Argument(metavar="DEST", help="A new folder or URL.")],
+    features: Literal["pooled", "pre_logits", "patches"] = "pooled",
+    split: Annotated[
+        str | None, Option(metavar="NAME", show_default="a held-out one, or else train")
+    ] = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+) -> None:
+    """Write each image's features with its key; the same command resumes."""
+    from vitscale.data.manifest import Dataset
+
+    opened = Dataset.open(dataset)
+    split = split or opened.held_out_split() or "train"
+    opened.split(split)
+    _start_ranks(context, devices)
+
+    from vitscale.evaluation.features import embed
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    info = _framed(info, crop, squash)
+    inference = Inference.on_devices(model, info, batch_size, workers, precision)
+    embed(inference, model, opened, split, features, destination)
+
+
+def _framed(info: "ModelInfo", crop: float | None, squash: bool) -> "ModelInfo":
+    if crop and squash:
+        raise UserError("--crop and --squash are two ways to frame an image. Keep one.")
+    if not (crop or squash):
+        return info
+    pixels = info.preprocessing.model_copy(update={"crop": crop})
+    return info.model_copy(update={"preprocessing": pixels})
+
+
+def _start_ranks(context: typer.Context, devices: int | None) -> None:
+    """Returns only in a process that is itself to do the work."""
+    from launch.local import local_ranks, run_ranks
+
+    if (count := local_ranks(devices)) > 1:
+        raise typer.Exit(run_ranks(context.obj, count))
+
+
+def _say(facts: dict[str, object], lines: list[str], as_json: bool) -> None:
+    if World.from_environment().is_leader:
+        print(json.dumps(facts) if as_json else "\n".join(lines))

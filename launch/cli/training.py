@@ -1,0 +1,85 @@
+"""pretrain, finetune and demo."""
+
+from typing import Annotated
+
+import typer
+
+from launch.cli.flags import DevicesOption, RanksOption, RecipeArgument
+from vitscale.errors import Stopped, UserError
+
+DEFAULT_RECIPES = {"pretrain": "l16_i21k", "finetune": "finetune_imagenet_384"}
+
+
+def pretrain(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    ranks: RanksOption = None,
+) -> None:
+    """Train a model from scratch; the same command resumes it.
+
+    The default recipe is l16_i21k: ViT-L/16 on the ImageNet-21k shards at $VITSCALE_DATA.
+    """
+    train_here("pretrain", words or [], devices, ranks, context.obj)
+
+
+def finetune(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    ranks: RanksOption = None,
+) -> None:
+    """Transfer init=WEIGHTS to new classes and a new resolution.
+
+    The default recipe is finetune_imagenet_384.
+    """
+    train_here("finetune", words or [], devices, ranks, context.obj)
+
+
+def demo(
+    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="Where to put it all.")] = "demo",
+    images: Annotated[
+        str | None, typer.Option(help="Your own class folders, in place of the digits.")
+    ] = None,
+) -> None:
+    """Shard, pretrain, fine-tune and evaluate on handwritten digits."""
+    from launch.demo import run_demo
+
+    run_demo(folder, images)
+
+
+def split_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
+    """The recipe and the overrides."""
+    if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]):
+        return words[0], words[1:]
+    return DEFAULT_RECIPES[stage], words
+
+
+def train_here(
+    stage: str, words: list[str], devices: int | None, ranks: int | None, arguments: list[str]
+) -> None:
+    from vitscale.distributed.signals import StopRequest
+
+    stop = StopRequest()  # Before the slow imports, during which a signal would otherwise kill.
+
+    from launch.local import local_ranks, run_ranks
+    from launch.stages import STAGES
+    from vitscale.config.recipes import load_recipe
+    from vitscale.distributed.world import World
+    from vitscale.runs.tracking import configure_mlflow
+
+    recipe = load_recipe(*split_recipe(stage, words))
+    job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
+    count = local_ranks(devices)
+    if ranks and ranks != count * job.ranks:
+        raise UserError(
+            f"The job should have {ranks} ranks, but has {count * job.ranks}. "
+            "Check the launcher's nodes and tasks: there must be one task for each GPU."
+        )
+    if count > 1:
+        if stop.signal:
+            raise Stopped("Stopped before the start.")
+        STAGES[stage].resolve_job(recipe, count)
+        raise typer.Exit(run_ranks(arguments, count))
+    configure_mlflow()
+    STAGES[stage].run(job, stop)

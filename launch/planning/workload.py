@@ -1,0 +1,108 @@
+"""A recipe as an amount of work, with or without its dataset at hand."""
+
+from dataclasses import dataclass
+
+from finetune import finetuning
+from launch.stages import PRETRAIN, stage_of
+from pretrain import pretraining
+from vitscale.config.schema import KnownDataset, Recipe
+from vitscale.console import log
+from vitscale.distributed.hardware import GPU
+from vitscale.models.config import Architecture
+from vitscale.runs.origin import origin_of
+from vitscale.training.cost.layout import Layout
+from vitscale.training.cost.memory import Footprint
+from vitscale.training.job import micro_batch_size, open_dataset, parts_of_train
+from vitscale.training.phases import phases
+
+# The name, training samples, classes, and mean bytes of a sample.
+KNOWN_DATASETS: dict[KnownDataset, tuple[str, int, int, float]] = {
+    "imagenet-21k": ("ImageNet-21k", 14_197_122, 21_841, 110_000),
+    "imagenet-1k": ("ImageNet-1k", 1_281_167, 1000, 110_000),
+    "cifar-10": ("CIFAR-10", 50_000, 10, 4000),
+    "oxford-pets": ("Oxford-IIIT Pets", 3680, 37, 110_000),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe
+    model: Architecture
+    data: str
+    samples: int
+    sample_bytes: float
+    shuffled: bool = True
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.train.total_steps(self.samples)
+
+    @property
+    def memory(self) -> Footprint:
+        return Footprint(self.recipe, self.model, self.recipe.train.precision)
+
+    def micro_batch_size(self, gpu: GPU, ranks: int) -> int:
+        train = self.recipe.train
+        most = train.micro_batch_size
+        if most == "auto":
+            most = self.memory.largest_micro_batch(gpu.memory_gb * 1e9, train.zero_stage, ranks)
+        return micro_batch_size(train.batch_size, ranks, max(1, most))
+
+    def layout(self, gpu: GPU, ranks: int) -> Layout:
+        return Layout(self.recipe, ranks, self.micro_batch_size(gpu, ranks))
+
+    @property
+    def mean_flops(self) -> float:
+        """Of an image, over the phases of the run."""
+        all_phases = phases(self.recipe.train, self.model, self.steps)
+        return sum(phase.flops * len(phase.steps) for phase in all_phases) / self.steps
+
+    def traffic_bytes(self, stage: int, ranks: int, accumulation: int) -> int:
+        """What one GPU sends in a step."""
+        return sum(self.traffic(stage, ranks, accumulation))
+
+    def traffic(self, stage: int, ranks: int, accumulation: int) -> tuple[int, int]:
+        """The bytes of gradients, and of weights, that one GPU sends in a step."""
+        values = self.model.parameters * (ranks - 1) // ranks
+        gradients = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
+        if stage < 3 and not Layout(self.recipe, ranks, 1).at_stage(stage).is_lean:
+            gradients *= 2  # DeepSpeed's own all-reduce, where a reduce-scatter would do.
+        reductions = accumulation if stage > 1 else 1
+        gathers = 2 * accumulation if stage == 3 else 1
+        return values * gradients * reductions, values * self.memory.value_bytes * gathers
+
+
+def planned_dataset(recipe: Recipe) -> tuple[str, int, int, float]:
+    if recipe.data.planned_for is None:
+        log.warning(
+            "The recipe names no dataset, so ImageNet-21k is assumed. Set data.root or "
+            "data.planned_for."
+        )
+    return KNOWN_DATASETS[recipe.data.planned_for or "imagenet-21k"]
+
+
+def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None) -> Workload:
+    """`samples` and `classes` replace the dataset's. The recipe's `name` does not matter."""
+    shuffled = True
+    if recipe.data.root:
+        dataset = open_dataset(recipe)
+        split = dataset.split(recipe.data.train_split)
+        data, sample_bytes, shuffled = (
+            str(dataset.root),
+            split.bytes / split.samples,
+            split.shuffled,
+        )
+        samples, classes = samples or split.samples, classes or len(dataset.classes)
+    elif samples and classes and not recipe.data.planned_for:
+        data, sample_bytes = "Your dataset", KNOWN_DATASETS["imagenet-21k"][3]
+    else:
+        title, usual_samples, usual_classes, sample_bytes = planned_dataset(recipe)
+        data = f"{title} (assumed)"
+        samples, classes = samples or usual_samples, classes or usual_classes
+    if stage_of(recipe) is PRETRAIN:
+        model = pretraining.architecture(recipe, classes)
+    else:
+        source = origin_of(finetuning.starting_weights(recipe)).info.architecture
+        model = finetuning.architecture(recipe, source, classes)
+    trained_on, _ = parts_of_train(samples, recipe.data)
+    return Workload(recipe, model, data, len(trained_on), sample_bytes, shuffled)

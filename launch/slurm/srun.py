@@ -1,0 +1,48 @@
+"""Lets each task of an `srun` be a rank, by translating SLURM's variables to torch's."""
+
+import os
+import re
+
+from vitscale.distributed.world import World
+
+
+def adopt_srun() -> None:
+    """A lone task, such as an interactive shell, is left to use all of its node's GPUs."""
+    env = os.environ
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_typed_in_a_shell():
+        return
+    if not World.is_launched():
+        env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
+        env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    elif env["WORLD_SIZE"] != env["SLURM_STEP_NUM_TASKS"] or "LOCAL_WORLD_SIZE" in env:
+        return
+    # Enroot's hook for PyTorch images makes each task a rank too, but leaves this out.
+    per_node = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
+    env["LOCAL_WORLD_SIZE"] = str(per_node[int(env["SLURM_NODEID"])])
+    # Below the range of temporary ports, and different for jobs that share a node.
+    env.setdefault("MASTER_PORT", str(20_000 + int(env["SLURM_JOB_ID"]) % 10_000))
+    env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+
+
+def first_host(hosts: str) -> str:
+    """Of a list such as "gpu[07-09,12],big1". A container has no scontrol to expand it."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """SLURM writes [8, 8, 8, 4] as "8(x3),4"."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(tasks) for tasks, repeats in groups for _ in range(int(repeats or 1))]
+
+
+def _is_typed_in_a_shell() -> bool:
+    """`srun --ntasks 8 --pty bash` leaves one shell, which has the variables of task 0 of 8.
+
+    An interactive shell gives each command a process group. A task's script does not.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        return os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, ProcessLookupError):
+        return True

@@ -1,0 +1,136 @@
+"""A sweep's ranked table and its plot, from the trials' metrics."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Self
+
+from launch.sweeps.trials import Sweep, Trial
+from vitscale.console.redaction import redact
+from vitscale.errors import UserError, did_you_mean
+from vitscale.runs.metrics import read_metrics
+from vitscale.training.job import Job
+
+Row = dict[str, Any]
+_COMPUTED = {"flops": "Training FLOPs", "images": "Training images"}
+_COMPUTED_FROM = {"flops": ("train.steps", "train.epochs"), "images": ("data.subset",)}
+
+
+def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
+    """One that every trial will log. By default, the best judge of a model among those."""
+    shared = [key for key in _judges(jobs[0]) if all(key in _judges(job) for job in jobs)]
+    metric = sweep.recipe.sweep.metric or shared[0]
+    if metric not in shared:
+        remedy = " Set fewshot.data and fewshot.shots." if metric.startswith("fewshot") else ""
+        raise UserError(
+            f"sweep.metric is {metric}, which not every trial would log."
+            f"{remedy or did_you_mean(metric, shared)} They all have {', '.join(shared)}."
+        )
+    return metric
+
+
+def _judges(job: Job) -> list[str]:
+    weights = ["val_average_"] * bool(job.recipe.train.average) + ["val_"]
+    scores = [prefix + name for name in ("top1", "top5", "loss") for prefix in weights]
+    shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
+    return [*(scores if job.val_split else ()), *shots, "loss", "images_per_second"]
+
+
+@dataclass(frozen=True)
+class Results:
+    metric: str
+    # Trials that differ only in their seed share a row. Those that lack a seed rank last.
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, sweep: Sweep, jobs: list[Job]) -> Self:
+        metric, groups = metric_of(sweep, jobs), defaultdict(list)
+        for trial, job in zip(sweep.trials, jobs, strict=True):
+            point = tuple((key, v) for key, v in trial.point.items() if key != "seed")
+            groups[trial.variant, point].append((trial, job))
+        rows = [_row(members, metric) for members in groups.values()]
+        sign = 1 if "loss" in metric else -1
+        rows.sort(key=lambda row: (-len(row["values"]), sign * (row["value"] or 0)))
+        return cls(metric, rows)
+
+    @property
+    def form(self) -> str:
+        return "{:.2%}" if self.metric.startswith("fewshot") or "top" in self.metric else "{:.4g}"
+
+    def table(self) -> str:
+        others = sorted({key for row in self.rows for key in row["others"]})
+        lines = [["", "variant", *self.rows[0]["settings"], self.metric, *others, "run"]]
+        for rank, row in enumerate(self.rows, 1):
+            score = "unfinished" if row["value"] is None else self.form.format(row["value"])
+            if row["values"] and len(row["runs"]) > 1:
+                seeds = f"{len(row['values'])} of {len(row['runs'])} seeds"
+                score += f" +- {self.form.format(row['std'])} ({seeds})"
+            extras = [f"{row['others'][key]:.2%}" if key in row["others"] else "" for key in others]
+            place, run = (
+                "" if row["value"] is None else str(rank),
+                row["runs"][0].rpartition("/")[2],
+            )
+            lines.append([place, row["variant"], *row["settings"].values(), score, *extras, run])
+        columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+        return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+    def plot(self, x: str | None) -> bytes:
+        """Against `x` or the first axis of numbers; failing those, the ranking."""
+        from vitscale.analysis.figures import comparison, ranking
+
+        rows = [row for row in self.rows if row["value"] is not None]
+        axes = [k for k in rows[0]["settings"] if all(_is_number(r["settings"][k]) for r in rows)]
+        if x is not None and x not in (*axes, *_COMPUTED):
+            x = None  # As when the command line has fixed that axis.
+        x = x or next(iter(axes), None)
+        if x is None:
+            bars = [(_label(r["variant"], r["settings"]), r["value"], r["std"]) for r in rows]
+            return ranking(bars, self.metric, "%" in self.form)
+        lines = defaultdict(list)
+        for row in rows:
+            hidden = {x, *_COMPUTED_FROM.get(x, ())}
+            rest = {key: value for key, value in row["settings"].items() if key not in hidden}
+            place = row[x] if x in _COMPUTED else float(row["settings"][x])
+            lines[_label(row["series"], rest)].append((place, row["value"], row["std"]))
+        return comparison(
+            dict(sorted(lines.items())), _COMPUTED.get(x, x), self.metric, "%" in self.form
+        )
+
+
+def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
+    trial, job = members[0]
+    lasts = [read_metrics(j.run.metrics)[-1] for _, j in members if j.run.is_finished()]
+    lasts = [last for last in lasts if metric in last]  # One may predate the probe.
+    values = [last[metric] for last in lasts if last[metric] is not None]
+    shown = {"val_top1", "val_average_top1", *(f"fewshot_{n}" for n in job.recipe.fewshot.shots)}
+    per_image = sum(phase.flops * len(phase.steps) for phase in job.phases)
+    return {
+        "variant": trial.variant,
+        "series": trial.series,
+        "settings": {key: redact(value) for key, value in trial.point.items() if key != "seed"},
+        "value": statistics.fmean(values) if values else None,
+        "std": statistics.pstdev(values) if values else None,
+        "values": values,
+        "others": {
+            key: statistics.fmean(last[key] for last in lasts)
+            for key in sorted(shown - {metric})
+            if lasts and all(key in last for last in lasts)
+        },
+        "parameters": job.model.architecture.parameters,
+        "flops": per_image * job.recipe.train.batch_size,
+        "images": job.samples,
+        "runs": [str(j.run.root) for _, j in members],
+    }
+
+
+def _label(name: str, settings: dict[str, str]) -> str:
+    return ", ".join(filter(None, [name, *(f"{key}={value}" for key, value in settings.items())]))
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

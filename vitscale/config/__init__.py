@@ -1,0 +1,1 @@
+"""The recipe schema, loading recipes, and the users' code that they name."""

@@ -1,0 +1,167 @@
+"""Finds a recipe, lays it over its base, applies key=value overrides and checks the result."""
+
+import difflib
+import io
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from vitscale.config.schema import Recipe, flatten, nest
+from vitscale.console.redaction import redact
+from vitscale.errors import UserError, did_you_mean
+from vitscale.storage.locations import Location
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+KEYS = list(flatten(Recipe().model_dump()))
+# On the command line these are taken letter for letter: run.dir=007 is not the number 7.
+TEXT_KEYS = {
+    *("init", "data.root", "data.train_split", "data.val_split", "data.cache_dir"),
+    *("model.name", "run.dir", "tracking.uri", "tracking.experiment", "tracking.parent"),
+    *("transfer.classes", "fewshot.data", "fewshot.split", "sweep.metric", "sweep.x"),
+}
+# Two ways to say one thing. Setting either replaces the other one in the layers below.
+_ALTERNATIVES = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_fraction")]
+# DeepSpeed settings that the loop must control, and the keys that do so.
+_RESERVED = {
+    "deepspeed.train_batch_size": "train.batch_size",
+    "deepspeed.train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "deepspeed.gradient_accumulation_steps": "train.micro_batch_size",
+    "deepspeed.optimizer": "train.optimizer",
+    "deepspeed.scheduler": "train.schedule",
+    "deepspeed.zero_optimization.stage": "train.zero_stage",
+    "deepspeed.bf16.enabled": "train.precision",
+    "deepspeed.fp16.enabled": "train.precision",
+}
+# DeepSpeed passes over unknown top-level keys in silence, so near misses of these are refused.
+_DEEPSPEED_KEYS = (
+    *("zero_optimization", "communication_data_type", "gradient_clipping", "data_types"),
+    *("wall_clock_breakdown", "flops_profiler", "comms_logger", "steps_per_print"),
+)
+_MAX_RECIPE_BYTES = 1_000_000
+
+
+def recipe_names() -> list[str]:
+    return sorted(file.stem for file in RECIPES.glob("*.yaml"))
+
+
+def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings."""
+    file = _find(recipe)
+    settings = {"run.dir": f"runs/{PurePosixPath(file.name).stem}", **_read(file, ())}
+    settings = _overlay(settings, dict(_parse_overrides(overrides)), "the command line")
+    try:
+        return Recipe.model_validate(nest(settings))
+    except ValidationError as error:
+        problems = {}
+        for problem in error.errors():
+            key = ".".join(str(part) for part in problem["loc"][:2])
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+            problems[key] = f"{key} cannot be {settings.get(key)!r}: {reason.rstrip('.')}."
+        raise UserError(redact("\n".join(problems.values()))) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML that loads as the same recipe, less any credentials in its URLs."""
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: literal(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(literal, value))
+        return redact(value).replace("${", "\\${") if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(literal(recipe.model_dump(mode="json")))
+
+
+def _find(recipe: str, beside: Location | None = None) -> Location:
+    if recipe.lower() in recipe_names():
+        return Location.of(RECIPES / f"{recipe.lower()}.yaml")
+    if beside and "://" not in recipe and not recipe.startswith(("/", "~")):
+        recipe = (beside.parent / recipe).url
+    file = Location.of(recipe)
+    if file.exists() and not file.is_folder():
+        return file
+    raise UserError(
+        f"There is no recipe or file called {redact(recipe)}."
+        f"{did_you_mean(PurePosixPath(recipe).stem, recipe_names())}\n"
+        f"Built-in recipes: {', '.join(recipe_names())}"
+    )
+
+
+def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
+    if file in derived or len(derived) > 20:
+        raise UserError(f"{file} is its own base.")
+    data = file.read(0, _MAX_RECIPE_BYTES + 1)
+    if len(data) > _MAX_RECIPE_BYTES:
+        raise UserError(f"{file} is too large to be a recipe: the limit is 1 MB.")
+    try:
+        content = OmegaConf.load(io.BytesIO(data))
+        if not isinstance(content, DictConfig):
+            raise OSError("it must hold `key: value` lines")
+        tree: Any = OmegaConf.to_container(content, resolve=True)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(redact(f"{file} is not a valid recipe: {error}")) from None
+    base = tree.pop("base", None)
+    below = _read(_find(str(base), beside=file), (*derived, file)) if base else {}
+    sections = {key.partition(".")[0] for key in KEYS if "." in key} | {"deepspeed"}
+    # A section whose every line is commented out reads as null.
+    tree = {key: value for key, value in tree.items() if key not in sections or value is not None}
+    if isinstance(sweep := tree.get("sweep"), dict) and sweep.get("grid", {}) is None:
+        del sweep["grid"]
+    return _overlay(below, flatten(tree), str(file))
+
+
+def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
+    parsed = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        key = key.lstrip("-")
+        if not equals or not key:
+            raise UserError(
+                f"Expected key=value, with no spaces around the =, but got {redact(override)!r}."
+            )
+        if key in TEXT_KEYS:
+            parsed.append((key, None if text in ("", "null") else text))
+            continue
+        try:
+            value: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        except (yaml.YAMLError, OmegaConfBaseException):
+            raise UserError(f"Cannot read the value of {key}: {redact(text)!r}.") from None
+        parsed.extend(flatten({key: value["value"]}).items())
+    return parsed
+
+
+def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[str, Any]:
+    for key in (key.removeprefix("sweep.grid.") for key in layer):
+        for reserved, ours in _RESERVED.items():
+            if f"{key}.".startswith(f"{reserved}."):
+                raise UserError(f"{key} (in {source}) is derived from {ours}. Set that instead.")
+        if key.startswith("deepspeed.") and (name := key.split(".")[1]) not in _DEEPSPEED_KEYS:
+            for near in difflib.get_close_matches(name, _DEEPSPEED_KEYS, n=1, cutoff=0.85):
+                raise UserError(f"Unknown key {key} in {source}. Did you mean deepspeed.{near}?")
+        if key not in KEYS and not key.startswith("deepspeed."):
+            raise UserError(f"Unknown key {key} in {source}.{_suggest(key)}")
+    merged = {**below, **layer}
+    for pair in _ALTERNATIVES:
+        given = [key for key in pair if layer.get(key) is not None]
+        if len(given) == 2:
+            raise UserError(f"Both {pair[0]} and {pair[1]} are set in {source}. Keep one.")
+        merged.update({key: None for key in pair if given and key not in given})
+    return merged
+
+
+def _suggest(key: str) -> str:
+    if inside := [known for known in KEYS if known.startswith(f"{key}.")]:
+        return f" It is a section, with the keys {', '.join(inside)}."
+    name = key.rpartition(".")[2].lower().replace("learning_rate", "lr")
+    if elsewhere := [known for known in KEYS if known.rpartition(".")[2] == name]:
+        return f" Did you mean {' or '.join(elsewhere)}?"
+    return did_you_mean(key, KEYS) or " docs/recipes.md lists the keys."

@@ -1,0 +1,68 @@
+"""A rank's device: choosing it, and how much memory and arithmetic it has."""
+
+import ctypes
+import os
+import resource
+import time
+
+import psutil
+import torch
+
+from vitscale.console import log
+from vitscale.distributed import hardware
+from vitscale.distributed.world import World
+from vitscale.errors import UserError
+
+
+def pick_device(world: World) -> torch.device:
+    # By default each rank would start a thread, and a compiler process, for every core there is.
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(world.cores)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(8, world.cores)))
+    if not torch.cuda.is_available():
+        if os.environ.get("SLURM_GPUS_ON_NODE") and world.local_rank == 0:
+            log.warning("SLURM gave this job GPUs, but PyTorch sees none. Run: vitscale doctor")
+        keep_freed_memory()
+        return torch.device("cpu")
+    if world.local_rank >= torch.cuda.device_count():
+        raise UserError(
+            f"Local rank {world.local_rank} has no GPU: this node shows "
+            f"{torch.cuda.device_count()}. Start one rank for each GPU, and let each see all of "
+            "the node's: in SLURM use --gres, and not --gpus-per-task or --gpu-bind."
+        )
+    torch.cuda.set_device(world.local_rank)
+    return torch.device("cuda", world.local_rank)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the kernel, and faults it in again a moment later."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The datasheet's rate for a known GPU in 16 bits; otherwise that of a timed matrix product."""
+    on_gpu = device.type == "cuda"
+    gpu = hardware.identify(torch.cuda.get_device_name(device)) if on_gpu else None
+    if gpu and dtype != torch.float32:
+        return gpu.tflops * 1e12
+    size = 8192 if on_gpu else 768 if dtype == torch.float32 else 128  # CPUs may emulate 16 bits.
+    matrix, times = torch.ones(size, size, device=device, dtype=dtype), []
+    for _ in range(4):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,102 @@
+"""The ranks of a job, and the few ways in which they agree on something."""
+
+import atexit
+import os
+import resource
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from vitscale.distributed.world import World
+from vitscale.errors import VitscaleError
+
+T = TypeVar("T")
+NETWORK_REMEDY = (
+    "Check that the nodes reach each other's MASTER_ADDR and MASTER_PORT. Name the interface in "
+    "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and set NCCL_DEBUG=INFO to see more."
+)
+
+
+class Group:
+    """Every rank must make the same calls in the same order.
+
+    `each` and `lead` use a channel of their own on the CPU, so a thread may use those of `another`.
+    """
+
+    def __init__(self, world: World, device: torch.device, timeout_seconds: float) -> None:
+        self.world, self.device, self.timeout_seconds = world, device, timeout_seconds
+        self._timeout = timedelta(seconds=timeout_seconds)
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed requires it.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket a peer.
+        try:
+            if not dist.is_initialized():
+                dist.init_process_group(
+                    "nccl" if self.device.type == "cuda" else "gloo",
+                    store=dist.HashStore() if world.size == 1 else None,
+                    rank=world.rank,
+                    world_size=world.size,
+                    timeout=self._timeout,
+                    # Without it NCCL connects in the first collective, outside this `try`.
+                    device_id=device if device.type == "cuda" else None,
+                )
+                atexit.register(dist.destroy_process_group)
+            self._channel: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise VitscaleError(f"The ranks could not meet: {cause}\n{NETWORK_REMEDY}") from None
+
+    def share_timeout(self, other: Any) -> None:
+        """DeepSpeed's own process group would give up after NCCL's default of ten minutes."""
+        set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
+        set_timeout(self._timeout, other)
+
+    def another(self) -> "Group":
+        return Group(self.world, self.device, self.timeout_seconds)
+
+    def gather(self, values: Sequence[float]) -> torch.Tensor:
+        """Every rank's values, as the rows of a float64 matrix."""
+        return gather_rows(values, self.device, dist.group.WORLD)
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. All get every result, or all raise the first failure."""
+        outcomes: list[Any] = [None] * self.world.size
+        dist.all_gather_object(outcomes, _outcome(action), group=self._channel)
+        return [_result(outcome) for outcome in outcomes]
+
+    def lead(self, action: Callable[[], T]) -> T:
+        """Run `action` on the leader. All ranks get its result or its failure."""
+        outcome = [_outcome(action) if self.world.is_leader else None]
+        dist.broadcast_object_list(outcome, src=0, group=self._channel)
+        return _result(outcome[0])
+
+
+def gather_rows(
+    values: Sequence[float], device: torch.device, group: Any, last: torch.Tensor | None = None
+) -> torch.Tensor:
+    """A row for each rank, on the host: its values, and then `last`, a scalar on the device."""
+    rows = torch.zeros(group.size(), len(values) + (last is not None), dtype=torch.float64)
+    rows.numpy()[group.rank(), : len(values)] = values
+    rows = rows.to(device, non_blocking=True)
+    if last is not None:
+        rows[group.rank(), -1] = last
+    if group.size() > 1:  # A sum, because NCCL's tree takes far fewer hops than a ring's gather.
+        dist.all_reduce(rows, group=group)
+    return rows.cpu()
+
+
+def _outcome(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except VitscaleError as error:
+        return error
+
+
+def _result(outcome: Any) -> Any:
+    if isinstance(outcome, VitscaleError):
+        outcome.on_all_ranks = True
+        raise outcome
+    return outcome

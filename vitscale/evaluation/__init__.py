@@ -1,0 +1,1 @@
+"""Running a trained model: accuracy, few-shot probes, features and predictions."""

@@ -1,0 +1,48 @@
+"""A model with its preprocessing and class names, for users' own code."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+import torch
+from PIL import Image
+
+from vitscale.data.images import BadImageError
+from vitscale.data.loader import Normalise
+from vitscale.data.transforms import EvalTransform
+from vitscale.errors import UserError
+from vitscale.evaluation.prediction import as_trained
+from vitscale.models.classifier import Classifier
+from vitscale.models.positions import Interpolation
+from vitscale.models.resize import with_resolution
+from vitscale.weights.description import ModelInfo
+
+Size = int | tuple[int, int]  # A side, or a height and a width.
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """From a Pillow image to the (3, height, width) tensor that a model takes."""
+
+    info: ModelInfo
+
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        try:
+            rgb = as_trained(image, self.info.preprocessing.intensity, "An image")
+            pixels = torch.tensor(EvalTransform.of(self.info).apply(rgb))
+        except BadImageError as error:
+            raise UserError(f"The image cannot be used: {error}") from None
+        return Normalise(self.info.preprocessing, pixels.device)(pixels[None])[0]
+
+
+class Loaded(NamedTuple):
+    model: Classifier  # A torch.nn.Module.
+    preprocess: Preprocess
+    classes: list[str]  # The names of its outputs.
+
+    def at(self, resolution: Size, interpolation: Interpolation = "bilinear") -> "Loaded":
+        """At another resolution. All weights but the positions are shared with this model."""
+        if interpolation not in get_args(Interpolation):
+            raise UserError(f"The interpolation is bilinear or bicubic, not {interpolation!r}.")
+        info = self.preprocess.info.at(resolution)
+        model = with_resolution(self.model, info.architecture.resolution, interpolation)
+        return Loaded(model, Preprocess(info), self.classes)

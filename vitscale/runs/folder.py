@@ -1,0 +1,141 @@
+"""A run's folder, and the rule that it only ever holds one experiment."""
+
+import re
+import uuid
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, Self
+
+from vitscale.config.recipes import dump_recipe, load_recipe
+from vitscale.config.schema import Recipe, TrackingSettings, flatten
+from vitscale.errors import UserError
+from vitscale.models.config import ViTConfig
+from vitscale.storage.documents import Document
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description
+
+_WRITTEN = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "averaged")
+_DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
+    f"model.{field.name}": [] if isinstance(field.default, tuple) else field.default
+    for field in fields(ViTConfig)
+    if field.default is not MISSING
+}
+
+
+class RunRecord(Document):
+    """A run keeps its version. In version 1, samples are in no lanes and `compile=auto` is off."""
+
+    FILE: ClassVar = "run.json"
+    FORMAT: ClassVar = "vitscale-run"
+    VERSION: ClassVar = 2
+
+    id: str
+    experiment: dict[str, Any]
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Location
+
+    @property
+    def final(self) -> Location:
+        return self.root / "final"
+
+    @property
+    def averaged(self) -> Location:
+        return self.root / "averaged"
+
+    @property
+    def metrics(self) -> Location:
+        return self.root / "metrics.jsonl"
+
+    @classmethod
+    def around(cls, weights: Location) -> Self:
+        """The folder that would be the run of a checkpoint, or of final or averaged weights."""
+        is_checkpoint = weights.parent.name == "checkpoints"
+        return cls(weights.parent.parent if is_checkpoint else weights.parent)
+
+    def profile(self, step: int) -> Location:
+        return self.root / "profiles" / f"step-{step:08d}.json"
+
+    def holds_a_run(self) -> bool:
+        return bool(self.root.entries().keys() & {RunRecord.FILE, "final", "checkpoints"})
+
+    @property
+    def id(self) -> str:
+        return RunRecord.read(self.root).id
+
+    def version(self) -> int:
+        begun = RunRecord.is_in(self.root)
+        return RunRecord.read(self.root).version if begun else RunRecord.VERSION
+
+    def recipe(self) -> Recipe:
+        """As of its latest start."""
+        return load_recipe((self.root / "config.yaml").url)
+
+    def tracking(self, uri: str | None) -> TrackingSettings:
+        """Where the run was tracked, or `uri`. config.yaml keeps no URI that has credentials."""
+        recorded = self.recipe().tracking
+        if uri or "***" in (recorded.uri or ""):
+            return recorded.model_copy(update={"uri": uri, "enabled": True})
+        return recorded
+
+    def is_finished(self) -> bool:
+        return Description.is_in(self.final)
+
+    def check(self, experiment: dict[str, Any]) -> RunRecord | None:
+        """The record of an earlier start of this experiment, if any. Anything else is refused."""
+        present = self.root.entries()
+        if RunRecord.FILE not in present:
+            if self.root.exists() and not self.root.is_folder():
+                raise UserError(f"run.dir is a file, not a folder: {self.root}")
+            if foreign := [name for name in _WRITTEN if name in present]:
+                raise UserError(
+                    f"{self.root} is not a vitscale run, but holds {', '.join(foreign)}, which a "
+                    "run would overwrite. Choose another run.dir."
+                )
+            return None
+        record = RunRecord.read(self.root)
+        # Keys that a later release added are not in the record: they must be at their defaults.
+        before = {**_DEFAULTS, **record.experiment}
+        changes = [
+            f"  {key}: {before[key]} there, {value} now"
+            for key, value in experiment.items()
+            if before.get(key, value) != value
+        ]
+        if changes:
+            raise UserError(
+                "\n".join([f"{self.root} holds a different experiment:", *changes])
+                + "\nRestore these settings to resume it, or choose another run.dir."
+            )
+        return record
+
+    def check_shared(self) -> None:
+        """For each node to call once the leader has claimed the folder."""
+        # Writing here first also makes NFS drop its memory of the record's absence.
+        (probe := self.root / f".{uuid.uuid4().hex}.partial").write(b"")
+        probe.remove()
+        if not RunRecord.is_in(self.root):
+            raise UserError(
+                f"Not every node sees the same {self.root}. Put run.dir on a shared disk or on S3."
+            )
+
+    def claim(self, experiment: dict[str, Any], recipe: Recipe) -> str:
+        """Start or continue the experiment here, and return the run's id."""
+        record = self.check(experiment)
+        if record is None:
+            record = RunRecord(id=uuid.uuid4().hex, experiment=experiment)
+            record.write(self.root)
+        if not self.is_finished():
+            (self.root / "config.yaml").write(dump_recipe(recipe).encode())
+        return record.id
+
+
+def checkpoint_folder(run: Location, step: int) -> Location:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def checkpoint_steps(run: Location) -> list[int]:
+    """The steps that have a folder, committed or not, newest first."""
+    names = (re.fullmatch(r"step-(\d{8,})", name) for name in (run / "checkpoints").entries())
+    return sorted((int(name[1]) for name in names if name), reverse=True)

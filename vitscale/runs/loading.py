@@ -1,0 +1,33 @@
+"""Any WEIGHTS as a model."""
+
+from os import PathLike
+
+from vitscale.console import log
+from vitscale.models.classifier import Classifier
+from vitscale.models.resize import with_resolution
+from vitscale.runs.origin import locate_weights
+from vitscale.storage.locations import Location
+from vitscale.weights.description import ModelInfo, is_foreign
+from vitscale.weights.importing import import_weights
+from vitscale.weights.native import read_model
+
+
+def load_model(
+    weights: str | PathLike[str] | Location, resolution: object = None, classes: str | None = None
+) -> tuple[Classifier, ModelInfo]:
+    """In fp32, on the CPU and in evaluation mode, with its classes and preprocessing.
+
+    `classes` is a file that names the outputs.
+    """
+    model, info = _as_stored(weights.url if isinstance(weights, Location) else str(weights))
+    info = info.at(resolution).renamed(classes)
+    old, new = model.config.resolution, info.architecture.resolution
+    if old != new:
+        log.info("Resized the model from %dx%d px to %dx%d px", *old, *new)
+    return with_resolution(model, new), info
+
+
+def _as_stored(where: str) -> tuple[Classifier, ModelInfo]:
+    if is_foreign(where):
+        return import_weights(where)[:2]
+    return read_model(*locate_weights(where))

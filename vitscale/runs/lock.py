@@ -1,0 +1,127 @@
+"""Keeps two jobs from writing one run, on a disk or on S3.
+
+The lock is the highest-numbered file in `locks/`. Taking it means creating the next number,
+which only one job can do. Its holder rewrites the file every few seconds; one that has stopped
+doing so is dead, or finds a higher number when it wakes and writes no more.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from vitscale.console import log
+from vitscale.errors import UserError, VitscaleError
+from vitscale.storage.locations import Location, MissingFileError
+
+BEAT_SECONDS = 3.0
+SILENCE_SECONDS = 30.0
+
+
+class RunLock:
+    def __init__(self, run: Location) -> None:
+        self._run, self._folder = run, run / "locks"
+        self.lost, self._loss = False, ""
+        self._me = _identity()
+        self._releasing = threading.Event()
+        self.number = self._acquire()  # How many times the run has been started.
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
+
+    def check(self) -> None:
+        """Call before a write that would harm a job which has taken the run over."""
+        if not self.lost:
+            numbers = self._numbers()
+            if max(numbers, default=0) > self.number:
+                self._loss = f"Another job has taken over {self._run}, so this one has ended."
+            elif self.number not in numbers:
+                self._loss = (
+                    f"{self._run} was moved or deleted while this job was writing it. If it was "
+                    "moved, resume with run.dir set to its new place."
+                )
+            self.lost = bool(self._loss)
+        if self.lost:
+            raise UserError(self._loss)
+
+    def close(self) -> None:
+        self._releasing.set()
+        self._heart.join(timeout=2 * BEAT_SECONDS)
+
+    def _acquire(self) -> int:
+        numbers = self._numbers()
+        if numbers:
+            self._wait_for_holder(self._folder / str(max(numbers)))
+        number = max(numbers, default=0) + 1
+        if not (self._folder / str(number)).create(self._state()) or max(self._numbers()) > number:
+            raise UserError(f"Another job has just started on {self._run}.")
+        for old in numbers:
+            (self._folder / str(old)).remove()
+        return number
+
+    def _wait_for_holder(self, file: Location) -> None:
+        first = _read(file)
+        if self._is_gone(first):
+            return
+        holder = f"process {first.get('pid')} on {first.get('host')}"
+        log.info("%s is locked by %s. Checking whether that is alive.", self._run, holder)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 6)
+            now = _read(file)
+            if self._is_gone(now):
+                return
+            if now != first:
+                raise UserError(
+                    f"Another job is writing {self._run}: {holder}. "
+                    "Stop it first, or choose another run.dir."
+                )
+
+    def _is_gone(self, holder: dict[str, Any]) -> bool:
+        if holder.get("released"):
+            return True
+        if holder.get("processes") == self._me["processes"]:
+            try:
+                return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return True
+        job, restarts = holder.get("slurm") or (None, 0)
+        return job is not None and job == self._me["slurm"][0] and restarts < self._me["slurm"][1]
+
+    def _beat(self) -> None:
+        released = False
+        while not released:
+            released = self._releasing.wait(BEAT_SECONDS)
+            with suppress(VitscaleError):  # A loss is kept in `lost`; an outage may pass.
+                self.check()
+                (self._folder / str(self.number)).write(self._state())
+
+    def _state(self) -> bytes:
+        state = {**self._me, "beat": uuid.uuid4().hex, "released": self._releasing.is_set()}
+        return json.dumps(state).encode()
+
+    def _numbers(self) -> list[int]:
+        return [int(name) for name in self._folder.entries() if name.isdecimal()]
+
+
+def _identity() -> dict[str, Any]:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "processes": f"{boot} {Path('/proc/self/ns/pid').readlink()}",  # Where that pid is valid.
+        "slurm": [os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))],
+    }
+
+
+def _read(file: Location) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read()))
+    except (MissingFileError, ValueError):
+        return {}

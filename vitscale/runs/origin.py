@@ -1,0 +1,58 @@
+"""What any WEIGHTS are. For vitscale's own, that takes no more than reading model.json."""
+
+from typing import NamedTuple
+
+from vitscale.console import log
+from vitscale.errors import DamagedFileError, UserError
+from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, checkpoint_steps
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description, ModelInfo, is_foreign, is_own_file
+
+
+class Origin(NamedTuple):
+    info: ModelInfo
+    identity: str
+
+
+def run_of(weights: str) -> RunFolder | None:
+    """The run that WEIGHTS are, or lie in."""
+    if is_foreign(weights):
+        return None
+    run = RunFolder.around(locate_weights(weights)[0])
+    return run if RunRecord.is_in(run.root) else None
+
+
+def origin_of(weights: str) -> Origin:
+    if is_foreign(weights):
+        from vitscale.weights.importing import import_weights
+
+        return Origin(*import_weights(weights, quietly=True)[1:])
+    folder, description = locate_weights(weights)
+    # A run stays the same starting point as it goes on, so that what started from it can resume.
+    run = folder.parent if folder.name == "final" else Location.of(weights)
+    identity = f"run {RunRecord.read(run).id}" if RunRecord.is_in(run) else description.fingerprint
+    return Origin(description.model, identity)
+
+
+def locate_weights(where: str | Location) -> tuple[Location, Description]:
+    """Resolve a weights folder, a checkpoint or a run (its final weights, or else its latest)."""
+    given = Location.of(where)
+    if not given.is_folder() and is_own_file(given):
+        given = given.parent
+    for folder in (given, RunFolder(given).final):
+        if Description.is_in(folder):
+            return folder, Description.read(folder)
+    for step in checkpoint_steps(given):
+        if Description.is_in(folder := checkpoint_folder(given, step)):
+            try:
+                description = Description.read(folder)
+            except DamagedFileError as error:
+                log.warning("%s", error)
+                continue
+            log.info("%s has not finished: using its checkpoint at step %d.", given, step)
+            return folder, description
+    problem = "it holds no finished model or checkpoint" if given.exists() else "it does not exist"
+    raise UserError(
+        f"There are no weights at {given}: {problem}.\n"
+        "Give a run, a checkpoint, a transformers or timm folder, a .npz, or hf://owner/name."
+    )

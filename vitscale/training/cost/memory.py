@@ -1,0 +1,108 @@
+"""What a rank holds in its device's memory, by arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+from vitscale.config.schema import Recipe, flatten
+from vitscale.models.config import Architecture
+from vitscale.training.cost.layout import Layout
+
+USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
+
+
+def bucket_size(model: Architecture, ranks: int = 1) -> int:
+    """Gradients in one collective. DeepSpeed's 5e8 exceeds all of ViT-L: nothing would overlap.
+
+    On many ranks it grows, or each rank's part would be too small to use the network's bandwidth.
+    """
+    return min(max(50_000_000, 500_000 * ranks), model.parameters)
+
+
+def last_bucket_size(model: Architecture, bucket: int) -> float:
+    """The backward pass ends with this one, and so cannot hide its sending."""
+    return min(bucket / 4, model.parameters / 16)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Frozen layers are counted as if they were trained."""
+
+    recipe: Recipe
+    model: Architecture
+    precision: str
+    # A run of version 1 is sized as it was then, so that `auto` keeps its micro-batch and dropout.
+    run_version: int = 2
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    def bucket_size(self, ranks: int) -> int:
+        stated = flatten(self.recipe.deepspeed).get("zero_optimization.reduce_bucket_size")
+        return int(stated) if isinstance(stated, int | float) else bucket_size(self.model, ranks)
+
+    def state_bytes(self, stage: int, ranks: int) -> dict[str, int]:
+        """What one GPU holds whatever the batch."""
+        train, model, count = self.recipe.train, self.model, self.model.parameters
+        moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
+        # The backward pass keeps each filter centred and standardised, on every rank.
+        filters = (
+            0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
+        )
+        copies = (4 + self.value_bytes) * filters
+        return {
+            "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
+            "gradients": self._gradient_bytes(stage, ranks),
+            # With the fp32 master weights, and their average.
+            "optimizer": 4 * (1 + moments + (train.average > 0)) * count // ranks,
+        }
+
+    def _gradient_bytes(self, stage: int, ranks: int) -> int:
+        """What is kept between micro-batches, as tests/support/memory.py finds it."""
+        model, count, is_fp32 = self.model, self.model.parameters, self.value_bytes == 4
+        share, bucket = count // ranks, self.bucket_size(ranks if self.run_version > 1 else 1)
+        if self.run_version > 1 and Layout(self.recipe, ranks, 1).at_stage(stage).is_lean:
+            return 4 * (count if stage == 1 else share)
+        if stage == 1:
+            return 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.
+        if stage == 2 and is_fp32:
+            largest = model.width * (model.mlp if model.kind == "vit" else model.width)
+            straddling = largest * (ranks - 1) // ranks
+            return 4 * (share + straddling + (bucket if bucket < count else 0))
+        return 4 * (share + (bucket if stage == 3 else 0))
+
+    @property
+    def activation_bytes(self) -> int:
+        """What the backward pass needs kept for one image, without torch.compile."""
+        model, size = self.model, self.value_bytes
+        kept = 3 * math.prod(model.resolution) * (4 + size) + 12 * model.classes
+        kept += size * self._feature_map_values
+        if model.kind != "vit":
+            return kept
+        masks = (2 * model.width + model.mlp) * (model.dropout > 0)
+        block = model.tokens * ((8 * model.width + 2 * model.mlp) * size + masks)
+        if model.position == "relative" or self.recipe.train.attention == "math":
+            block += 7 * model.heads * model.tokens**2 * size
+        recompute = self.recipe.train.activation_checkpointing
+        if not recompute:
+            return kept + model.depth * block
+        widths = 7 * model.width + model.mlp if recompute == "selective" else model.width
+        return kept + model.depth * model.tokens * widths * size + block
+
+    @property
+    def _feature_map_values(self) -> int:
+        convolutions, recompute = (
+            self.model.convolutions,
+            self.recipe.train.activation_checkpointing,
+        )
+        maps = [c.outputs * c.pixels for c in convolutions]
+        if not (recompute and maps):
+            return 2 * sum(maps)  # Each convolution's, and its norm's.
+        between_units = sum(c.outputs * c.pixels for c in convolutions if c.outputs == 4 * c.inputs)
+        root_and_one_unit = 2 * maps[0] + 3 * max(maps)
+        return root_and_one_unit + between_units + sum(maps) * (recompute == "selective")
+
+    def largest_micro_batch(self, memory: float, stage: int | str, ranks: int) -> int:
+        stage = 1 if stage == "auto" else int(stage)  # Which `auto` may choose, and needs most.
+        room = USABLE_MEMORY * memory - sum(self.state_bytes(stage, ranks).values())
+        return max(0, int(room // self.activation_bytes))

@@ -1,0 +1,59 @@
+"""Builds the optimizer and its parameter groups."""
+
+import math
+from typing import Any
+
+import torch
+
+from vitscale.config.schema import TrainSettings
+from vitscale.models.classifier import Classifier
+from vitscale.training.cost.memory import last_bucket_size
+from vitscale.training.optim.muon import Muon
+from vitscale.weights.description import AVERAGE
+
+
+def build_optimizer(
+    model: Classifier, train: TrainSettings, bucket_size: int | None = None
+) -> torch.optim.Optimizer:
+    """Only kernels decay: not biases, norms, the class token or the position embeddings.
+
+    Each group also has the `scale` of its rate, its parameters' `names` and `layers`, the `kinds`
+    of state that a checkpoint keeps for them, and whether Muon treats them as `matrices`.
+
+    With `bucket_size`, the groups are cut to that many values, to be sent one by one.
+    """
+    top, listed = model.config.depth + 1, list[dict[str, Any]]()
+    groups: dict[tuple[bool, bool, float], dict[str, Any]] = {}  # The latest of each sort.
+    room: dict[tuple[bool, bool, float], float] = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        layer, is_kernel = model.layer_of(name), name.endswith(".weight") and parameter.ndim > 1
+        matrices = train.optimizer == "muon" and is_kernel and layer < top
+        scale = train.layer_decay ** (top - layer)
+        if (key := (is_kernel, matrices, scale)) not in groups or parameter.numel() > room[key]:
+            room[key] = bucket_size or math.inf
+            if bucket_size and is_kernel and layer == 0 and key not in groups:
+                room[key] = last_bucket_size(model.config, bucket_size)
+            kinds = ["exp_avg", "exp_avg_sq"]
+            if matrices or train.optimizer == "sgd":
+                kinds = ["momentum_buffer"] if matrices or train.momentum else []
+            groups[key] = {
+                "params": [],
+                "names": [],
+                "scale": scale,
+                "matrices": matrices,
+                "layers": [],
+                "weight_decay": train.weight_decay if is_kernel else 0.0,
+                "kinds": [*kinds, AVERAGE] if train.average else kinds,
+            }
+            listed.append(groups[key])
+        room[key] -= parameter.numel()
+        groups[key]["params"].append(parameter)
+        groups[key]["names"].append(name)
+        groups[key]["layers"].append(layer)
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(listed, lr=train.lr, momentum=train.momentum, fused=True)
+    if train.optimizer == "muon":
+        return Muon(listed, train.lr, train.betas, train.momentum)
+    return torch.optim.AdamW(listed, lr=train.lr, betas=train.betas, fused=True)

@@ -1,0 +1,187 @@
+"""Wraps a model in a DeepSpeed engine."""
+
+import io
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitscale.config.schema import Precision, flatten, nest
+from vitscale.distributed.group import gather_rows
+from vitscale.errors import UserError
+from vitscale.models.classifier import Classifier
+from vitscale.models.resnet import Unit
+from vitscale.models.vit import Block
+from vitscale.training.blocks import attention_backend, speed_up_blocks
+from vitscale.training.cost.memory import Footprint, bucket_size
+from vitscale.training.job import Job
+from vitscale.training.optim.optimizers import build_optimizer
+from vitscale.training.zero.lean import LeanZero
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def import_deepspeed() -> Any:
+    # Triton's default cache is under the home folder, where ranks hang on NFS locks.
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{tempfile.gettempdir()}/triton-{os.getuid()}")
+    logging.disable(logging.WARNING)  # It warns of a missing GPU while it is imported.
+    # Its autotuner would have every rank import MLflow, which takes longer than all the rest.
+    if hiding := not sys.modules.keys() & {"deepspeed", "mlflow"}:
+        sys.modules["mlflow"] = None  # type: ignore[assignment]
+    try:
+        import deepspeed
+    finally:
+        if hiding:
+            del sys.modules["mlflow"]
+        logging.disable(logging.NOTSET)
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if not torch.cuda.is_available():
+        # Or it would spend seconds probing its ops, and minutes compiling one for inference.
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+    return deepspeed
+
+
+def choose_precision(wanted: Precision, device: torch.device) -> str:
+    """`auto` is bf16 on GPUs from Ampere on, fp16 on earlier tensor cores, and otherwise fp32."""
+    if wanted == "fp16" and not import_deepspeed().get_accelerator().is_fp16_supported():
+        raise UserError("This device cannot train in fp16. Use train.precision=bf16 or fp32.")
+    if wanted != "auto":
+        return wanted
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+
+
+def deepspeed_config(job: Job, precision: str, device: torch.device) -> dict[str, Any]:
+    train, layout = job.recipe.train, job.layout
+    settings: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": job.micro_batch_size,
+        "gradient_accumulation_steps": job.accumulation,
+        "gradient_clipping": train.clip,  # DeepSpeed's own default is 1.
+        "bf16.enabled": precision == "bf16",
+        "fp16.enabled": precision == "fp16",
+        # Sums lose too much in 16 bits. LeanZero keeps its own in fp32, and cannot take over the
+        # optimizer that DeepSpeed would choose for fp32 sums under ZeRO-1.
+        "data_types.grad_accum_dtype": precision if layout.is_lean else "fp32",
+        "communication_data_type": train.gradient_dtype,
+        "zero_optimization.stage": layout.zero_stage,
+        "zero_optimization.overlap_comm": device.type == "cuda",
+        "zero_optimization.reduce_bucket_size": bucket_size(job.model.architecture, job.ranks),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "timers.throughput.enabled": False,  # It synchronises the device twice a step.
+    }
+    settings |= flatten(job.recipe.deepspeed)
+    if train.activation_checkpointing == "selective":
+        # ZeRO-3's own linear layer adds its bias in place, and so twice to a product that is kept.
+        settings["zero_optimization.memory_efficient_linear"] = False
+    return nest(settings)
+
+
+def _await_input_gradient(block: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """ZeRO-3 frees a block's weights once its input has a gradient: at once, after frozen ones."""
+    if torch.is_grad_enabled():
+        inputs[0].requires_grad_()
+
+
+def _no_news() -> Sequence[float]:
+    return ()
+
+
+class Engine:
+    """Steps a model under ZeRO. A step whose loss or gradient is not finite changes nothing."""
+
+    all_news: np.ndarray
+
+    def __init__(self, model: Classifier, job: Job, device: torch.device) -> None:
+        deepspeed, train, layout = import_deepspeed(), job.recipe.train, job.layout
+        self.model, self.device = model, device
+        self.precision = choose_precision(train.precision, device)
+        if self.precision == "fp32":
+            torch.backends.cudnn.allow_tf32 = False
+        compiles = job.compiles(on_gpu=device.type == "cuda")
+        self.is_compiled = speed_up_blocks(model, train, device, compiles)
+        self._attention = attention_backend(train.attention, device)
+        if layout.zero_stage == 3:
+            # One gather for a whole block, outside of what is compiled or recomputed.
+            blocks = [module for module in model.modules() if isinstance(module, Block | Unit)]
+            deepspeed.utils.set_z3_leaf_modules(model, list(set(map(type, blocks))))
+            for block in blocks:
+                if next(block.parameters()).requires_grad:
+                    block.register_forward_pre_hook(_await_input_gradient)
+        config = deepspeed_config(job, self.precision, device)
+        bucket = Footprint(job.recipe, model.config, self.precision).bucket_size(job.ranks)
+        self.optimizer = build_optimizer(model, train, bucket if layout.is_lean else None)
+        try:
+            with redirect_stdout(io.StringIO()):  # It prints memory reports at any log level.
+                self.deepspeed, *_ = deepspeed.initialize(
+                    model=model, optimizer=self.optimizer, config=config
+                )
+        except Exception as error:  # It checks its settings with errors of many types.
+            if not job.recipe.deepspeed or isinstance(error, RuntimeError):
+                raise
+            raise UserError(f"DeepSpeed refuses the recipe's deepspeed section: {error}") from None
+        self.deepspeed.train()
+        self.process_group = self.deepspeed.seq_data_parallel_group
+        self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
+        self._is_lean, self._news = layout.is_lean, _no_news
+        if layout.is_lean:
+            traffic = DTYPES[train.gradient_dtype]
+            LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
+
+    def __call__(self, images: Tensor, **options: Any) -> Tensor:
+        # DeepSpeed's forward only sets up its own backward pass, which LeanZero has replaced.
+        model = self.model if self._is_lean else self.deepspeed
+        return model(images.to(DTYPES[self.precision]), **options)
+
+    def step(
+        self, losses: Iterable[Tensor], lr: float, news: Callable[[], Sequence[float]] = _no_news
+    ) -> Tensor:
+        """One optimizer step from a lazy series of micro-batch losses. Returns their mean.
+
+        `news` is what this rank has to tell the others once its gradients are computed. It travels
+        with the gradient's norm, and `all_news` then has a row for each rank.
+        """
+        if not self.model.training:  # The engine's own flag never changes.
+            self.deepspeed.train()
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["scale"]
+        seen, self._news = [], news
+        with self._attention():
+            for loss in losses:
+                seen.append(loss.detach())
+                # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
+                self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
+                self.clock("backward")
+                self.deepspeed.step()
+                self.clock("update")
+        if not self._is_lean:
+            self.all_news = gather_rows(news(), self.device, self.process_group).numpy()
+        return torch.stack(seen).mean()
+
+    def _pool(self, scalar: Tensor) -> float:
+        rows = gather_rows(self._news(), self.device, self.process_group, scalar).numpy()
+        self.all_news = rows[:, :-1]
+        return float(rows[:, -1].sum())
+
+    @property
+    def step_was_applied(self) -> bool:
+        return self.deepspeed.was_step_applied()
+
+    @property
+    def grad_norm(self) -> float:
+        """Of the last step's whole gradient, before clipping."""
+        return float(self.deepspeed.get_global_grad_norm()) if self.step_was_applied else torch.nan
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+        torch.nn.functional.linear = torch._C._nn.linear  # ZeRO-3 leaves its own in its place.

@@ -1,0 +1,159 @@
+"""Reads and writes ZeRO's partitioned state as whole fp32 tensors, by parameter name.
+
+This file and lean_zero.py hold every use of DeepSpeed's private attributes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitscale.distributed.world import World
+from vitscale.errors import Stopped, UserError
+from vitscale.training.optim.muon import UPDATE, Muon
+from vitscale.training.zero.engine import Engine, import_deepspeed
+from vitscale.weights.description import AVERAGE, MODEL, Progress
+
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class TrainingState:
+    """An engine's master weights, moments and average. All ranks must call alike."""
+
+    def __init__(self, engine: Engine, world: World, initial: dict[str, Tensor]) -> None:
+        self._deepspeed = import_deepspeed()
+        self._engine, self.world = engine, world
+        self._zero = engine.deepspeed.optimizer
+        self._stage_3 = engine.deepspeed.zero_optimization_stage() == 3
+        self._parameters = dict(engine.model.named_parameters())
+        self.shapes = {name: tuple(initial[name].shape) for name in self._parameters}
+        # ZeRO keeps no master copy of these, and in 16 bits the parameters are rounded.
+        self._frozen = {n: initial[n] for n, p in self._parameters.items() if not p.requires_grad}
+        self._trained = [name for name in self._parameters if name not in self._frozen]
+
+        # What a checkpoint holds: the names of the tensors of each kind.
+        self.kinds: dict[str, list[str]] = {MODEL: list(self._parameters)}
+        for group in engine.optimizer.param_groups:
+            for kind in group["kinds"]:
+                self.kinds.setdefault(kind, []).extend(group["names"])
+        self._masters = self._create_optimizer_state()
+        if isinstance(engine.optimizer, Muon):
+            engine.optimizer.whole = self
+        if engine.precision != "fp32":
+            # DeepSpeed copied its master weights from parameters that were already rounded.
+            for name in self._trained:
+                self._set_partition(MODEL, name, self.broadcast(initial[name], rank=0))
+        if engine.precision == "fp16":
+            self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop has its own guard.
+
+    def broadcast(self, value: Tensor, rank: int) -> Tensor:
+        """That rank's value, on the device."""
+        value = value.to(self._engine.device).contiguous()
+        dist.broadcast(value, src=rank, group=self._engine.process_group)
+        return value
+
+    def get(self, kind: str, name: str) -> Tensor:
+        if name in self._frozen:
+            return self._frozen[name]
+        if kind == MODEL:
+            return self._deepspeed.utils.safe_get_full_fp32_param(self._parameters[name])
+        return self._deepspeed.utils.safe_get_full_optimizer_state(self._parameters[name], kind)
+
+    def set(self, kind: str, name: str, value: Tensor) -> None:
+        if name in self._frozen:
+            self._frozen[name] = value.cpu()
+        else:
+            self._set_partition(kind, name, value)
+        if kind == MODEL:
+            self._compute_with(name, value)
+
+    def update_average(self, decay: float, steps: int) -> None:
+        """Polyak averaging of this rank's share, after the run's `steps`th applied step.
+
+        The weights of the steps so far sum to 1, so the initial model leaves no trace.
+        """
+        states = self._engine.optimizer.state
+        for master in self._masters:
+            states[master][AVERAGE].lerp_(master.detach(), (1 - decay) / (1 - decay**steps))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the model computes with the averaged weights."""
+        # In fp32, ZeRO-3 computes with the master weights themselves.
+        masters = [flat.detach().clone() for flat in self._masters]
+        for name in self._trained:
+            self._compute_with(name, self.get(AVERAGE, name))
+        try:
+            yield
+        except Stopped:  # After any other failure the ranks cannot be counted on to take part.
+            self._go_back_to(masters)
+            raise
+        self._go_back_to(masters)
+
+    def loss_scaler(self) -> dict[str, float]:
+        if self._engine.precision != "fp16" or not self._zero.loss_scaler.dynamic:
+            return {}
+        return {field: getattr(self._zero.loss_scaler, field) for field in _SCALER_FIELDS}
+
+    def restore_counters(self, progress: Progress) -> None:
+        for state in self._engine.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(progress.step - progress.skipped_steps)
+        for field in self.loss_scaler().keys() & progress.loss_scaler.keys():
+            setattr(self._zero.loss_scaler, field, progress.loss_scaler[field])
+
+    def _compute_with(self, name: str, value: Tensor) -> None:
+        parameter = self._parameters[name]
+        with self._deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.data.copy_(value)
+
+    def _go_back_to(self, masters: list[Tensor]) -> None:
+        for flat, saved in zip(self._masters, masters, strict=True):
+            flat.data.copy_(saved)
+        for name in self._trained:
+            self._compute_with(name, self.get(MODEL, name))
+
+    def _set_partition(self, kind: str, name: str, value: Tensor) -> None:
+        utils, parameter = self._deepspeed.utils, self._parameters[name]
+        set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self._stage_3:
+            # The whole-tensor setters fail when the ranks do not divide the tensor.
+            set_weight = utils.safe_set_local_fp32_param
+            set_moment = utils.safe_set_local_optimizer_state
+            padded = F.pad(value.flatten(), (0, -value.numel() % self.world.size))
+            value = padded.chunk(self.world.size)[self.world.rank]
+        if kind == MODEL:
+            set_weight(parameter, value)
+        else:
+            set_moment(parameter, value, kind)
+
+    def _create_optimizer_state(self) -> list[Tensor]:
+        """torch makes this in the first step, and ZeRO then links only one parameter group's.
+
+        Returns this rank's flat shares of the master weights.
+        """
+        optimizer, groups = self._engine.optimizer, self._engine.optimizer.param_groups
+        if self._stage_3:
+            flats, owners = (
+                self._zero.fp32_partitioned_groups_flat,
+                self._zero.sub_group_to_group_id,
+            )
+            masters = [(flat, groups[owners[number]]) for number, flat in enumerate(flats)]
+            if isinstance(optimizer, Muon) and len(masters) > len(groups):
+                raise UserError("Muon needs a larger deepspeed.zero_optimization.sub_group_size.")
+        else:
+            masters = [(flat, group) for group in groups for flat in group["params"]]
+        for flat, group in masters:
+            state = optimizer.state[flat] = {k: torch.zeros_like(flat) for k in group["kinds"]}
+            if "exp_avg" in state:
+                state["step"] = torch.zeros((), device=flat.device)
+            if group["matrices"]:
+                state[UPDATE] = torch.zeros_like(flat)
+            if AVERAGE in state:
+                state[AVERAGE].copy_(flat.detach())
+        if not self._stage_3:
+            self._zero._relink_hp_params_optimizer_state()
+        return [flat for flat, _ in masters]
