@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test lint gpu docs
 
 install: .venv/.installed
 
@@ -23,6 +23,10 @@ gpu: install
 	$(BIN)/vitscale bench l16_i21k
 	$(BIN)/vitscale bench h14_i21k
 	$(BIN)/python benchmarks/step.py
+
+# The references of commands and recipe keys, and the recipes' JSON schema.
+docs: install
+	$(BIN)/python -m launch.reference .
 
 lint: install
 	$(BIN)/ruff check .

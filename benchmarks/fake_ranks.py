@@ -31,8 +31,8 @@ from vitscale.training.cost.memory import bucket_size
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
-from vitscale.training.objective import classification
 from vitscale.training.session import started_engine
+from vitscale.training.supervised import classification
 from vitscale.training.zero.engine import import_deepspeed
 from vitscale.weights.description import Progress
 

@@ -11,6 +11,7 @@ from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 from vitscale.runs.origin import Origin, origin_of
 from vitscale.training.job import Job, Trainer, open_dataset
+from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
 
 # What a recipe may change about the weights' model.
@@ -19,8 +20,11 @@ _FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation")
 
 def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architecture:
     stated, transfer = recipe.model.architecture(), recipe.transfer
-    if recipe.train.objective != "supervised":
-        raise UserError("Fine-tuning is supervised. train.objective belongs to pretraining.")
+    if not objective_class(recipe).uses_labels:
+        raise UserError(
+            f"Fine-tuning is supervised, and train.objective={recipe.train.objective} uses no "
+            "labels. Leave it out."
+        )
     if stated.pop("pre_logits", False):
         raise UserError("In fine-tuning, set transfer.head=mlp in place of model.pre_logits.")
     known = {field.name for field in fields(source)}
@@ -41,7 +45,9 @@ def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architec
         raise UserError(str(error)) from None
     changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
     pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[transfer.head]
-    return replace(resized, **changes, classes=classes, pre_logits=pre_logits)
+    model = replace(resized, **changes, classes=classes, pre_logits=pre_logits)
+    new_objective(Setup(recipe, model)).check()
+    return model
 
 
 def kept_outputs(recipe: Recipe, source: ModelInfo, classes: list[str]) -> list[int] | None:
@@ -76,7 +82,7 @@ def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = 
             crop=recipe.eval.crop,
             intensity=dataset.manifest.intensity,
         ),
-        loss=recipe.train.loss,
+        loss=recipe.train.activation,
         classes=dataset.classes,
     )
     return Job("finetune", recipe, dataset, model, ranks, identity).checked()
@@ -86,13 +92,11 @@ def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = Non
     from finetune.transfer import starting_model
     from vitscale.models.classifier import Classifier
     from vitscale.runs.loading import load_model
-    from vitscale.training.objective import classification
-    from vitscale.training.session import train
+    from vitscale.training.session import train_objective
 
     def build_model() -> Classifier:
         assert job.recipe.init
         source, info = load_model(job.recipe.init)
         return starting_model(job, source, kept_outputs(job.recipe, info, job.dataset.classes))
 
-    objective = classification(job.model.loss, job.recipe.train.label_smoothing)
-    (trainer or train)(job, build_model, objective, stop)
+    train_objective(job, build_model, stop, trainer)

@@ -1,6 +1,5 @@
 """Starts one rank of the current command for each device of this machine."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -10,10 +9,9 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from vitscale.distributed.signals import SIGNALS, StopRequest
+from vitscale.distributed.signals import SIGNALS, StopRequest, end_with_parent
 from vitscale.distributed.world import World
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10  # For the other ranks to end by themselves once one has.
 
 
@@ -51,9 +49,6 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
         for rank in ranks:
             # A terminal sends Ctrl-C to the ranks as well, and two of those mean "do not wait".
             rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
-
-    def end_with_parent() -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # On which a rank saves first.
 
     for stop_signal in SIGNALS:
         signal.signal(stop_signal, forward)

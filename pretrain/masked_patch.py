@@ -11,14 +11,53 @@ from torch.nn import functional as F
 from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.models.classifier import Head
+from vitscale.errors import UserError
+from vitscale.models.classifier import Classifier, Head
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
-from vitscale.training.objective import Objective
+from vitscale.training.objective import LossFunction, Model, Objective, Outcome
 
 CORRUPTED = 0.5  # The share of an image's patches to predict. Of those:
 MASKED, SWAPPED = 0.8, 0.1  # The rest stay as they are.
 LEVELS = 8  # Three bits a channel.
+
+
+class MaskedPatch(Objective):
+    uses_labels = False
+
+    @property
+    def config(self) -> ViTConfig:
+        model = self.setup.architecture
+        if model.kind != "vit" or model.stages or model.step != model.patch:
+            raise UserError(
+                "Masked patch prediction needs a plain ViT: convolutions and overlapping patches "
+                "would see the pixels that are meant to be hidden."
+            )
+        return model
+
+    def check(self) -> None:
+        recipe = self.setup.recipe
+        unused = {
+            "augment.mixup": recipe.augment.mixup,
+            "augment.cutmix": recipe.augment.cutmix,
+            "train.label_smoothing": recipe.train.label_smoothing,
+            "train.patch_drop": recipe.train.patch_drop,
+            "model.pre_logits": self.config.pre_logits,
+            "data.holdout": recipe.data.holdout and not recipe.eval.evaluator,
+            "data.val_split": recipe.data.val_split and not recipe.eval.evaluator,
+        }
+        if found := [key for key, value in unused.items() if value]:
+            raise UserError(
+                f"Masked patch prediction sees every patch and no label, so {' and '.join(found)} "
+                "cannot apply. Remove that from the recipe."
+            )
+
+    def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
+        return MaskedViT(self.config)
+
+    def loss(self, model: Model, batch: Batch) -> Outcome:
+        setup = self.setup
+        return _predicted(model, batch, self.config.patch, setup.preprocessing, setup.recipe.seed)
 
 
 class Corruption(NamedTuple):
@@ -85,12 +124,15 @@ def mean_colours(images: Tensor, patch: int, preprocessing: Preprocessing) -> Te
     return (red * LEVELS + green) * LEVELS + blue
 
 
-def masked_patch_prediction(config: ViTConfig, pixels: Preprocessing, seed: int) -> Objective:
-    def objective(model: Callable[..., Tensor], batch: Batch) -> Tensor:
-        colours = mean_colours(batch.images, config.patch, pixels)
-        corruption = Corruption.draw(seed, batch.positions, colours.shape[1])
-        targets = colours.gather(1, to_device(corruption.chosen, colours.device))
-        logits = model(batch.images, corruption=corruption)
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+def masked_patch_prediction(config: ViTConfig, pixels: Preprocessing, seed: int) -> LossFunction:
+    """The loss alone, for code that has no recipe."""
+    return lambda model, batch: _predicted(model, batch, config.patch, pixels, seed).loss
 
-    return objective
+
+def _predicted(model: Model, batch: Batch, patch: int, pixels: Preprocessing, seed: int) -> Outcome:
+    colours = mean_colours(batch.images, patch, pixels)
+    corruption = Corruption.draw(seed, batch.positions, colours.shape[1])
+    targets = colours.gather(1, to_device(corruption.chosen, colours.device)).flatten()
+    logits = model(batch.images, corruption=corruption).flatten(0, 1).float()
+    accuracy = (logits.argmax(1) == targets).float().mean()
+    return Outcome(F.cross_entropy(logits, targets), metrics={"colour_accuracy": accuracy})

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from pretrain.pretraining import architecture
-from vitscale.config.recipes import KEYS, RECIPES, dump_recipe, load_recipe, recipe_names
+from vitscale.config.recipes import RECIPES, dump_recipe, load_recipe, recipe_names
 from vitscale.errors import UserError
 
 
@@ -130,6 +130,19 @@ def test_freezing_yes_or_no_is_not_a_number_of_blocks(text, meant):
     assert load_recipe("tiny_finetune", [f"transfer.freeze={text}"]).transfer.freeze == meant
 
 
-def test_the_manual_lists_every_key_and_recipe():
+def test_the_manual_lists_every_recipe():
     manual = (RECIPES.parent / "docs/recipes.md").read_text()
-    assert [name for name in (*KEYS, *recipe_names()) if f"`{name}`" not in manual] == []
+    assert [name for name in recipe_names() if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("key", ["train.mask_ratio", "train.temperature", "model.registers"])
+def test_a_key_with_no_near_one_gets_no_suggestion(key):
+    with pytest.raises(UserError, match="lists the keys"):
+        load_recipe("tiny", [f"{key}=1"])
+
+
+def test_naming_other_code_drops_the_settings_of_the_code_before(tmp_path):
+    (tmp_path / "own.yaml").write_text("train: {loss: 'My.Code:Focal'}\nloss: {gamma: 2}")
+    assert load_recipe("own.yaml").plugin("loss").name == "My.Code:Focal"
+    assert load_recipe("own.yaml", ["train.loss=My.Code:Focal"]).loss == {"gamma": 2}
+    assert load_recipe("own.yaml", ["train.loss=Softmax"]).loss == {}

@@ -1,4 +1,4 @@
-"""vitscale from Python. docs/python.md has examples."""
+"""vitscale from Python. docs/python.md and docs/extending.md have examples."""
 
 from collections.abc import Callable
 from os import PathLike
@@ -8,26 +8,62 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vitscale.calls.commands import evaluate, finetune, pretrain, shard
+from vitscale.calls.results import Evaluation, ShardedDataset, TrainedRun
+from vitscale.config.setting import Count, NonNegative, Positive, Rate, Share, Whole, setting
+from vitscale.data.loader import Batch
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import decode
-from vitscale.errors import DamagedFileError, UserError, VitscaleError
+from vitscale.data.views import View
+from vitscale.errors import DamagedFileError, Stopped, UnhealthyRunError, UserError, VitscaleError
+from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.loaded import Loaded, Preprocess, Size
+from vitscale.models.classifier import Classifier
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
+from vitscale.training.objective import AppliedStep, Model, Objective, Outcome, Setup
+from vitscale.training.supervised import Supervised
 
 if TYPE_CHECKING:
     from webdataset import FluidWrapper
 
 __all__ = [
+    "AppliedStep",
+    "Batch",
+    "Classifier",
+    "Count",
+    "Evaluation",
     "Images",
+    "Inference",
     "Loaded",
+    "Model",
+    "NonNegative",
+    "Objective",
+    "Outcome",
+    "Positive",
     "Preprocess",
+    "Rate",
+    "Setup",
+    "ShardedDataset",
+    "Share",
+    "SplitReader",
+    "Stopped",
+    "Supervised",
+    "TrainedRun",
+    "UnhealthyRunError",
     "UserError",
+    "View",
     "VitscaleError",
+    "Whole",
+    "evaluate",
+    "finetune",
     "load",
     "open_dataset",
     "open_webdataset",
+    "pretrain",
+    "setting",
+    "shard",
 ]
 
 

@@ -51,7 +51,11 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "launch.sweep.running": "launch.sweeps.running",
     "launch.sweep.trials": "launch.sweeps.trials",
     "pretrain.job": "pretrain.pretraining",
-    "vitscale.config": "vitscale.config.schema",
+    "vitscale.config": (
+        "vitscale.config.schema",
+        "vitscale.config.setting",
+        "vitscale.config.keys",
+    ),
     "vitscale.documents": "vitscale.storage.documents",
     "vitscale.embedding": "vitscale.evaluation.features",
     "vitscale.evaluation": "vitscale.evaluation.accuracy",
@@ -74,6 +78,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "vitscale.training.meter": ("vitscale.training.cost.meter", "vitscale.distributed.devices"),
     "vitscale.training.metrics": "vitscale.runs.metrics",
     "vitscale.training.muon": "vitscale.training.optim.muon",
+    "vitscale.training.objective": "vitscale.training.supervised",
     "vitscale.training.optimizers": (
         "vitscale.training.optim.optimizers",
         "vitscale.training.optim.schedule",

@@ -55,7 +55,7 @@ def measure(
     """Collective. The first steps compile, and the next use up what the loader made meanwhile."""
     device, on_gpu, numbers = group.device, group.device.type == "cuda", itertools.count(1)
     with (
-        started_engine(job, build_model, group) as (engine, state),
+        started_engine(job, build_model, group, objective) as (engine, state),
         closing(Steps(job, engine, objective, group, steps_done=0)) as steps,
     ):
         skipped = 0

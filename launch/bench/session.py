@@ -43,7 +43,8 @@ def bench(
     recipe, world = load_recipe(name, overrides), World.from_environment()
     stage = stage_of(recipe)
     with tempfile.TemporaryDirectory(prefix="vitscale-bench-") as folder:
-        fixed = [_ENDLESS, "train.epochs=null", "fewshot.data=null", f"run.dir={folder}/run"]
+        fixed = [_ENDLESS, "train.epochs=null", "fewshot.data=null", "eval.evaluator=null"]
+        fixed.append(f"run.dir={folder}/run")
         if not recipe.data.root:  # Each rank makes the same images.
             root = generated_dataset(Path(folder), recipe.model.resolution or (224, 224))
             fixed += [f"data.root={root}", *_FOR_ANY_IMAGES]

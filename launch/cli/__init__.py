@@ -14,6 +14,7 @@ import typer
 
 import vitscale
 from launch.cli import bench, cluster, data, models, scoring, sweeps, training
+from launch.cli.recipe_help import CommandWithRecipes
 from launch.slurm.srun import adopt_srun
 from vitscale.console import show_log
 from vitscale.distributed.world import World
@@ -36,7 +37,8 @@ COMMANDS: list[Callable[..., None]] = [
 for command in COMMANDS:
     # Recipe overrides may be typed as --train.lr=0.1 too.
     takes_recipe = "words" in command.__annotations__
-    app.command(context_settings={"ignore_unknown_options": takes_recipe})(command)
+    kind = CommandWithRecipes if command in (training.pretrain, training.finetune) else None
+    app.command(cls=kind, context_settings={"ignore_unknown_options": takes_recipe})(command)
 app.command(hidden=True)(data.shard_stage)
 
 

@@ -111,7 +111,7 @@ def fewshot(
     as_json: JsonOption = False,
 ) -> None:
     """Fit the paper's linear probe to a few training images of each class, and score it."""
-    from vitscale.config.schema import parse_list
+    from vitscale.config.setting import parse_list
     from vitscale.data.manifest import Dataset
     from vitscale.evaluation.fewshot.task import FewshotTask
 

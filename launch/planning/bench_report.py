@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from vitscale.config.schema import Count, NonNegative, Positive
+from vitscale.config.setting import Count, NonNegative, Positive
 from vitscale.console import counted
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location

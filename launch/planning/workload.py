@@ -54,7 +54,7 @@ class Workload:
     @property
     def mean_flops(self) -> float:
         """Of an image, over the phases of the run."""
-        all_phases = phases(self.recipe.train, self.model, self.steps)
+        all_phases = phases(self.recipe.train, self.model, self.steps, self.memory.objective.flops)
         return sum(phase.flops * len(phase.steps) for phase in all_phases) / self.steps
 
     def traffic_bytes(self, stage: int, ranks: int, accumulation: int) -> int:

@@ -13,8 +13,9 @@ from typing import Any, Self
 
 from finetune import finetuning
 from launch.stages import PRETRAIN, stage_of
+from vitscale.config.keys import flatten
 from vitscale.config.recipes import load_recipe
-from vitscale.config.schema import Recipe, flatten
+from vitscale.config.schema import Recipe
 from vitscale.console.redaction import redact
 from vitscale.errors import UserError, some
 from vitscale.runs.origin import origin_of

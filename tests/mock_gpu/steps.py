@@ -24,6 +24,7 @@ from vitscale.storage.locations import Location
 from vitscale.training.blocks import attention_backend, speed_up_blocks
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job
+from vitscale.training.outcomes import checked_outcome
 from vitscale.training.phases import phases
 from vitscale.training.zero.engine import DTYPES, choose_precision
 from vitscale.weights.description import ModelInfo
@@ -131,7 +132,7 @@ def trace_step(recipe, *settings, images=4, left_on_cpu=None, accumulating=False
             parameter.grad = torch.empty_like(parameter) if accumulating else None
         existing = [t for p in parameters.values() for t in (p, p.grad) if t is not None]
         with attention_backend(train.attention, CUDA)(), Trace(existing) as trace:
-            loss = objective(forward, first_batch(job, images))
+            loss = checked_outcome(objective.loss(forward, first_batch(job, images))).loss
             loss.backward()
     return SimpleNamespace(
         loss=(loss.device.type, loss.dtype, tuple(loss.shape)),

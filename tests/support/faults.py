@@ -9,8 +9,8 @@ import torch
 from tests.support.runs import plan
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.training.objective import classification
 from vitscale.training.session import train
+from vitscale.training.supervised import classification
 
 FAULTS = {
     "nan": lambda loss: loss * torch.nan,

@@ -16,7 +16,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.training.journal import Journal
-from vitscale.training.objective import classification
+from vitscale.training.supervised import Supervised
 
 AS_TRAINED = ["train.steps=20", "train.checkpoint_every=10"]
 
@@ -78,16 +78,15 @@ def test_the_best_score_is_forgotten_with_the_validation_images(cli, dataset, tm
 def test_a_folder_that_is_moved_ends_the_job_and_is_not_made_again(
     cli, dataset, tmp_path, monkeypatch, settings
 ):
-    def moving(loss, smoothing):
-        def objective(model, batch):
-            if batch.positions.start == 48 and (tmp_path / "run").exists():
-                (tmp_path / "run").rename(tmp_path / "moved")
-            return classification(loss, smoothing)(model, batch)
+    plain = Supervised.loss
 
-        return objective
+    def moving(self, model, batch):
+        if batch.positions.start == 48 and (tmp_path / "run").exists():
+            (tmp_path / "run").rename(tmp_path / "moved")
+        return plain(self, model, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr("vitscale.training.objective.classification", moving)
+        patch.setattr(Supervised, "loss", moving)
         said = cli("pretrain", *small(dataset, "run", *settings), expect=2).err
     assert "was moved or deleted" in said
     assert not (tmp_path / "run").exists()

@@ -19,8 +19,8 @@ from tests.support.runs import (
 from vitscale.errors import Stopped
 from vitscale.evaluation import accuracy
 from vitscale.models.vit import ViT
-from vitscale.training.objective import classification
 from vitscale.training.session import train
+from vitscale.training.supervised import classification
 
 ENDLESS = ["train.steps=100000", "data.workers=1"]
 

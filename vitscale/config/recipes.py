@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import itertools
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,7 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from vitscale.config.schema import Recipe, flatten, nest
+from vitscale.config.keys import flatten, nest
+from vitscale.config.plugins import SEAMS
+from vitscale.config.schema import Recipe, declared_keys
 from vitscale.console.redaction import redact
 from vitscale.errors import UserError, did_you_mean
 from vitscale.storage.locations import Location
@@ -23,10 +26,10 @@ RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 KEYS = list(flatten(Recipe().model_dump()))
 # On the command line these are taken letter for letter: run.dir=007 is not the number 7.
 TEXT_KEYS = {
-    *("init", "data.root", "data.train_split", "data.val_split", "data.cache_dir"),
-    *("model.name", "run.dir", "tracking.uri", "tracking.experiment", "tracking.parent"),
-    *("transfer.classes", "fewshot.data", "fewshot.split", "sweep.metric", "sweep.x"),
-}
+    key for key, field in declared_keys().items() if field.annotation in (str, str | None)
+} - {seam.key for seam in SEAMS.values()}
+# Sections whose keys are not ours to know.
+_OPEN_SECTIONS = ("deepspeed", *SEAMS)
 # Two ways to say one thing. Setting either replaces the other one in the layers below.
 _ALTERNATIVES = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_fraction")]
 # DeepSpeed settings that the loop must control, and the keys that do so.
@@ -52,13 +55,20 @@ def recipe_names() -> list[str]:
     return sorted(file.stem for file in RECIPES.glob("*.yaml"))
 
 
+def recipe_summary(name: str) -> str:
+    """The first sentence of a built-in recipe's opening comment."""
+    lines = (RECIPES / f"{name}.yaml").read_text().splitlines()
+    opening = " ".join(line[2:] for line in itertools.takewhile(lambda x: x[:2] == "# ", lines))
+    return opening.partition(". ")[0].removesuffix(".") + "."
+
+
 def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings."""
     file = _find(recipe)
     settings = {"run.dir": f"runs/{PurePosixPath(file.name).stem}", **_read(file, ())}
     settings = _overlay(settings, dict(_parse_overrides(overrides)), "the command line")
     try:
-        return Recipe.model_validate(nest(settings))
+        return _with_settings_checked(Recipe.model_validate(nest(settings)))
     except ValidationError as error:
         problems = {}
         for problem in error.errors():
@@ -66,6 +76,20 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
             problems[key] = f"{key} cannot be {settings.get(key)!r}: {reason.rstrip('.')}."
         raise UserError(redact("\n".join(problems.values()))) from None
+
+
+def _with_settings_checked(recipe: Recipe) -> Recipe:
+    """Settings for code that the recipe does not name would be ignored in silence."""
+    for section, seam in SEAMS.items():
+        if section != "objective" and not recipe.plugin(section):
+            for name in getattr(recipe, section):
+                raise UserError(
+                    f"{section}.{name} would be a setting of your own {section}, but {seam.key} "
+                    f"names none.{_suggest(f'{section}.{name}')}"
+                )
+    if recipe.train.head_activation and not recipe.plugin("loss"):
+        raise UserError("train.head_activation is for your own loss. Set train.loss instead.")
+    return recipe
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -111,7 +135,7 @@ def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
         raise UserError(redact(f"{file} is not a valid recipe: {error}")) from None
     base = tree.pop("base", None)
     below = _read(_find(str(base), beside=file), (*derived, file)) if base else {}
-    sections = {key.partition(".")[0] for key in KEYS if "." in key} | {"deepspeed"}
+    sections = {key.partition(".")[0] for key in KEYS if "." in key} | set(_OPEN_SECTIONS)
     # A section whose every line is commented out reads as null.
     tree = {key: value for key, value in tree.items() if key not in sections or value is not None}
     if isinstance(sweep := tree.get("sweep"), dict) and sweep.get("grid", {}) is None:
@@ -147,9 +171,14 @@ def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[
         if key.startswith("deepspeed.") and (name := key.split(".")[1]) not in _DEEPSPEED_KEYS:
             for near in difflib.get_close_matches(name, _DEEPSPEED_KEYS, n=1, cutoff=0.85):
                 raise UserError(f"Unknown key {key} in {source}. Did you mean deepspeed.{near}?")
-        if key not in KEYS and not key.startswith("deepspeed."):
+        if key not in KEYS and not key.startswith(tuple(f"{name}." for name in _OPEN_SECTIONS)):
             raise UserError(f"Unknown key {key} in {source}.{_suggest(key)}")
-    merged = {**below, **layer}
+    # Other code takes other settings.
+    changed = {key for key, value in layer.items() if below.get(key) not in (None, value)}
+    replaced = [section for section, seam in SEAMS.items() if seam.key in changed]
+    merged = {k: v for k, v in below.items() if k.partition(".")[0] not in replaced} | layer
+    unset = [s for s, seam in SEAMS.items() if layer.get(seam.key, "") is None]
+    merged = {key: value for key, value in merged.items() if key.partition(".")[0] not in unset}
     for pair in _ALTERNATIVES:
         given = [key for key in pair if layer.get(key) is not None]
         if len(given) == 2:
@@ -164,4 +193,12 @@ def _suggest(key: str) -> str:
     name = key.rpartition(".")[2].lower().replace("learning_rate", "lr")
     if elsewhere := [known for known in KEYS if known.rpartition(".")[2] == name]:
         return f" Did you mean {' or '.join(elsewhere)}?"
-    return did_you_mean(key, KEYS) or " docs/recipes.md lists the keys."
+    # A shared section, or one shared word, does not make two keys alike.
+    names = {known.rpartition(".")[2] for known in KEYS}
+    for near in difflib.get_close_matches(name, names, n=1, cutoff=0.75):
+        alike = [known for known in KEYS if known.rpartition(".")[2] == near]
+        return did_you_mean(key, alike) or f" Did you mean {alike[0]}?"
+    shortened = [known for known in KEYS if known.startswith(f"{key}_")]
+    if listed := shortened or difflib.get_close_matches(key, KEYS, n=1, cutoff=0.9):
+        return f" Did you mean {' or '.join(listed)}?"
+    return " docs/keys.md lists the keys."

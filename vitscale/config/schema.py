@@ -1,24 +1,36 @@
-"""The keys of a recipe, with their types and defaults. docs/recipes.md describes each one."""
+"""The keys of a recipe: types, defaults, meanings, and whether a resume may change them."""
 
 import math
+from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
+from pydantic.fields import FieldInfo
 
+from vitscale.config.plugins import (
+    SEAMS,
+    CodeName,
+    LossName,
+    ObjectiveName,
+    OptimizerName,
+    Plugin,
+    is_users_code,
+)
+from vitscale.config.setting import (
+    Count,
+    Counts,
+    NonNegative,
+    Positive,
+    Rate,
+    Resolution,
+    Section,
+    Share,
+    Whole,
+    Word,
+    setting,
+)
 from vitscale.errors import UserError
 from vitscale.models.config import Placement, Position, named_size
-
-
-def parse_resolution(value: Any) -> Any:
-    """224, "224x320" or [224, 320], as (height, width)."""
-    if isinstance(value, str):
-        value = value.lower().split("x") if "x" in value.lower() else [value, value]
-    return [value, value] if isinstance(value, int) else value
-
-
-def parse_list(value: Any) -> Any:
-    """5, "1,5" or [1, 5], as a list."""
-    return value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
 
 
 def _parse_freeze(value: Any) -> Any:
@@ -27,67 +39,133 @@ def _parse_freeze(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(gt=0)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Rate = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Resolution = Annotated[tuple[Count, Count], BeforeValidator(parse_resolution)]
-Word = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Freeze = BeforeValidator(
+    _parse_freeze, json_schema_input_type=Literal["backbone"] | Whole | bool | None
+)
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Loss = Literal["softmax", "sigmoid"]
 KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+class DataSettings(Section):
+    root: str | None = setting(
+        None,
+        "The dataset's folder or URL. The ImageNet-21k and tiny recipes default to "
+        "`$VITSCALE_DATA`.",
+        "resolved",
+    )
+    train_split: str = setting("train", "The split to train on.", "resolved")
+    val_split: str | None = setting(
+        None,
+        "The split to validate on. The default is `val`, `validation`, `valid` or `test`, if the "
+        "dataset has one.",
+        "free",
+    )
+    holdout: Rate = setting(
+        0, "The fraction of the training split that is held out for validation."
+    )
+    subset: Share = setting(
+        1,
+        "The fraction of the remaining images to train on. It is a random subset that contains "
+        "each smaller one.",
+    )
+    workers: Whole | None = setting(
+        None,
+        "Loader processes per rank. The default is as many as the GPU needs, up to its spare "
+        "cores and 16, and none on a CPU.",
+        "free",
+    )
+    max_damaged: Rate = setting(
+        0.01, "The run ends if more than this fraction of the samples is damaged.", "free"
+    )
+    cache_dir: str | None = setting(
+        None, "A folder on each node in which to cache remote shards.", "free"
+    )
+    cache_gb: Positive = setting(100, "The size limit of that cache, in GB.", "free")
+    planned_for: Annotated[KnownDataset | None, Word] = setting(
+        None, "The dataset that `plan` and `bench` assume when there is no `data.root`.", "free"
     )
 
 
-class DataSettings(Section):
-    root: str | None = None
-    train_split: str = "train"
-    val_split: str | None = None
-    holdout: Rate = 0
-    subset: Share = 1
-    workers: Whole | None = None
-    max_damaged: Rate = 0.01
-    cache_dir: str | None = None
-    cache_gb: Positive = 100
-    planned_for: Annotated[KnownDataset | None, Word] = None
-
-
 class AugmentSettings(Section):
-    crop: bool = True
-    min_area: Share = 0.05
-    flip: bool = True
-    randaugment_ops: Whole = 0
-    randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = 10
-    mixup: NonNegative = 0
-    cutmix: NonNegative = 0
+    crop: bool = setting(
+        True,
+        "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",
+    )
+    min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
+    flip: bool = setting(True, "Flip half of the images horizontally.")
+    randaugment_ops: Whole = setting(0, "RandAugment operations per image.")
+    randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = setting(
+        10, "RandAugment's magnitude, from 0 to 30."
+    )
+    mixup: NonNegative = setting(0, "The alpha of mixup's Beta distribution. 0 turns mixup off.")
+    cutmix: NonNegative = setting(0, "The alpha of CutMix's Beta distribution. 0 turns CutMix off.")
+    transform: CodeName | None = setting(
+        None,
+        "Your own image transform, as `module:name`. It runs after RandAugment and before mixup.",
+    )
 
 
 class ModelSettings(Section):
-    name: str | None = None
-    resolution: Resolution | None = None
-    patch: Count | None = None
-    width: Count | None = None
-    depth: Count | None = None
-    heads: Count | None = None
-    mlp: Count | None = None
-    pre_logits: bool | None = None
-    pool: Annotated[Literal["token", "mean"] | None, Word] = None
-    position: Annotated[Position | None, Word] = None
-    position_at: Annotated[Placement | None, Word] = None
-    stride: Count | None = None
-    stages: tuple[Count, ...] | None = None
-    channels: Count | None = None
-    activation: Annotated[Literal["gelu_tanh", "gelu"] | None, Word] = None
-    norm_eps: Positive | None = None
-    dropout: Rate = 0
-    drop_path: Rate = 0
+    name: str | None = setting(
+        None, "A named architecture, such as `L/16`, `R50+B/16` or `R152x2`.", "resolved"
+    )
+    resolution: Resolution | None = setting(
+        None,
+        "The input size, such as `384`, or height and width as `224x320`. The default is 224, or "
+        "that of `init`.",
+        "resolved",
+    )
+    patch: Count | None = setting(
+        None, "The patch size in pixels, for a custom model or to change a named one.", "resolved"
+    )
+    width: Count | None = setting(None, "The hidden size.", "resolved")
+    depth: Count | None = setting(None, "The number of Transformer blocks.", "resolved")
+    heads: Count | None = setting(None, "The number of attention heads.", "resolved")
+    mlp: Count | None = setting(
+        None, "The MLP's hidden size. The default is 4 times the width.", "resolved"
+    )
+    pre_logits: bool | None = setting(
+        None,
+        "Put a tanh layer before the head. The default is true for a supervised ViT.",
+        "resolved",
+    )
+    pool: Annotated[Literal["token", "mean"] | None, Word] = setting(
+        None,
+        "Read the class token (the default), or average the patch tokens and have no class token.",
+        "resolved",
+    )
+    position: Annotated[Position | None, Word] = setting(
+        None, "The kind of position embedding. The default is `learned`.", "resolved"
+    )
+    position_at: Annotated[Placement | None, Word] = setting(
+        None,
+        "Add positions at the stem (the default), at every layer, or at every layer with shared "
+        "weights.",
+        "resolved",
+    )
+    stride: Count | None = setting(
+        None, "Pixels from one patch to the next. The default is the patch size.", "resolved"
+    )
+    stages: tuple[Count, ...] | None = setting(
+        None, "The number of units in each stage of a ResNet or of a hybrid's stem.", "resolved"
+    )
+    channels: Count | None = setting(
+        None, "The width of a ResNet's first convolution. The default is 64.", "resolved"
+    )
+    activation: Annotated[Literal["gelu_tanh", "gelu"] | None, Word] = setting(
+        None, "GELU's tanh approximation (the default), or the exact form.", "resolved"
+    )
+    norm_eps: Positive | None = setting(
+        None, "LayerNorm's epsilon. The default is 1e-6.", "resolved"
+    )
+    dropout: Rate = setting(0, "The dropout probability.", "resolved")
+    drop_path: Rate = setting(
+        0,
+        "The stochastic depth probability of the last block. It rises linearly from 0 at the "
+        "first.",
+        "resolved",
+    )
 
     @field_validator("name")
     @classmethod
@@ -103,54 +181,146 @@ class ModelSettings(Section):
 
 
 class TransferSettings(Section):
-    interpolation: Annotated[Literal["bilinear", "bicubic"], Word] = "bilinear"
-    head: Annotated[Literal["linear", "mlp", "keep"], Word] = "linear"
-    classes: str | None = None
-    freeze: Annotated[Literal["backbone"] | Whole | None, BeforeValidator(_parse_freeze)] = None
+    interpolation: Annotated[Literal["bilinear", "bicubic"], Word] = setting(
+        "bilinear", "How position embeddings are resized."
+    )
+    head: Annotated[Literal["linear", "mlp", "keep"], Word] = setting(
+        "linear",
+        "Attach a new linear head or a new MLP head, or keep the old head's outputs for the "
+        "dataset's classes.",
+    )
+    classes: str | None = setting(
+        None,
+        "With `transfer.head=keep`, a file that names the old head's outputs, one per line.",
+        "resolved",
+    )
+    freeze: Annotated[Literal["backbone"] | Whole | None, _Freeze] = setting(
+        None, "Freeze the stem and this many blocks, or with `backbone` everything but the head."
+    )
 
 
 class TrainSettings(Section):
-    steps: Count | None = None
-    epochs: Positive | None = None
-    batch_size: Count = 4096
-    micro_batch_size: Annotated[Count | Literal["auto"], Word] = 128
-    objective: Annotated[Literal["supervised", "masked_patch"], Word] = "supervised"
-    loss: Annotated[Loss, Word] = "softmax"
-    label_smoothing: Rate = 0
+    steps: Count | None = setting(
+        None, "The duration in optimizer steps. Setting it replaces `train.epochs`.", "resolved"
+    )
+    epochs: Positive | None = setting(
+        None, "The duration in epochs. Setting it replaces `train.steps`.", "resolved"
+    )
+    batch_size: Count = setting(4096, "The global batch size, over all ranks.")
+    micro_batch_size: Annotated[Count | Literal["auto"], Word] = setting(
+        128,
+        "The most images that a rank takes in one pass. `auto` is the largest that fits in memory.",
+        "free",
+    )
+    objective: ObjectiveName = setting(
+        "supervised",
+        "What is learned: class labels, masked patches, or your own objective as `module:name`.",
+    )
+    loss: LossName = setting(
+        "softmax",
+        "Softmax cross-entropy, sigmoid cross-entropy summed over the classes, or your own loss "
+        "as `module:name`. The built-in ones allow several labels.",
+    )
+    head_activation: Annotated[Loss | None, Word] = setting(
+        None, "With your own loss, what turns logits into probabilities. The default is `softmax`."
+    )
+    label_smoothing: Rate = setting(0, "The amount of label smoothing.")
 
-    optimizer: Annotated[Literal["adamw", "sgd", "muon"], Word] = "adamw"
-    lr: Positive = 1e-3
-    betas: tuple[Rate, Rate] = (0.9, 0.999)
-    momentum: Rate = 0.9
-    weight_decay: NonNegative = 0
-    clip: NonNegative = 0
-    schedule: Annotated[Literal["cosine", "linear"], Word] = "cosine"
-    final_lr: NonNegative = 0
-    warmup_steps: Whole | None = None
-    warmup_fraction: Rate | None = None
-    layer_decay: Share = 1
-    average: Rate = 0
+    optimizer: OptimizerName = setting(
+        "adamw", "A built-in optimizer, or your own as `module:name`."
+    )
+    lr: Positive = setting(1e-3, "The peak learning rate.")
+    betas: tuple[Rate, Rate] = setting((0.9, 0.999), "AdamW's betas.")
+    momentum: Rate = setting(0.9, "The momentum of SGD and Muon.")
+    weight_decay: NonNegative = setting(
+        0,
+        "Weight decay. It is multiplied by the learning rate, and applies only to weight matrices.",
+    )
+    clip: NonNegative = setting(0, "The limit of the global gradient norm. 0 turns clipping off.")
+    schedule: Annotated[Literal["cosine", "linear"], Word] = setting(
+        "cosine", "How the learning rate decays after the warm-up."
+    )
+    final_lr: NonNegative = setting(0, "The learning rate that the schedule decays towards.")
+    warmup_steps: Whole | None = setting(
+        None,
+        "The length of the linear warm-up. Setting it replaces `train.warmup_fraction`.",
+        "resolved",
+    )
+    warmup_fraction: Rate | None = setting(
+        None,
+        "The warm-up as a fraction of the run. Setting it replaces `train.warmup_steps`.",
+        "resolved",
+    )
+    layer_decay: Share = setting(
+        1, "Layer-wise learning-rate decay: the factor from each block to the one before it."
+    )
+    average: Rate = setting(
+        0,
+        "The decay of an exponential moving average (Polyak average) of the weights. 0 turns it "
+        "off.",
+    )
 
-    patch_drop: Rate = 0
-    start_resolution: Resolution | None = None
-    full_from: Share = 0.8
+    patch_drop: Rate = setting(
+        0, "The fraction of each image's patches that is dropped, until `train.full_from`."
+    )
+    start_resolution: Resolution | None = setting(
+        None, "Start at this resolution, and grow to `model.resolution` in three phases."
+    )
+    full_from: Share = setting(
+        0.8, "The fraction of the run after which steps see every patch at the full resolution."
+    )
 
-    zero_stage: Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=3)], Word] = "auto"
-    precision: Annotated[Precision, Word] = "auto"
-    gradient_dtype: Annotated[Literal["fp32", "bf16"], Word] = "fp32"
-    compile: Annotated[Literal["auto"] | bool, Word] = "auto"
-    fp8: bool = False
-    attention: Annotated[Literal["auto", "cudnn", "flash", "efficient", "math"], Word] = "auto"
-    activation_checkpointing: Annotated[bool | Literal["selective"], Word] = False
-    profile: Whole = 0
+    zero_stage: Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=3)], Word] = setting(
+        "auto",
+        "The ZeRO stage: 1, 2 or 3. `auto` chooses 1 or 2 from the ranks and the micro-batches.",
+        "free",
+    )
+    precision: Annotated[Precision, Word] = setting(
+        "auto",
+        "`auto` is bf16 on GPUs from Ampere on, fp16 on earlier tensor cores, and otherwise fp32.",
+        "free",
+    )
+    gradient_dtype: Annotated[Literal["fp32", "bf16"], Word] = setting(
+        "fp32", "The type in which ranks exchange gradients.", "free"
+    )
+    compile: Annotated[Literal["auto"] | bool, Word] = setting(
+        "auto",
+        "Run each block through `torch.compile`. `auto` does so on a GPU, except under ZeRO-3.",
+        "free",
+    )
+    fp8: bool = setting(False, "Compute the blocks' matrix products in fp8.", "free")
+    attention: Annotated[Literal["auto", "cudnn", "flash", "efficient", "math"], Word] = setting(
+        "auto", "The attention kernel to prefer. With `auto`, PyTorch chooses.", "free"
+    )
+    activation_checkpointing: Annotated[bool | Literal["selective"], Word] = setting(
+        False,
+        "Recompute each block in the backward pass, or with `selective` only its cheap operations.",
+        "free",
+    )
+    profile: Whole = setting(0, "The number of steps to trace with PyTorch's profiler.", "free")
 
-    log_every: Count = 50
-    checkpoint_every: Count | None = None
-    checkpoint_minutes: Positive | None = 30
-    keep_checkpoints: Count = 3
-    keep_best: bool = True
-    max_skipped_steps: Count = 25
-    timeout_minutes: Positive = 30
+    log_every: Count = setting(50, "Steps between logged metrics.", "free")
+    checkpoint_every: Count | None = setting(None, "Steps between checkpoints.", "free")
+    checkpoint_minutes: Positive | None = setting(
+        30,
+        "Minutes between checkpoints. A checkpoint is saved when either interval is due.",
+        "free",
+    )
+    keep_checkpoints: Count = setting(3, "The number of recent checkpoints to keep.", "free")
+    keep_best: bool = setting(
+        True, "Also save and keep the checkpoint with the best validation top-1 accuracy.", "free"
+    )
+    max_skipped_steps: Count = setting(
+        25, "The run ends after this many consecutive steps with no finite gradient.", "free"
+    )
+    timeout_minutes: Positive = setting(
+        30, "The run ends if a rank makes no progress for this long.", "free"
+    )
+
+    @property
+    def activation(self) -> Loss:
+        """What turns logits into probabilities. Stored weights record this, and name no code."""
+        return self.head_activation or ("sigmoid" if self.loss == "sigmoid" else "softmax")
 
     def total_steps(self, samples: int) -> int:
         if self.steps is not None:
@@ -161,41 +331,80 @@ class TrainSettings(Section):
 
 
 class EvalSettings(Section):
-    every: Count | None = None
-    crop: Share | None = None
+    every: Count | None = setting(
+        None,
+        "Steps between validations. The default is a tenth of the run, but at least an epoch.",
+        "free",
+    )
+    crop: Share | None = setting(
+        None,
+        "The fraction of the side that a centre crop keeps, such as 0.875. Otherwise the whole "
+        "image is resized.",
+        "free",
+    )
+    evaluator: CodeName | None = setting(
+        None, "Your own evaluator, as `module:name`. It runs at each validation.", "free"
+    )
 
 
 class FewshotSettings(Section):
-    data: str | None = None
-    split: str | None = None
-    shots: Annotated[tuple[Count, ...], BeforeValidator(parse_list), Field(min_length=1)] = (5,)
-    seeds: Count = 3
-    every: Count | None = None
+    data: str | None = setting(
+        None, "The dataset of a few-shot linear probe that runs during training.", "free"
+    )
+    split: str | None = setting(
+        None,
+        "The split that the probe is scored on. The default is the dataset's held-out split.",
+        "free",
+    )
+    shots: Counts = setting((5,), "The numbers of training images per class.", "free")
+    seeds: Count = setting(3, "How many times those images are drawn.", "free")
+    every: Count | None = setting(
+        None, "Steps between probes. The default is `eval.every`.", "free"
+    )
 
 
 class SweepSettings(Section):
-    """Only `vitscale sweep` reads these."""
-
-    grid: dict[str, Any] = {}
-    variants: list[dict[str, Any]] = []
-    metric: str | None = None
-    x: str | None = None
+    grid: dict[str, Any] = setting(
+        {}, "For `vitscale sweep`: a list of values for each key to vary.", "free"
+    )
+    variants: list[dict[str, Any]] = setting(
+        [],
+        "For `vitscale sweep`: named sets of overrides, each trained at every point of the grid.",
+        "free",
+    )
+    metric: str | None = setting(
+        None, "For `vitscale sweep`: the metric that ranks the trials.", "free"
+    )
+    x: str | None = setting(None, "For `vitscale sweep`: the horizontal axis of the plot.", "free")
 
 
 class RunSettings(Section):
-    dir: str | None = None
+    dir: str | None = setting(
+        None, "The run's folder or URL. The default is `runs/RECIPE`.", "free"
+    )
 
 
 class TrackingSettings(Section):
-    enabled: bool = True
-    uri: str | None = None
-    experiment: str | None = None
-    parent: str | None = None
+    enabled: bool = setting(True, "Mirror the metrics to MLflow.", "free")
+    uri: str | None = setting(
+        None,
+        "MLflow's tracking URI. The default is `$MLFLOW_TRACKING_URI`, or else `mlflow.db` in the "
+        "working folder.",
+        "free",
+    )
+    experiment: str | None = setting(
+        None,
+        "MLflow's experiment. The default is `vitscale`, unless MLflow's variables name another.",
+        "free",
+    )
+    parent: str | None = setting(None, "The id of an MLflow run to nest this one under.", "free")
 
 
 class Recipe(Section):
-    seed: Whole = 0
-    init: str | None = None
+    seed: Whole = setting(
+        0, "The seed of the initial weights, the sample order, augmentation and dropout."
+    )
+    init: str | None = setting(None, "The weights to fine-tune.", "resolved")
     data: DataSettings = DataSettings()
     augment: AugmentSettings = AugmentSettings()
     model: ModelSettings = ModelSettings()
@@ -206,29 +415,41 @@ class Recipe(Section):
     sweep: SweepSettings = SweepSettings()
     run: RunSettings = RunSettings()
     tracking: TrackingSettings = TrackingSettings()
-    deepspeed: dict[str, Any] = {}
+    objective: dict[str, Any] = setting({}, "The settings of the objective.", "resolved")
+    loss: dict[str, Any] = setting({}, "The settings of your own loss.", "resolved")
+    optimizer: dict[str, Any] = setting({}, "The settings of your own optimizer.", "resolved")
+    transform: dict[str, Any] = setting({}, "The settings of your own image transform.", "resolved")
+    evaluator: dict[str, Any] = setting({}, "The settings of your own evaluator.", "free")
+    deepspeed: dict[str, Any] = setting(
+        {},
+        "Merged into the generated DeepSpeed config. The batch size, optimizer, schedule, ZeRO "
+        "stage and precision cannot be set here.",
+        "free",
+    )
+
+    def code_name(self, section: str) -> str | None:
+        """What the recipe chooses at the seam whose settings are in `section`."""
+        name: Any = reduce(getattr, SEAMS[section].key.split("."), self)
+        return name
+
+    def plugin(self, section: str) -> Plugin | None:
+        """The user's code at that seam, if any. Nothing is imported until it is used."""
+        name = self.code_name(section)
+        return (
+            Plugin(section, name, getattr(self, section)) if name and is_users_code(name) else None
+        )
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return list(filter(None, map(self.plugin, SEAMS)))
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted key."""
-    flat = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            flat.update(flatten(value, f"{prefix}{key}."))
+def declared_keys(section: type[Section] = Recipe, prefix: str = "") -> dict[str, FieldInfo]:
+    """Each declaration by dotted key. One such as `deepspeed` stands for all keys below it."""
+    found = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            found |= declared_keys(type(field.default), f"{prefix}{name}.")
         else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def nest(flat: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        branch = tree
-        for section in sections:
-            if not isinstance(branch.get(section), dict):
-                branch[section] = {}
-            branch = branch[section]
-        branch[name] = value
-    return tree
+            found[prefix + name] = field
+    return found

@@ -1,11 +1,13 @@
 """What feeding a job takes, by arithmetic: cores, requests, and what a node's cache can spare."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from vitscale.config.schema import AugmentSettings
 from vitscale.data.order import SampleOrder, Window, micro_batches
+from vitscale.data.views import View
 
 # One core's time for each pixel given, again for RandAugment's two operations, and for each byte
 # decoded. These are about 1.5 times what benchmarks/loader.py measures, to leave headroom.
@@ -15,11 +17,16 @@ _WINDOW_BYTES = 512_000_000  # The most encoded images that a rank holds for lat
 
 
 def core_seconds(
-    sample_bytes: float, resolution: tuple[int, int], augment: AugmentSettings
+    sample_bytes: float,
+    resolution: tuple[int, int],
+    augment: AugmentSettings,
+    views: Sequence[View] = (),
 ) -> float:
-    """To decode and augment one image."""
+    """To decode and augment one image, and any extra views of it."""
     pixel = _PIXEL_SECONDS + _RANDAUGMENT_PIXEL_SECONDS * augment.randaugment_ops
-    return _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
+    extra = [(view.resolution or resolution, view.augment or augment) for view in views]
+    own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
+    return own + sum(core_seconds(sample_bytes, *each) for each in extra)
 
 
 def read_window(order: SampleOrder, ranks: int, sample_bytes: float) -> Window | None:

@@ -11,6 +11,7 @@ from vitscale.data.index import pad_labels
 from vitscale.data.order import Window, generator
 from vitscale.data.reader import Sample, SplitReader
 from vitscale.data.transforms import EvalTransform, TrainTransform
+from vitscale.data.views import ViewsTransform
 from vitscale.errors import DamagedFileError
 
 _REPLACEMENT_TRIES = 64
@@ -39,7 +40,7 @@ class Feed:
 
     reader: SplitReader
     order: Callable[[range], np.ndarray]
-    transform: TrainTransform | EvalTransform
+    transform: TrainTransform | ViewsTransform | EvalTransform
     window: Window | None = None  # The steps whose samples are fetched together.
 
     def shape(self, count: int) -> tuple[int, int, int, int]:
@@ -63,7 +64,7 @@ class Feed:
         for i, position in enumerate(positions):
             if samples[i] is None:
                 damaged[position] = self.reader.describe(int(numbers[i]))
-                if isinstance(self.transform, TrainTransform):
+                if isinstance(self.transform, TrainTransform | ViewsTransform):
                     samples[i] = self._replacement(self.transform.seed, position)
         return Fetched(positions, samples, damaged)
 

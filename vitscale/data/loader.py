@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     weights: Tensor  # (n, k)
     damaged: dict[int, str]
     keep: Tensor | None = None  # (n, patches kept): which patches the model sees, if not all
+    views: tuple[Tensor, ...] = ()  # The objective's extra views, each laid out like `images`
 
 
 class Normalise:

@@ -11,10 +11,12 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from vitscale.config.plugins import Plugin
 from vitscale.config.schema import AugmentSettings
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment
+from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 
 Box = tuple[int, int, int, int]  # top, left, height, width
@@ -36,9 +38,12 @@ class TrainTransform:
     resolution: tuple[int, int]
     settings: AugmentSettings
     seed: int
+    plugin: Plugin | None = None  # The user's transform, which runs last.
+    view: int = 0
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
-        rng, settings = generator(self.seed, "augment", position), self.settings
+        purpose = f"view {self.view}" if self.view else "augment"
+        rng, settings = generator(self.seed, purpose, position), self.settings
         height, width = _stored_size(data)
         box = (0, 0, height, width)
         if settings.crop:
@@ -47,7 +52,20 @@ class TrainTransform:
         pixels = resized_crop(data, box, self.resolution)
         if settings.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
-        return randaugment(pixels, settings.randaugment_ops, settings.randaugment_magnitude, rng)
+        pixels = randaugment(pixels, settings.randaugment_ops, settings.randaugment_magnitude, rng)
+        if self.plugin is None:
+            return pixels
+        changed = self.plugin(np.array(pixels), rng)  # A copy, which it may write to.
+        return checked_pixels(changed, self.resolution, self.plugin)
+
+
+def checked_pixels(pixels: object, resolution: tuple[int, int], plugin: Plugin) -> np.ndarray:
+    """Copied into a batch, other types and shapes would be cast or broadcast in silence."""
+    shape = (*resolution, 3)
+    if isinstance(pixels, np.ndarray) and (pixels.dtype, pixels.shape) == (np.uint8, shape):
+        return pixels
+    given = f"{pixels.dtype} {pixels.shape}" if isinstance(pixels, np.ndarray) else type(pixels)
+    raise UserError(f"{plugin} must return a uint8 NumPy array of shape {shape}, not {given}.")
 
 
 @dataclass(frozen=True)

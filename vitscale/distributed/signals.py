@@ -1,5 +1,6 @@
 """The two ways a rank ends early: it is asked to, or it has stopped making progress."""
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -11,6 +12,12 @@ from typing import Any, TextIO
 SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up asks for nothing.
     SIGNALS += (signal.SIGHUP,)
+_PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent() -> None:
+    """For a new child process. It gets SIGTERM, on which a rank saves first."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 class StopRequest:

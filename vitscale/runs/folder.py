@@ -1,12 +1,15 @@
 """A run's folder, and the rule that it only ever holds one experiment."""
 
+import hashlib
 import re
 import uuid
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Self
 
+from vitscale.config.keys import flatten
 from vitscale.config.recipes import dump_recipe, load_recipe
-from vitscale.config.schema import Recipe, TrackingSettings, flatten
+from vitscale.config.schema import Recipe, TrackingSettings
+from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.models.config import ViTConfig
 from vitscale.storage.documents import Document
@@ -129,6 +132,20 @@ class RunFolder:
         if not self.is_finished():
             (self.root / "config.yaml").write(dump_recipe(recipe).encode())
         return record.id
+
+    def record_code(self, sources: dict[str, bytes]) -> None:
+        """Keep each version of the user's modules, by name. Nothing ever imports these copies."""
+        folder = self.root / "code"
+        for module, text in sources.items():
+            earlier = [name for name in folder.entries() if name.startswith(f"{module}-")]
+            if (name := f"{module}-{hashlib.sha256(text).hexdigest()[:12]}.py") not in earlier:
+                (folder / name).write(text)
+                if earlier:
+                    log.warning(
+                        "The module %s has changed since this run began, so the run may now "
+                        "compute something else. %s has each version.",
+                        *(module, folder),
+                    )
 
 
 def checkpoint_folder(run: Location, step: int) -> Location:

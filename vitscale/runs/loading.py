@@ -1,6 +1,6 @@
 """Any WEIGHTS as a model."""
 
-from os import PathLike
+from os import PathLike, fspath
 
 from vitscale.console import log
 from vitscale.models.classifier import Classifier
@@ -19,7 +19,7 @@ def load_model(
 
     `classes` is a file that names the outputs.
     """
-    model, info = _as_stored(weights.url if isinstance(weights, Location) else str(weights))
+    model, info = _as_stored(weights.url if isinstance(weights, Location) else fspath(weights))
     info = info.at(resolution).renamed(classes)
     old, new = model.config.resolution, info.architecture.resolution
     if old != new:

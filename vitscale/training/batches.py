@@ -12,6 +12,7 @@ from vitscale.data.loader import Batch, device_batches, to_device
 from vitscale.data.mixing import Mix, with_partners
 from vitscale.data.order import micro_batches, uniform
 from vitscale.data.transforms import TrainTransform
+from vitscale.data.views import View, ViewsTransform
 from vitscale.data.workers import Workers
 from vitscale.training.job import Job
 from vitscale.training.phases import Phase
@@ -30,7 +31,7 @@ def training_feed(job: Job, phase: Phase) -> Feed:
     return Feed(
         job.training_samples(),
         job.order,
-        TrainTransform(phase.resolution, job.recipe.augment, job.recipe.seed),
+        _transform(job, phase),
         read_window(job.order, job.ranks, job.sample_bytes),
     )
 
@@ -39,6 +40,15 @@ def loaded_spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
     """The positions that are loaded for each micro-batch."""
     spans = _spans(job, phase, rank)
     return map(with_partners, spans) if _mixes(job) else spans
+
+
+def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
+    recipe, transforms = job.recipe, []
+    for number, view in enumerate([View(), *job.objective.extra_views()]):
+        resolution, augment = view.resolution or phase.resolution, view.augment or recipe.augment
+        plugin = recipe.plugin("transform") if augment.transform else None
+        transforms.append(TrainTransform(resolution, augment, recipe.seed, plugin, number))
+    return ViewsTransform(tuple(transforms)) if transforms[1:] else transforms[0]
 
 
 def _spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
@@ -59,6 +69,9 @@ def _of_phase(
     batches = device_batches(feed, loaded, largest, workers, job.model.preprocessing, device)
     with closing(batches):
         for positions, batch in zip(_spans(job, phase, rank), batches, strict=True):
+            if isinstance(feed.transform, ViewsTransform):
+                images, *views = feed.transform.unpack(batch.images)
+                batch = batch._replace(images=images, views=tuple(views))
             if _mixes(job):
                 step = positions.start // recipe.train.batch_size
                 mix = Mix.draw(recipe.augment, recipe.seed, step, phase.resolution)

@@ -1,14 +1,15 @@
 """Checkpoints that know no topology: whole fp32 tensors by name, written by all ranks together.
 
-The tensors are dealt into files, and the files to the ranks. Saving blocks training only while
-each rank copies its files' tensors to memory; a thread then writes them, and the leader commits
-the folder by writing model.json last. One save is in flight at most.
+Tensors are grouped into files, and each rank writes some of the files. Saving blocks training only
+while each rank copies its tensors to memory. A thread then writes them, and the leader commits the
+folder by writing model.json last. One save is in flight at most.
 """
 
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from torch import Tensor
 
 from vitscale.console import log
 from vitscale.distributed.group import Group
-from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError
+from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError, some
 from vitscale.runs.folder import checkpoint_folder, checkpoint_steps
 from vitscale.storage.locations import Location, StorageError
 from vitscale.training.job import Job
+from vitscale.training.replicated import BUFFERS, OBJECTIVE_STATE
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
 from vitscale.weights.tensors import TensorBuffer, read_tensors
@@ -43,7 +45,7 @@ class Checkpoints:
         self._pending: list[Future[None]] = []
         self._layout = _layout(state)
         self._buffers: dict[str, TensorBuffer] = {}
-        self._unproven: Progress | None = None
+        self._unconfirmed: Progress | None = None
 
     def restore(self) -> Progress:
         """Load the newest checkpoint that is whole, if the run has any."""
@@ -54,14 +56,14 @@ class Checkpoints:
                 self._warn(f"The checkpoint at step {step} was never completed: ignoring it.")
                 continue
             try:
-                self._unproven = self._load(folder, step)
+                self._unconfirmed = self._load(folder, step)
             except DamagedFileError as error:
                 self._warn(f"{error} Falling back to the checkpoint before step {step}.")
                 damaged.append(folder)
                 continue
             for marker in (bad / Description.FILE for bad in damaged):
                 self._group.lead(marker.remove)  # Or it would be kept in place of a good one.
-            return self._unproven.model_copy()
+            return self._unconfirmed.model_copy()
         if damaged:
             raise UserError(
                 f"Every checkpoint of {self._run} is damaged. Restore one from a copy, or move "
@@ -76,12 +78,13 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         self._start(checkpoint_folder(self._run, progress.step), self._layout, progress)
-        self._unproven = progress.model_copy()
+        self._unconfirmed = progress.model_copy()
 
     def save_final(self, progress: Progress) -> None:
         """The weights alone, in one file. `final` goes last, as it marks the run as finished."""
         self.confirm()
-        layout = [(MODEL, "model.safetensors", self._state.shapes)]
+        shapes = {name: self._state.shapes[name] for name in self._state.kinds[MODEL]}
+        layout = [(MODEL, "model.safetensors", shapes)]
         if AVERAGE in self._state.kinds:
             self._start(self._job.run.averaged, layout, progress, weights=AVERAGE)
         self._start(self._job.run.final, layout, progress)
@@ -89,10 +92,10 @@ class Checkpoints:
 
     def confirm(self) -> None:
         """Training has gone on from the last checkpoint, so older ones may now be deleted."""
-        if self._unproven and self._group.world.is_leader:
+        if self._unconfirmed and self._group.world.is_leader:
             earlier = list(self._pending)
-            self._pending.append(self._thread.submit(self._prune, self._unproven, earlier))
-        self._unproven = None
+            self._pending.append(self._thread.submit(self._prune, self._unconfirmed, earlier))
+        self._unconfirmed = None
 
     @property
     def failed(self) -> bool:
@@ -133,7 +136,8 @@ class Checkpoints:
         mine = files[self._group.world.rank :: self._group.world.size]
         if [file for _, file, _ in mine] != list(self._buffers):
             self._buffers.clear()
-            self._buffers.update({file: TensorBuffer(kind, file, s) for kind, file, s in mine})
+            for kind, file, shapes in mine:
+                self._buffers[file] = TensorBuffer(kind, file, shapes, self._state.dtypes)
         return self._buffers
 
     def _write(
@@ -145,6 +149,8 @@ class Checkpoints:
 
         def write() -> list[TensorFile]:
             for buffer in self._buffers.values():
+                if buffer.kind in (BUFFERS, OBJECTIVE_STATE):
+                    continue  # A mask or a running minimum may be infinite.
                 if not all(np.isfinite(tensor.numpy()).all() for tensor in buffer.tensors.values()):
                     raise UnhealthyRunError(
                         f"The model is not finite at step {progress.step}, so it was not saved."
@@ -178,18 +184,41 @@ class Checkpoints:
         description = self._group.lead(lambda: Description.read(folder))
         stored = {(file.kind, name) for file in description.files for name in file.tensors}
         needed = {(kind, name) for kind, names in self._state.kinds.items() for name in names}
-        if stored != needed or description.progress.step != step:
+        if unsaved := {each for each in needed - stored if each[0] == BUFFERS}:
+            names = some(sorted(name for _, name in unsaved))
+            self._warn(
+                f"{folder} lacks the buffers {names}, which start from their initial values."
+            )
+        if odd := sorted(name for _, name in stored ^ (needed - unsaved)):
+            # With users' code the checkpoint is more likely right, and must not be discarded.
+            error = UserError if self._job.recipe.plugins else DamagedFileError
+            raise error(f"{folder} does not hold this run's state: they differ in {some(odd, 3)}.")
+        if description.progress.step != step:
             raise DamagedFileError(f"{folder} does not hold this run's state at step {step}.")
         mine: dict[str, dict[str, Tensor]] = {}
         files = description.files[world.rank :: world.size]
-        self._group.each(lambda: mine.update({f.name: read_tensors(folder, f) for f in files}))
+        self._group.each(lambda: mine.update({f.name: self._read(folder, f) for f in files}))
         for number, file in enumerate(description.files):
             tensors = mine.pop(file.name, {})
             for name in file.tensors:
-                value = tensors[name] if tensors else torch.empty(self._state.shapes[name])
+                value = tensors[name] if tensors else torch.empty(**self._form(name))
                 self._state.set(file.kind, name, self._state.broadcast(value, number % world.size))
         self._state.restore_counters(description.progress)
         return description.progress
+
+    def _read(self, folder: Location, file: TensorFile) -> dict[str, Tensor]:
+        tensors = read_tensors(folder, file)
+        for name, tensor in tensors.items():
+            if (stored := {"size": tuple(tensor.shape), "dtype": tensor.dtype}) != self._form(name):
+                raise UserError(
+                    f"{name} has {stored} in {folder}, but {self._form(name)} now. Restore the "
+                    "code that began the run, or choose another run.dir."
+                )
+        return tensors
+
+    def _form(self, name: str) -> dict[str, Any]:
+        state = self._state
+        return {"size": state.shapes[name], "dtype": state.dtypes.get(name, torch.float32)}
 
     def _prune(self, newest: Progress, saves: list[Future[None]]) -> None:
         if any(save.exception() for save in saves):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vitscale.config.schema import DataSettings, Recipe, flatten
+from vitscale.config.keys import flatten
+from vitscale.config.schema import DataSettings, Recipe, declared_keys
+from vitscale.config.setting import on_resume
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import UNLABELLED, Dataset, Shard
@@ -17,20 +19,11 @@ from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.storage.locations import Location
 from vitscale.training.cost.layout import Layout
+from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
 from vitscale.training.phases import Phase, phases
 from vitscale.weights.description import ModelInfo
 
-# Keys that change how a run is carried out and not what it computes, so a resume may change
-# them. The dataset, the starting weights, the model and the durations are compared as resolved.
-_OPERATIONAL = (
-    *("init", "data.", "model.", "eval.", "run.", "tracking.", "deepspeed."),
-    *("transfer.classes", "fewshot.", "sweep.", "train.fp8", "train.attention", "train.profile"),
-    *("train.steps", "train.epochs", "train.warmup_", "train.micro_batch_size"),
-    *("train.zero_stage", "train.precision", "train.compile", "train.activation_checkpointing"),
-    *("train.log_every", "train.checkpoint_", "train.keep_", "train.max_", "train.timeout_"),
-    "train.gradient_dtype",
-)
-
+_FIXED_KEYS = {key for key, field in declared_keys().items() if on_resume(field) == "fixed"}
 
 # What a stage hands its job to: `session.train`, or anything that takes the same arguments.
 Trainer = Callable[..., None]
@@ -46,6 +39,15 @@ class Job:
     init_fingerprint: str | None = None
     fitting: int = 1  # The largest micro-batch that the devices hold, once they are known.
     indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.recipe, self.model.architecture, self.model.preprocessing)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """One that answers questions about the job. Training makes its own, which holds state."""
+        return new_objective(self.setup)
 
     @property
     def samples(self) -> int:
@@ -128,10 +130,23 @@ class Job:
 
     @property
     def val_split(self) -> str | None:
+        """The split that accuracy is measured on."""
+        return self._held_out_split if self.objective.uses_labels else None
+
+    @property
+    def _held_out_split(self) -> str | None:
         data = self.recipe.data
-        if self.recipe.train.objective != "supervised":
-            return None
         return data.train_split if data.holdout else data.val_split or self.dataset.held_out_split()
+
+    def evaluator_samples(self) -> SplitReader:
+        if self.val_split:
+            return self.validation_samples()
+        if not self._held_out_split:
+            raise UserError(
+                f"eval.evaluator needs images to evaluate on, and {self.dataset.root} has no "
+                "held-out split. Set data.val_split or data.holdout."
+            )
+        return SplitReader(self.dataset, self._held_out_split, only=self._parts[1] or None)
 
     @cached_property
     def probe(self) -> FewshotTask | None:
@@ -143,7 +158,7 @@ class Job:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        return phases(self.recipe.train, self.model.architecture, self.steps)
+        return phases(self.recipe.train, self.model.architecture, self.steps, self.objective.flops)
 
     @cached_property
     def validate_every(self) -> int:
@@ -175,14 +190,17 @@ class Job:
         """Everything that decides what the run computes."""
         recipe = self.recipe
         settings = flatten(recipe.model_dump(mode="json"))
+        plugins = [
+            objective_plugin(recipe),
+            *map(recipe.plugin, ("loss", "optimizer", "transform")),
+        ]
         return {
             "stage": self.stage,
             "dataset": self.dataset.fingerprint(recipe.data.train_split),
-            "data.holdout": recipe.data.holdout,
-            "data.subset": recipe.data.subset,
             "init": self.init_fingerprint,
             **flatten(self.model.model_dump(mode="json")["architecture"], "model."),
-            **{key: value for key, value in settings.items() if not key.startswith(_OPERATIONAL)},
+            **{key: value for key, value in settings.items() if key in _FIXED_KEYS},
+            **flatten({plugin.section: plugin.fixed_settings() for plugin in plugins if plugin}),
             "train.steps": self.steps,
             "train.warmup_steps": self.warmup_steps,
             "train.clip": recipe.deepspeed.get("gradient_clipping", recipe.train.clip),
@@ -204,7 +222,7 @@ class Job:
                 "Both data.holdout and data.val_split say what to validate on. Keep one: "
                 "add data.holdout=0 to use the split."
             )
-        if recipe.train.objective == "supervised" and self.dataset.classes == [UNLABELLED]:
+        if self.objective.uses_labels and self.dataset.classes == [UNLABELLED]:
             raise UserError(
                 f"{self.dataset.root} has no labels. Pretrain on it with "
                 "train.objective=masked_patch, or shard the images with their classes."
@@ -216,6 +234,17 @@ class Job:
             raise UserError(f"train.fp8 needs a width divisible by 16, not {shape.width}.")
         if self.val_split:
             self.dataset.split(self.val_split)
+        if self.objective.extra_views() and (recipe.augment.mixup or recipe.augment.cutmix):
+            raise UserError(
+                "The objective takes several views of an image, which cannot be mixed. Set "
+                "augment.mixup=0 and augment.cutmix=0."
+            )
+        if recipe.plugins:
+            from vitscale.training.plugin_checks import check_plugins
+
+            check_plugins(self.objective)
+        if recipe.eval.evaluator:
+            self.evaluator_samples()
         _ = self.probe, self.phases  # Each refuses what cannot work.
         self.run.check(self.experiment)
         return self

@@ -39,6 +39,8 @@ class Journal:
         job = self._job
         self._lock = self._resources.enter_context(closing(RunLock(job.run.root)))
         self._run_id = job.run.claim(job.experiment, job.recipe)
+        if not job.run.is_finished():
+            job.run.record_code(dict(filter(None, (each.source() for each in job.recipe.plugins))))
         return job.run.is_finished() and _results_are_whole(job)
 
     def start(self, step: int) -> None:
@@ -82,7 +84,7 @@ class Journal:
             log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
         if held := job.recipe.data.holdout and job.val_split and len(job.validation_samples()):
             log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
-        if not job.val_split and train.objective == "supervised":
+        if not job.val_split and job.objective.uses_labels:
             log.info("The dataset has no held-out split, so there is no validation.")
 
     def advise(self, steps: Steps, world: World, device: str) -> None:
@@ -137,6 +139,7 @@ class Journal:
         )
         scores = {"val_top1": "top-1", "val_average_top1": "averaged"}
         scores |= {f"fewshot_{n}": f"{n}-shot" for n in self._job.recipe.fewshot.shots}
+        line += "".join(f"  {k} {v:.4g}" for k, v in row.items() if k.startswith("eval_"))
         return line + "".join(f"  {name} {row[k]:.2%}" for k, name in scores.items() if k in row)
 
     def _watch_loader(self, share_waited: float) -> None:

@@ -16,7 +16,7 @@ from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
-from vitscale.training.objective import Objective
+from vitscale.training.objective import LossFunction, Objective
 from vitscale.training.profiler import Profiler
 from vitscale.training.steps import Steps
 from vitscale.training.validation import Validation
@@ -30,7 +30,7 @@ class Loop:
     job: Job
     engine: Engine
     state: TrainingState
-    objective: Objective
+    objective: Objective | LossFunction
     group: Group
     checkpoints: Checkpoints
     journal: Journal
@@ -54,8 +54,7 @@ class Loop:
             profiler = Profiler(job.run.root, train.profile * world.is_leader, device)
             stack.callback(profiler.close)
 
-            meter = steps.meter
-            meter.restart(progress.step)
+            steps.meter.restart(progress.step)
             for step in range(progress.step + 1, job.steps + 1):
                 loss, lr, damaged, damaged_count, news = steps.take(
                     step, partial(self._news, saved_at)
@@ -75,13 +74,12 @@ class Loop:
 
                 validate = validation.is_due(step)
                 if validate or last or step == 1 or step % train.log_every == 0:
-                    flops = next(phase.flops for phase in job.phases if step - 1 in phase.steps)
-                    row = {"step": step, **meter.read(step, loss, flops), **self._row(progress, lr)}
+                    row = {"step": step, **steps.report(step, loss), **self._row(progress, lr)}
                     if validate:
                         row |= validation.run(progress, partial(self._between_batches, last))
                         news = self.group.gather(self._news(saved_at)).numpy()
                         stop_signal, _ = self._agree_on(news)
-                        meter.restart(step)
+                        steps.meter.restart(step)
                     self.journal.record(row)
 
                 on_schedule = train.checkpoint_every and step % train.checkpoint_every == 0

@@ -1,20 +1,137 @@
-"""What a stage minimises."""
+"""What a run learns. docs/extending.md shows how to write an objective.
 
-from collections.abc import Callable
+Nothing here imports torch, so that a recipe's mistakes are found quickly.
+"""
 
-from torch import Tensor
+from __future__ import annotations
 
-from vitscale.config.schema import Loss
-from vitscale.data.loader import Batch
-from vitscale.losses import LOSSES
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
 
-# From the model and a micro-batch to the mean loss over its images.
-Objective = Callable[[Callable[..., Tensor], Batch], Tensor]
+from vitscale.config.plugins import Plugin
+from vitscale.config.schema import Recipe
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.data.views import View
+from vitscale.errors import UserError
+from vitscale.models.config import Architecture
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vitscale.data.loader import Batch
+    from vitscale.models.classifier import Classifier
+
+# The model as the engine runs it. It takes what the model's `forward` takes.
+Model = Callable[..., "Tensor"]
+# An objective that is only a loss: from the model and a micro-batch to the mean over its images.
+LossFunction = Callable[[Model, "Batch"], "Tensor"]
 
 
-def classification(loss: Loss, smoothing: float = 0) -> Objective:
-    def objective(model: Callable[..., Tensor], batch: Batch) -> Tensor:
-        logits = model(batch.images, keep=batch.keep)
-        return LOSSES[loss](logits, batch.labels, batch.weights, smoothing).mean()
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    architecture: Architecture
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each tensor is a mean over the images of one micro-batch."""
+
+    loss: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # Scalars, logged as train_NAME.
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)  # For `after_step`.
+
+
+@dataclass(frozen=True)
+class AppliedStep:
+    """It is the same on every rank."""
+
+    number: int  # Counted from 1.
+    total: int
+    statistics: Mapping[str, Tensor]  # In fp32, averaged over the global batch.
+    # Yields each of the model's parameters by name, whole. Every rank must run through all of it.
+    weights: Callable[[], Iterator[tuple[str, Tensor]]]
+
+
+class Objective:
+    """A subclass defines `loss`, and whatever else it needs.
+
+    The parameters of its `__init__` after `setup` are its settings: `objective.NAME` in a recipe.
+    `plan` creates objectives too, so `__init__` must be cheap. Tensors belong in `build_model`.
+    """
+
+    uses_labels: ClassVar[bool] = True  # Otherwise the model has no head, and no accuracy.
+    # The attributes that hold a tensor or a module. They are moved to the device, keep their
+    # precision, and are whole on every rank. Checkpoints hold the `saved` ones.
+    saved: ClassVar[tuple[str, ...]] = ()
+    constant: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def check(self) -> None:
+        """Raise a UserError if the recipe cannot work with this objective."""
+
+    def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
+        """`starting_model` gives the stage's: a fresh one, or one with transferred weights.
+
+        Parameters that only training needs go under `model.objective`.
+        """
+        return starting_model()
+
+    def extra_views(self) -> Sequence[View]:
+        """Further augmented copies of each image, which arrive as `batch.views`."""
+        return ()
+
+    def loss(self, model: Model, batch: Batch) -> Tensor | Outcome:
+        """It must change no state, since the step may yet be skipped."""
+        raise NotImplementedError
+
+    def after_step(self, step: AppliedStep) -> None:
+        """Update the saved state. It is called without gradients, and not after a skipped step."""
+
+    def flops(self, model_flops: float) -> float:
+        """To train on one image, given the FLOPs of the model's forward and backward passes."""
+        return model_flops
+
+    def activation_bytes(self, model_bytes: int) -> int:
+        """What the backward pass keeps for one image, given what one pass of the model keeps."""
+        return model_bytes
+
+    def state_bytes(self) -> int:
+        """What each rank holds for the objective, whatever the batch."""
+        return 0
+
+
+def objective_plugin(recipe: Recipe) -> Plugin:
+    return Plugin("objective", recipe.train.objective, recipe.objective)
+
+
+def objective_class(recipe: Recipe) -> type[Objective]:
+    plugin = objective_plugin(recipe)
+    found = plugin.target
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise UserError(f"{plugin} is not a subclass of vitscale.api.Objective.")
+    if found.loss is Objective.loss:
+        raise UserError(f"{plugin} has no method loss(self, model, batch).")
+    return found
+
+
+def new_objective(setup: Setup) -> Objective:
+    """The one that the recipe names."""
+    objective_class(setup.recipe)
+    plugin = objective_plugin(setup.recipe)
+    objective: Objective = plugin(setup)
+    if getattr(objective, "setup", None) is not setup:
+        raise UserError(f"{plugin} must call super().__init__(setup) in its __init__.")
+    return objective
+
+
+def as_objective(given: Objective | LossFunction, setup: Setup) -> Objective:
+    if isinstance(given, Objective):
+        return given
+    objective = Objective(setup)
+    objective.loss = given  # type: ignore[method-assign, assignment]
     return objective

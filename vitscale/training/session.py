@@ -12,27 +12,44 @@ from vitscale.distributed.devices import device_memory, pick_device
 from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.distributed.world import World
-from vitscale.errors import Stopped, UserError, VitscaleError
+from vitscale.errors import Stopped, UserError, VitscaleError, some
 from vitscale.models.classifier import Classifier
+from vitscale.models.kinds import model_type
 from vitscale.storage.locations import PATIENCE_VARIABLE
 from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.cost.memory import Footprint
-from vitscale.training.job import Job
+from vitscale.training.job import Job, Trainer
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
 from vitscale.training.node_indexes import held_indexes
-from vitscale.training.objective import Objective
+from vitscale.training.objective import LossFunction, Objective, as_objective, new_objective
+from vitscale.training.replicated import move_state
 from vitscale.training.zero.engine import Engine, choose_precision
 from vitscale.training.zero.state import TrainingState
-from vitscale.weights.description import Progress
+from vitscale.weights.description import OBJECTIVE, Progress
 
 _START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
+
+
+def train_objective(
+    job: Job,
+    starting_model: Callable[[], Classifier],
+    stop: StopRequest | None = None,
+    trainer: Trainer | None = None,
+) -> None:
+    """Train the objective that the recipe names, from a stage's starting model."""
+    objective = new_objective(job.setup)
+
+    def build_model() -> Classifier:
+        return _loadable(objective.build_model(starting_model), job)
+
+    (trainer or train)(job, build_model, objective, stop)
 
 
 def train(
     job: Job,
     build_model: Callable[[], Classifier],
-    objective: Objective,
+    objective: Objective | LossFunction,
     stop: StopRequest | None = None,
 ) -> None:
     """Start, resume or finish the job. Every rank calls this."""
@@ -62,7 +79,7 @@ def train(
             stack.callback(os.environ.pop, PATIENCE_VARIABLE)
         job = stack.enter_context(with_node_data(job, group))
         watchdog.feed(_START_SECONDS)
-        engine, state = stack.enter_context(started_engine(job, build_model, group))
+        engine, state = stack.enter_context(started_engine(job, build_model, group, objective))
         checkpoints = Checkpoints(job, state, group, journal.before_write)
         stack.enter_context(closing(checkpoints))
         watchdog.feed(_START_SECONDS)
@@ -108,14 +125,19 @@ def with_node_data(job: Job, group: Group) -> Iterator[Job]:
 
 @contextmanager
 def started_engine(
-    job: Job, build_model: Callable[[], Classifier], group: Group
+    job: Job,
+    build_model: Callable[[], Classifier],
+    group: Group,
+    objective: Objective | LossFunction,
 ) -> Iterator[tuple[Engine, TrainingState]]:
     torch.manual_seed(job.recipe.seed)
     model = build_model()
+    objective = as_objective(objective, job.setup)
+    move_state(objective, group.device)
     initial = model.state_dict()  # These stay fp32 when the engine converts the model.
     with closing(Engine(model, job, group.device)) as engine:
         group.share_timeout(engine.process_group)
-        state = TrainingState(engine, group.world, initial)
+        state = TrainingState(engine, group.world, initial, objective)
         del initial
         yield engine, state
 
@@ -135,6 +157,25 @@ def largest_micro_batch(job: Job, group: Group) -> int:
     footprint = Footprint(job.recipe, job.model.architecture, precision, job.run_version)
     least = group.gather([memory]).min().item()
     return max(1, footprint.largest_micro_batch(least, job.recipe.train.zero_stage, job.ranks))
+
+
+def _loadable(model: Classifier, job: Job) -> Classifier:
+    """Refuses now a model whose weights could not be loaded after the run."""
+    if not job.recipe.plugin("objective"):
+        return model
+    if not isinstance(model, Classifier):
+        raise UserError(f"build_model must return the model, and not {type(model).__name__}.")
+    shape = job.model.architecture
+    plain, built = (
+        {n: each.shape for n, each in m.named_parameters() if not n.startswith(OBJECTIVE)}
+        for m in (model_type(shape).shell(shape), model)
+    )
+    if odd := sorted({name for name, _ in plain.items() ^ built.items()}):
+        raise UserError(
+            f"The objective's model differs from {shape.name} in {some(odd)}, so its weights "
+            "could not be loaded. Put extra parameters under model.objective."
+        )
+    return model
 
 
 def _forget_incomparable_best(progress: Progress, job: Job) -> None:

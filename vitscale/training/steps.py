@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,15 @@ from vitscale.distributed.group import Group
 from vitscale.training.batches import training_batches
 from vitscale.training.cost.meter import Meter
 from vitscale.training.job import Job
-from vitscale.training.objective import Objective
+from vitscale.training.objective import AppliedStep, LossFunction, Objective, as_objective
 from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.outcomes import Means, checked_outcome
+from vitscale.training.replicated import (
+    check_forms,
+    forms,
+    objective_state,
+    warn_of_undeclared_state,
+)
 from vitscale.training.zero.engine import DTYPES, Engine
 
 _BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
@@ -33,14 +40,17 @@ class Steps:
     """All ranks must call alike."""
 
     def __init__(
-        self, job: Job, engine: Engine, objective: Objective, group: Group, steps_done: int
+        self,
+        job: Job,
+        engine: Engine,
+        objective: Objective | LossFunction,
+        group: Group,
+        steps_done: int,
     ) -> None:
-        self._job, self._engine, self._objective, self._device = (
-            job,
-            engine,
-            objective,
-            group.device,
-        )
+        self._job, self._engine, self._group, self._device = job, engine, group, group.device
+        self._objective = as_objective(objective, job.setup)
+        self._state_forms: dict[str, Any] | None = forms(objective_state(self._objective))
+        self._metrics, self._statistics = Means(), Means()
         self.meter = Meter(group, job.recipe.train.batch_size, DTYPES[engine.precision])
         world, self._first = group.world, steps_done + 1
         self.cores_needed = self._loader_cores()
@@ -59,13 +69,23 @@ class Steps:
         """`news` is asked for after the backward pass, and reaches all ranks at no extra cost."""
         job, damaged = self._job, list[str]()
         lr = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+        self._metrics, self._statistics = Means(), Means()
         loss = self._engine.step(self._losses(damaged), lr, lambda: [len(damaged), *news()])
+        if self._engine.step_was_applied:
+            self._after_step(step)
         if step == self._first and self._device.type == "cuda":
             # A full collection walks all that was imported and compiled, while every rank waits.
             gc.collect()
             gc.freeze()
         rows = self._engine.all_news
         return Step(loss, lr, damaged, int(rows[:, 0].sum()), rows[:, 1:])
+
+    def report(self, step: int, loss: torch.Tensor) -> dict[str, float]:
+        """The last step's loss and metrics over all ranks, and the speed since the last report."""
+        flops = next(phase.flops for phase in self._job.phases if step - 1 in phase.steps)
+        means = self._metrics.over_ranks(self._group.world.size)
+        metrics = {f"train_{name}": mean.item() for name, mean in means.items()}
+        return self.meter.read(step, loss, flops) | metrics
 
     def close(self) -> None:
         self._batches.close()
@@ -82,13 +102,29 @@ class Steps:
             torch.default_generator.manual_seed(seed)
             if self._device.type == "cuda":
                 torch.cuda.manual_seed(seed)
-            loss = self._objective(self._engine, batch)
+            outcome = checked_outcome(self._objective.loss(self._engine, batch))
+            self._metrics.add(outcome.metrics)
+            self._statistics.add(outcome.statistics)
             self._engine.clock("forward")
-            yield loss
+            yield outcome.loss
+
+    def _after_step(self, step: int) -> None:
+        objective, statistics = self._objective, self._statistics.over_ranks(self._group.world.size)
+        with torch.no_grad():
+            objective.after_step(
+                AppliedStep(step, self._job.steps, statistics, self._engine.weights)
+            )
+        self._engine.clock("update")
+        if self._state_forms is not None:  # Once, so that a mistake does not wait for a save.
+            check_forms(objective_state(objective), self._state_forms)
+            self._state_forms = None
+            if self._group.world.is_leader:
+                warn_of_undeclared_state(objective)
 
     def _loader_cores(self) -> int:
         job, model = self._job, self._job.model.architecture
         share = job.recipe.train.batch_size // job.ranks
         step_seconds = max(share * self.image_seconds, job.layout.host_seconds(model))
-        decoding = core_seconds(job.sample_bytes, model.resolution, job.recipe.augment)
+        views = job.objective.extra_views()
+        decoding = core_seconds(job.sample_bytes, model.resolution, job.recipe.augment, views)
         return math.ceil(share * decoding / step_seconds)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
-from vitscale.config.schema import Loss, Resolution
+from vitscale.config.schema import Loss
+from vitscale.config.setting import Resolution
 from vitscale.data.class_list import read_class_list
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.errors import UserError, some

@@ -1,4 +1,4 @@
-"""Checksummed safetensors files of whole fp32 tensors."""
+"""Checksummed safetensors files of whole tensors."""
 
 import hashlib
 import json
@@ -8,9 +8,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vitscale.errors import DamagedFileError
+from vitscale.errors import DamagedFileError, UserError
 from vitscale.storage.locations import Location, MissingFileError
 from vitscale.weights.description import TensorFile
+
+_DTYPE_NAMES = {torch.float32: "F32", torch.float64: "F64", torch.int64: "I64"}
+
+
+def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    """One that holds each value exactly."""
+    if dtype.is_complex:
+        raise UserError("A checkpoint cannot hold complex tensors. Use torch.view_as_real.")
+    if dtype.is_floating_point:
+        return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.int64
 
 
 class TensorBuffer:
@@ -20,20 +31,37 @@ class TensorBuffer:
     would stall training from a background thread. This needs no copy and can be used again.
     """
 
-    def __init__(self, kind: str, name: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        shapes: dict[str, tuple[int, ...]],
+        dtypes: dict[str, torch.dtype] | None = None,
+    ) -> None:
+        """A tensor that is not in `dtypes` is fp32."""
         self.kind, self.name = kind, name
+        types = {tensor: (dtypes or {}).get(tensor, torch.float32) for tensor in shapes}
+        # The widest come first, so that each is aligned.
+        order = sorted(shapes, key=lambda tensor: -types[tensor].itemsize)
+        lengths = [types[tensor].itemsize * math.prod(shapes[tensor]) for tensor in order]
         entries, size = {}, 0
-        for tensor, shape in shapes.items():
-            start, size = size, size + 4 * math.prod(shape)
-            entries[tensor] = {"dtype": "F32", "shape": shape, "data_offsets": [start, size]}
+        for tensor, length in zip(order, lengths, strict=True):
+            start, size = size, size + length
+            entries[tensor] = {
+                "dtype": _DTYPE_NAMES[types[tensor]],
+                "shape": shapes[tensor],
+                "data_offsets": [start, size],
+            }
         header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
         header += b" " * (-len(header) % 8)
         header = len(header).to_bytes(8, "little") + header
         self.data = bytearray(len(header) + size)
         self.data[: len(header)] = header
-        values = torch.frombuffer(self.data, dtype=torch.float32, offset=len(header))
-        pieces = values.split([math.prod(shape) for shape in shapes.values()])
-        self.tensors = {n: piece.view(shapes[n]) for n, piece in zip(shapes, pieces, strict=True)}
+        pieces = torch.frombuffer(self.data, dtype=torch.uint8)[len(header) :].split(lengths)
+        self.tensors = {
+            tensor: piece.view(types[tensor]).view(shapes[tensor])
+            for tensor, piece in zip(order, pieces, strict=True)
+        }
 
     def write(self, folder: Location) -> TensorFile:
         (folder / self.name).write(self.data)

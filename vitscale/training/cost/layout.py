@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from vitscale.config.schema import Recipe, flatten
+from vitscale.config.keys import flatten
+from vitscale.config.schema import Recipe
 from vitscale.console import counted
 from vitscale.models.config import Architecture
 
-# The `deepspeed` settings that lean_zero.py obeys, or that do not concern it, by prefix.
+# The `deepspeed` settings that zero/lean.py obeys, or that do not concern it, by prefix.
 _LEAN_SETTINGS = (
     "gradient_clipping",
     "fp16.",
@@ -55,7 +56,7 @@ class Layout:
 
     @property
     def is_lean(self) -> bool:
-        """Whether lean_zero.py reduces the gradients and steps."""
+        """Whether zero/lean.py reduces the gradients and steps."""
         return self.zero_stage < 3 and not self.settings_for_deepspeed_alone
 
     def compiles(self, on_gpu: bool) -> bool:

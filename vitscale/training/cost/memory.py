@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from vitscale.config.schema import Recipe, flatten
+from vitscale.config.keys import flatten
+from vitscale.config.schema import Recipe
 from vitscale.models.config import Architecture
 from vitscale.training.cost.layout import Layout
+from vitscale.training.objective import Objective, Setup, new_objective
 
 USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
 
@@ -33,6 +36,10 @@ class Footprint:
     # A run of version 1 is sized as it was then, so that `auto` keeps its micro-batch and dropout.
     run_version: int = 2
 
+    @cached_property
+    def objective(self) -> Objective:
+        return new_objective(Setup(self.recipe, self.model))
+
     @property
     def value_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
@@ -49,7 +56,7 @@ class Footprint:
         filters = (
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
         )
-        copies = (4 + self.value_bytes) * filters
+        copies = (4 + self.value_bytes) * filters + self.objective.state_bytes()
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
             "gradients": self._gradient_bytes(stage, ranks),
@@ -74,6 +81,10 @@ class Footprint:
     @property
     def activation_bytes(self) -> int:
         """What the backward pass needs kept for one image, without torch.compile."""
+        return self.objective.activation_bytes(self._bytes_of_one_pass)
+
+    @property
+    def _bytes_of_one_pass(self) -> int:
         model, size = self.model, self.value_bytes
         kept = 3 * math.prod(model.resolution) * (4 + size) + 12 * model.classes
         kept += size * self._feature_map_values

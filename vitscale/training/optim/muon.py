@@ -54,7 +54,10 @@ class Muon(torch.optim.Optimizer):
         state, (beta1, beta2) = self.state[flat], group["betas"]
         adamw(
             *([flat], [grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]),
-            **{"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8},
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            eps=1e-8,
             weight_decay=group["weight_decay"],
             fused=True,
             amsgrad=False,

@@ -5,26 +5,33 @@ from typing import Any
 
 import torch
 
+from vitscale.config.plugins import Plugin
 from vitscale.config.schema import TrainSettings
 from vitscale.models.classifier import Classifier
 from vitscale.training.cost.memory import last_bucket_size
 from vitscale.training.optim.muon import Muon
+from vitscale.training.optim.trial import state_of
 from vitscale.weights.description import AVERAGE
 
 
 def build_optimizer(
-    model: Classifier, train: TrainSettings, bucket_size: int | None = None
+    model: Classifier,
+    train: TrainSettings,
+    bucket_size: int | None = None,
+    plugin: Plugin | None = None,
 ) -> torch.optim.Optimizer:
-    """Only kernels decay: not biases, norms, the class token or the position embeddings.
+    """Only weight matrices decay: not biases, norms, the class token or the position embeddings.
 
     Each group also has the `scale` of its rate, its parameters' `names` and `layers`, the `kinds`
-    of state that a checkpoint keeps for them, and whether Muon treats them as `matrices`.
+    of state that a checkpoint keeps for them, whether that state `counts_steps`, and whether Muon
+    treats them as `matrices`.
 
     With `bucket_size`, the groups are cut to that many values, to be sent one by one.
     """
     top, listed = model.config.depth + 1, list[dict[str, Any]]()
     groups: dict[tuple[bool, bool, float], dict[str, Any]] = {}  # The latest of each sort.
     room: dict[tuple[bool, bool, float], float] = {}
+    users_state = state_of(plugin) if plugin else None
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
@@ -38,11 +45,13 @@ def build_optimizer(
             kinds = ["exp_avg", "exp_avg_sq"]
             if matrices or train.optimizer == "sgd":
                 kinds = ["momentum_buffer"] if matrices or train.momentum else []
+            kinds, counts_steps = users_state or (kinds, "exp_avg" in kinds)
             groups[key] = {
                 "params": [],
                 "names": [],
                 "scale": scale,
                 "matrices": matrices,
+                "counts_steps": counts_steps,
                 "layers": [],
                 "weight_decay": train.weight_decay if is_kernel else 0.0,
                 "kinds": [*kinds, AVERAGE] if train.average else kinds,
@@ -52,6 +61,8 @@ def build_optimizer(
         groups[key]["params"].append(parameter)
         groups[key]["names"].append(name)
         groups[key]["layers"].append(layer)
+    if plugin:
+        return plugin(listed, train.lr)
     if train.optimizer == "sgd":
         return torch.optim.SGD(listed, lr=train.lr, momentum=train.momentum, fused=True)
     if train.optimizer == "muon":

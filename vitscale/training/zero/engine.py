@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitscale.config.schema import Precision, flatten, nest
+from vitscale.config.keys import flatten, nest
+from vitscale.config.schema import Precision
 from vitscale.distributed.group import gather_rows
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
@@ -120,7 +121,8 @@ class Engine:
                     block.register_forward_pre_hook(_await_input_gradient)
         config = deepspeed_config(job, self.precision, device)
         bucket = Footprint(job.recipe, model.config, self.precision).bucket_size(job.ranks)
-        self.optimizer = build_optimizer(model, train, bucket if layout.is_lean else None)
+        plugin = job.recipe.plugin("optimizer")
+        self.optimizer = build_optimizer(model, train, bucket if layout.is_lean else None, plugin)
         try:
             with redirect_stdout(io.StringIO()):  # It prints memory reports at any log level.
                 self.deepspeed, *_ = deepspeed.initialize(
@@ -130,6 +132,8 @@ class Engine:
             if not job.recipe.deepspeed or isinstance(error, RuntimeError):
                 raise
             raise UserError(f"DeepSpeed refuses the recipe's deepspeed section: {error}") from None
+        if plugin and self.deepspeed.optimizer.optimizer is not self.optimizer:
+            raise UserError(f"DeepSpeed replaces {plugin} with its own, which has no schedule.")
         self.deepspeed.train()
         self.process_group = self.deepspeed.seq_data_parallel_group
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
@@ -167,6 +171,21 @@ class Engine:
         if not self._is_lean:
             self.all_news = gather_rows(news(), self.device, self.process_group).numpy()
         return torch.stack(seen).mean()
+
+    def eval(self) -> None:
+        """Until the next step."""
+        self.deepspeed.eval()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter as the model computes with it. Under ZeRO-3 this is collective."""
+        for name, parameter in self.model.named_parameters():
+            yield name, self.whole(parameter)
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        if self.deepspeed.zero_optimization_stage() < 3:
+            return parameter.detach()
+        with import_deepspeed().zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
 
     def _pool(self, scalar: Tensor) -> float:
         rows = gather_rows(self._news(), self.device, self.process_group, scalar).numpy()

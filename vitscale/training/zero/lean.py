@@ -4,8 +4,6 @@ DeepSpeed slices each gradient for each rank in Python, all-reduces it, and wait
 several times a step. Here each parameter group is one bucket. DeepSpeed divides a group evenly
 among the ranks, so one reduce-scatter gives every rank exactly its shard of the gradient, and it
 runs while the backward pass goes on. The host waits once, for the gradient's norm.
-
-This file and state.py hold every use of DeepSpeed's private attributes.
 """
 
 import math

@@ -1,7 +1,4 @@
-"""Reads and writes ZeRO's partitioned state as whole fp32 tensors, by parameter name.
-
-This file and lean_zero.py hold every use of DeepSpeed's private attributes.
-"""
+"""Reads and writes ZeRO's partitioned state as whole fp32 tensors, by parameter name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +8,36 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitscale.console import log
 from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError
+from vitscale.training.objective import Objective
 from vitscale.training.optim.muon import UPDATE, Muon
+from vitscale.training.replicated import (
+    BUFFERS,
+    OBJECTIVE_STATE,
+    check_forms,
+    forms,
+    model_buffers,
+    objective_state,
+)
 from vitscale.training.zero.engine import Engine, import_deepspeed
 from vitscale.weights.description import AVERAGE, MODEL, Progress
+from vitscale.weights.tensors import stored_dtype
 
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class TrainingState:
-    """An engine's master weights, moments and average. All ranks must call alike."""
+    """All that the next step depends on, apart from counters. All ranks must call alike."""
 
-    def __init__(self, engine: Engine, world: World, initial: dict[str, Tensor]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        world: World,
+        initial: dict[str, Tensor],
+        objective: Objective | None = None,
+    ) -> None:
         self._deepspeed = import_deepspeed()
         self._engine, self.world = engine, world
         self._zero = engine.deepspeed.optimizer
@@ -39,6 +53,13 @@ class TrainingState:
         for group in engine.optimizer.param_groups:
             for kind in group["kinds"]:
                 self.kinds.setdefault(kind, []).extend(group["names"])
+        self._objective, self._warned = objective, False
+        self._forms = {kind: forms(self._replicated(kind)) for kind in (BUFFERS, OBJECTIVE_STATE)}
+        self.dtypes: dict[str, torch.dtype] = {}  # Of the tensors that fp32 may not hold exactly.
+        for kind, named in self._forms.items():
+            for name, (shape, dtype) in named.items():
+                self.kinds.setdefault(kind, []).append(name)
+                self.shapes[name], self.dtypes[name] = shape, stored_dtype(dtype)
         self._masters = self._create_optimizer_state()
         if isinstance(engine.optimizer, Muon):
             engine.optimizer.whole = self
@@ -56,14 +77,19 @@ class TrainingState:
         return value
 
     def get(self, kind: str, name: str) -> Tensor:
-        if name in self._frozen:
-            return self._frozen[name]
+        if kind in self._forms:
+            return self._leaders_copy(kind, name)
+        if name in self._frozen:  # It may have been changed by hand, as an EMA teacher is.
+            now, exact = self._engine.whole(self._parameters[name]).cpu(), self._frozen[name].cpu()
+            return torch.where(now == exact.to(now.dtype), exact, now.float())
         if kind == MODEL:
             return self._deepspeed.utils.safe_get_full_fp32_param(self._parameters[name])
         return self._deepspeed.utils.safe_get_full_optimizer_state(self._parameters[name], kind)
 
     def set(self, kind: str, name: str, value: Tensor) -> None:
-        if name in self._frozen:
+        if kind in self._forms:
+            self._replicated(kind)[name].detach().copy_(value)
+        elif name in self._frozen:
             self._frozen[name] = value.cpu()
         else:
             self._set_partition(kind, name, value)
@@ -104,6 +130,26 @@ class TrainingState:
                 state["step"].fill_(progress.step - progress.skipped_steps)
         for field in self.loss_scaler().keys() & progress.loss_scaler.keys():
             setattr(self._zero.loss_scaler, field, progress.loss_scaler[field])
+
+    def _replicated(self, kind: str) -> dict[str, Tensor]:
+        if kind == BUFFERS:
+            return model_buffers(self._engine.model)
+        return objective_state(self._objective) if self._objective else {}
+
+    def _leaders_copy(self, kind: str, name: str) -> Tensor:
+        check_forms(tensors := self._replicated(kind), self._forms[kind])
+        own = tensors[name].detach().to(self._engine.device, self.dtypes[name])
+        leaders = self.broadcast(own.clone(), rank=0)
+        differs = (~torch.isclose(own, leaders, rtol=0, atol=0, equal_nan=True)).any().float()
+        dist.all_reduce(differs, group=self._engine.process_group)
+        if differs and self.world.is_leader and not self._warned:
+            self._warned = True
+            log.warning(
+                "%s differs between the ranks. Only rank 0's is saved, so a resume will not be "
+                "exact. Update it in after_step, from statistics of the global batch.",
+                name,
+            )
+        return leaders
 
     def _compute_with(self, name: str, value: Tensor) -> None:
         parameter = self._parameters[name]
@@ -148,7 +194,7 @@ class TrainingState:
             masters = [(flat, group) for group in groups for flat in group["params"]]
         for flat, group in masters:
             state = optimizer.state[flat] = {k: torch.zeros_like(flat) for k in group["kinds"]}
-            if "exp_avg" in state:
+            if group["counts_steps"]:
                 state["step"] = torch.zeros((), device=flat.device)
             if group["matrices"]:
                 state[UPDATE] = torch.zeros_like(flat)

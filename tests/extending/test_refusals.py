@@ -1,0 +1,142 @@
+"""Users' code that cannot work is refused before anything is written, with the cause."""
+
+import pytest
+
+from tests.support.runs import column, metrics, small, train
+
+LOSS = "def f(logits, labels, weights, smoothing{}): return {}"
+SOFTMAX = "losses.softmax_loss(logits, labels, weights)"
+OBJECTIVE = "class O(api.Supervised):\n  {}"
+REFUSED = {
+    "no module": ("", ["train.loss=yours:f"], "there is no module yours in"),
+    "a file name": ("", ["train.loss=mine.py:f"], "module:name"),
+    "a misspelt built-in": ("", ["train.optimizer=adam"], "'adamw', 'sgd', 'muon', or your own"),
+    "the main module": ("", ["train.loss=__main__:f"], "cannot import __main__"),
+    "no such name": ("def focal(): 0", ["train.loss=mine:focl"], "Did you mean focal?"),
+    "a missing dependency": ("import absent", ["train.loss=mine:f"], "mine.py, line 3)"),
+    "a syntax error": ("def f(:", ["train.loss=mine:f"], "SyntaxError"),
+    "a module that exits": ("raise SystemExit(0)", ["train.loss=mine:f"], "cannot be imported"),
+    "not callable": ("f = 3", ["train.loss=mine:f"], "not a function or a class"),
+    "too few parameters": ("def f(a, b): 0", ["train.loss=mine:f"], "must take (logits, labels,"),
+    "a mean": (LOSS.format("", "logits.mean()"), ["train.loss=mine:f"], "one loss for each image"),
+    "no gradient": (LOSS.format("", "weights[:, 0]"), ["train.loss=mine:f"], "no gradient"),
+    "a loss that raises": (LOSS.format("", "1 / 0"), ["train.loss=mine:f"], "ZeroDivisionError"),
+    "an unknown setting": (
+        LOSS.format(", gamma=1", SOFTMAX),
+        ["train.loss=mine:f", "loss.gama=2"],
+        "Its settings are loss.gamma.",
+    ),
+    "a setting out of range": (
+        LOSS.format(", gamma: 'api.Rate' = 0", SOFTMAX),
+        ["train.loss=mine:f", "loss.gamma=2"],
+        "loss.gamma cannot be 2",
+    ),
+    "text for a number": (
+        LOSS.format(", gamma=1", SOFTMAX),
+        ["train.loss=mine:f", "loss.gamma=high"],
+        "loss.gamma cannot be 'high'",
+    ),
+    "a missing setting": (LOSS.format(", gamma", SOFTMAX), ["train.loss=mine:f"], "loss.gamma"),
+    "a setting of nothing": ("", ["optimizer.lr=1"], "Did you mean train.lr?"),
+    "a setting of a built-in objective": ("", ["objective.decay=1"], "It takes none."),
+    "an unused loss": (
+        LOSS.format("", SOFTMAX),
+        ["train.loss=mine:f", "train.objective=masked_patch", "model.pre_logits=false"],
+        "would not be used",
+    ),
+    "not an objective": ("def O(setup): 0", ["train.objective=mine:O"], "not a subclass"),
+    "no loss": ("class O(api.Objective): 0", ["train.objective=mine:O"], "no method loss"),
+    "another loss method": (
+        OBJECTIVE.format("def loss(self, batch): 0"),
+        ["train.objective=mine:O"],
+        "loss must take (self, model, batch)",
+    ),
+    "no super": (
+        OBJECTIVE.format("def __init__(self, setup): pass"),
+        ["train.objective=mine:O"],
+        "super().__init__(setup)",
+    ),
+    "mixed views": (
+        OBJECTIVE.format("def extra_views(self): return [api.View()]"),
+        ["train.objective=mine:O", "augment.mixup=1"],
+        "cannot be mixed",
+    ),
+    "floats": ("def t(pixels, rng): return pixels / 2", ["augment.transform=mine:t"], "uint8"),
+    "one row": (
+        "def t(pixels, rng): return pixels[:1]",
+        ["augment.transform=mine:t"],
+        "(1, 16, 3)",
+    ),
+    "global randomness": (
+        "def t(pixels, rng): return np.roll(pixels, np.random.randint(99))",
+        ["augment.transform=mine:t"],
+        "its `rng` argument",
+    ),
+    "a whole-matrix optimizer": ("", ["train.optimizer=torch.optim:Adafactor"], "cut into pieces"),
+    "scalar state": ("", ["train.optimizer=torch.optim:NAdam"], "it keeps mu_product"),
+    "state that does not start at zero": ("", ["train.optimizer=torch.optim:Rprop"], "resume"),
+    "a second weight decay": (
+        "",
+        ["train.optimizer=torch.optim:RMSprop", "optimizer.weight_decay=1"],
+        "train.weight_decay",
+    ),
+    "an evaluator of no images": ("def e(inference): 0", ["eval.evaluator=mine:e"], "must take"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_refusals(cli, module, dataset, tmp_path, kind):
+    code, settings, words = REFUSED[kind]
+    module(code)
+    assert words in cli("pretrain", *small(dataset, "run", *settings), expect=2).err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("def loss(self, model, batch): return model(batch.images)[:, 0]", "with one value"),
+        ("saved = ('teacher',)", "must be a tensor or a module"),
+        (
+            "def build_model(self, start): m = start(); m.more = torch.nn.Linear(1, 1); return m",
+            "more.bias, more.weight",
+        ),
+        (
+            "saved, count = ('count',), torch.tensor(0)\n"
+            "  def after_step(self, step): self.count = self.count + 0.5",
+            "must keep both",
+        ),
+    ],
+)
+def test_mistakes_that_show_by_the_first_step(cli, module, dataset, body, words):
+    module(OBJECTIVE.format(body))
+    assert words in cli("pretrain", *small(dataset, "run", "train.objective=mine:O"), expect=2).err
+    assert not metrics("run")
+
+
+def test_an_evaluator_with_a_bad_result_does_not_end_the_run(cli, module, dataset):
+    module("def e(inference, samples): return 0.5")
+    said = cli("pretrain", *small(dataset, "run", "eval.evaluator=mine:e", "train.steps=2")).err
+    assert "must return a dict" in said
+
+
+def test_a_wrapped_loss_is_the_built_in_one(cli, module, dataset):
+    module(LOSS.format("", "losses.sigmoid_loss(logits, labels, weights, smoothing)"))
+    smooth = "train.label_smoothing=0.1"
+    said = cli("pretrain", *small(dataset, "unsure", "train.loss=mine:f", "train.steps=1")).err
+    assert "train.head_activation" in said
+    train(small(dataset, "own", smooth, "train.loss=mine:f", "train.head_activation=sigmoid"))
+    train(small(dataset, "built-in", smooth, "train.loss=sigmoid"))
+    assert column("own") == column("built-in")
+
+
+def test_a_resume_allows_free_settings_and_warns_of_edited_code(cli, module, dataset, tmp_path):
+    code = LOSS.format(", note: str = api.setting('', 'A note.', 'free')", SOFTMAX)
+    words = small(dataset, "run", "train.loss=mine:f", "train.steps=2")
+    module(code)
+    cli("pretrain", *words)
+    for edit in ("", "  # Edited."):
+        module(code + edit)
+        (tmp_path / "run/final/model.json").unlink()
+        assert ("has changed" in cli("pretrain", *words, "loss.note=again").err) == bool(edit)
+    assert len(list(tmp_path.glob("run/code/mine-*.py"))) == 2

@@ -1,0 +1,119 @@
+"""Checkpoints hold all that users' code keeps from one step to the next."""
+
+import pytest
+import torch
+
+from tests.support.runs import (
+    assert_identical,
+    column,
+    on_ranks,
+    plan,
+    rewind,
+    small,
+    stored,
+    train,
+)
+from vitscale.models.vit import ViT
+from vitscale.training.session import train as train_function
+from vitscale.training.supervised import classification
+
+LAST = "checkpoints/step-00000010"
+KEEPER = """
+    class Keeper(api.Supervised):
+        saved = ("count", "precise", "least")
+
+        def build_model(self, starting_model):
+            self.count = torch.tensor(2**40 + 1)
+            self.precise = torch.zeros(3, dtype=torch.float64)
+            self.least = torch.tensor([torch.inf])
+            model = starting_model()
+            model.objective = torch.nn.Module()
+            model.objective.register_buffer("seen", torch.zeros(()))
+            model.objective.by_hand = torch.nn.Parameter(torch.full((2,), 0.1), False)
+            self.model = lambda: model.objective
+            return model
+
+        def after_step(self, step):
+            self.count = self.count + 1
+            self.precise += 0.1
+            self.model().seen += 1
+            self.model().by_hand[0] += 0.25
+"""
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_buffers_and_parameters_changed_by_hand_are_saved(module, dataset, tmp_path, precision):
+    module(KEEPER)
+    words = (
+        "train.objective=mine:Keeper",
+        "train.checkpoint_every=5",
+        f"train.precision={precision}",
+    )
+    train(small(dataset, run := tmp_path / "run", *words))
+    saved = stored(run / LAST)
+    assert saved["objective", "state.count"].item() == 2**40 + 11
+    assert saved["objective", "state.precise"][0].item() == sum([0.1] * 10)
+    assert saved["buffers", "objective.seen"].item() == 10
+    changed, untouched = saved["model", "objective.by_hand"]
+    assert changed.item() == pytest.approx(2.6, abs=0.02)
+    assert untouched == torch.tensor(0.1)  # Not rounded to bf16.
+    train(small(dataset, resumed := rewind(run, tmp_path / "resumed", 5), *words))
+    assert_identical(resumed / LAST, run / LAST)
+
+
+def test_undeclared_state_is_warned_of(cli, module, dataset):
+    module("class O(api.Supervised):\n  def after_step(self, step): self.queue = [torch.ones(1)]")
+    words = small(dataset, "run", "train.objective=mine:O", "train.steps=1")
+    assert "holds tensors in queue" in cli("pretrain", *words).err
+
+
+def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_path):
+    words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
+    module("class O(api.Supervised): saved, a = ('a',), torch.zeros(2)")
+    cli("pretrain", *words)
+    (tmp_path / "run/final/model.json").unlink()
+    for state in ("('a',), torch.zeros(3)", "(), None"):
+        module(f"class O(api.Supervised): saved, a = {state}")
+        assert "state.a" in cli("pretrain", *words, expect=2).err
+    assert (tmp_path / "run/checkpoints/step-00000002/model.json").exists()
+
+
+def test_a_checkpoint_from_before_buffers_were_saved_resumes(dataset, tmp_path, capfd):
+    def with_buffer():
+        model = ViT(job.model.architecture)
+        model.register_buffer("seen", torch.zeros(1))
+        return model
+
+    job = train(small(dataset, run := tmp_path / "run", "train.checkpoint_every=5"))
+    job = plan(small(dataset, resumed := rewind(run, tmp_path / "resumed", 5)))
+    train_function(job, with_buffer, classification("softmax"))
+    assert "lacks the buffers seen" in capfd.readouterr().err
+    assert column(resumed) == column(run)
+
+
+def test_a_users_optimizer_equals_the_built_in_one(dataset):
+    train(small(dataset, "own", "train.optimizer=torch.optim:AdamW", "optimizer.betas=[0.8,0.9]"))
+    train(small(dataset, "built-in", "train.betas=[0.8,0.9]"))
+    assert column("own") == pytest.approx(column("built-in"), rel=1e-4)
+
+
+def test_on_two_ranks(dataset, tmp_path, monkeypatch):
+    """An optimizer resumes in other layouts, and what differs between the ranks is warned of."""
+    rmsprop = "train.optimizer=torch.optim:RMSprop", "optimizer.momentum=0.5", "optimizer.eps=0.01"
+    words = *rmsprop, "train.lr=0.001", "train.checkpoint_every=5"
+    train(small(dataset, whole := tmp_path / "whole", *words))
+    runs = {stage: rewind(whole, tmp_path / str(stage), 5) for stage in (1, 2, 3)}
+    jobs = [small(dataset, run, *words, f"train.zero_stage={stage}") for stage, run in runs.items()]
+    (tmp_path / "apart.py").write_text(
+        "import torch\nfrom vitscale import api\n"
+        "class O(api.Supervised):\n  saved, a = ('a',), torch.zeros(1)\n"
+        "  def after_step(self, step): self.a += torch.distributed.get_rank()\n"
+        "def e(inference, samples): return {'rank': inference.world.rank}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    apart = small(dataset, tmp_path / "run", "train.objective=apart:O", "eval.evaluator=apart:e")
+    said = on_ranks(2, [*jobs, apart], tmp_path).stderr
+    for run in runs.values():
+        assert column(run) == pytest.approx(column(whole), rel=1e-4)
+    assert "state.a differs between the ranks" in said
+    assert "gives each rank another result" in said

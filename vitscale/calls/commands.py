@@ -1,0 +1,123 @@
+"""shard, pretrain, finetune and evaluate. Each resumes or refuses exactly as its command does."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vitscale.calls.process import run_command
+from vitscale.calls.results import ClassAccuracy, Confusion, Evaluation, ShardedDataset, TrainedRun
+from vitscale.config.recipes import TEXT_KEYS, load_recipe
+from vitscale.data.manifest import Dataset
+from vitscale.errors import UserError
+from vitscale.runs.folder import RunFolder
+from vitscale.storage.locations import Location
+
+Place = str | os.PathLike[str]  # A path, a URL, or the result of an earlier call.
+Settings = str | Mapping[str, Any]  # "train.lr=0.1", {"train.lr": 0.1} or {"train": {"lr": 0.1}}
+
+
+def shard(source: Place, dataset: Place, *, quiet: bool = False, **options: Any) -> ShardedDataset:
+    """The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`."""
+    if options.get("slurm") or options.get("dry_run"):
+        raise UserError("This call returns a finished dataset. Use the command for those options.")
+    if not options.pop("check_space", True):
+        options["no_check_space"] = True
+    run_command(["shard", *_flags(options), "--", os.fspath(source), os.fspath(dataset)], quiet)
+    return ShardedDataset.of(Dataset.open(os.fspath(dataset)))
+
+
+def pretrain(
+    recipe: Place,
+    *settings: Settings,
+    data: Place | None = None,
+    run: Place | None = None,
+    devices: int | None = None,
+    quiet: bool = False,
+) -> TrainedRun:
+    """`data` and `run` set data.root and run.dir. By default it trains on every GPU."""
+    places = {"data.root": data, "run.dir": run}
+    return _train("pretrain", recipe, settings, places, devices, quiet)
+
+
+def finetune(
+    recipe: Place,
+    *settings: Settings,
+    init: Place | None = None,
+    data: Place | None = None,
+    run: Place | None = None,
+    devices: int | None = None,
+    quiet: bool = False,
+) -> TrainedRun:
+    """As `pretrain`, starting from the weights `init`."""
+    places = {"init": init, "data.root": data, "run.dir": run}
+    return _train("finetune", recipe, settings, places, devices, quiet)
+
+
+def evaluate(weights: Place, dataset: Place, *, quiet: bool = False, **options: Any) -> Evaluation:
+    """The options are those of `vitscale evaluate`, such as `split="test"` or `devices=2`."""
+    if isinstance(size := options.get("resolution"), tuple | list):
+        options["resolution"] = "x".join(map(str, size))
+    places = os.fspath(weights), os.fspath(dataset)
+    printed = run_command(["evaluate", "--json", *_flags(options), "--", *places], quiet)
+    facts = json.loads(printed.splitlines()[-1])  # Libraries may have printed lines before it.
+    return Evaluation(
+        **{name: facts[name] for name in ("top1", "top5", "loss", "count", "split")},
+        resolution=tuple(facts["resolution"]),
+        per_class={name: ClassAccuracy(**scores) for name, scores in facts["per_class"].items()},
+        confused=[Confusion(**pair) for pair in facts["confused"]],
+    )
+
+
+def _train(
+    stage: str,
+    recipe: Place,
+    settings: tuple[Settings, ...],
+    places: dict[str, Place | None],
+    devices: int | None,
+    quiet: bool,
+) -> TrainedRun:
+    given = {key: place for key, place in places.items() if place is not None}
+    name = os.fspath(recipe)
+    overrides = [word for each in (*settings, given) for word in _overrides(each)]
+    folder = load_recipe(name, overrides).run.dir
+    name = f"./{name}" if "=" in name and "/" not in name else name  # Or it reads as an override.
+    run_command([stage, *_flags({"devices": devices}), "--", name, *overrides], quiet)
+    assert folder
+    return TrainedRun.of(RunFolder(Location.of(folder)))
+
+
+def _overrides(settings: Settings, prefix: str = "") -> Iterator[str]:
+    if isinstance(settings, str):
+        yield settings
+        return
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _overrides(value, f"{prefix}{name}.")
+        elif (key := prefix + name) in TEXT_KEYS and value is not None:
+            yield f"{key}={_text(value)}"
+        elif callable(value):
+            yield f"{key}={value.__module__}:{value.__qualname__}"
+        else:
+            yield f"{key}={json.dumps(value, default=_plain, ensure_ascii=False)}"
+
+
+def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            yield flag
+        elif value is not None and value is not False:
+            repeated = isinstance(value, list | tuple) and name != "intensity"
+            yield from (f"{flag}={_text(each)}" for each in (value if repeated else [value]))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays, and paths."""
+    return value.tolist() if hasattr(value, "tolist") else _text(value)

@@ -1,0 +1,87 @@
+"""What the calls return. A dataset or a run can be given to the next call in place of its path."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from vitscale.data.manifest import Dataset
+from vitscale.runs.folder import RunFolder
+from vitscale.runs.metrics import read_metrics
+from vitscale.weights.description import Description
+
+
+@dataclass(frozen=True)
+class ShardedDataset:
+    path: str
+    classes: list[str] = field(repr=False)
+    samples: dict[str, int]  # By split.
+    rejected: dict[str, dict[str, int]]  # Files that were left out, by split and reason.
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        splits = dataset.manifest.splits
+        return cls(
+            path=dataset.root.url,
+            classes=dataset.classes,
+            samples={name: split.samples for name, split in splits.items()},
+            rejected={name: split.rejected for name, split in splits.items()},
+        )
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    path: str
+    weights: str
+    averaged_weights: str | None  # With train.average.
+    steps: int
+    loss: float | None  # Of the last step.
+    top1: float | None  # At the end, if the run validates.
+    best_top1: float | None
+    best_step: int | None
+    metrics: list[dict[str, float | None]] = field(repr=False)  # The rows of metrics.jsonl.
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Self:
+        progress, rows = Description.read(run.final).progress, read_metrics(run.metrics)
+        last = rows[-1] if rows else {}
+        return cls(
+            path=run.root.url,
+            weights=run.final.url,
+            averaged_weights=run.averaged.url if Description.is_in(run.averaged) else None,
+            steps=progress.step,
+            loss=last.get("loss"),
+            top1=last.get("val_top1"),
+            best_top1=progress.best_top1,
+            best_step=progress.best_step,
+            metrics=rows,
+        )
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True)
+class ClassAccuracy:
+    top1: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Confusion:
+    label: str
+    predicted: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    top1: float
+    top5: float
+    loss: float
+    count: int
+    split: str
+    resolution: tuple[int, int]
+    per_class: dict[str, ClassAccuracy] = field(repr=False)
+    confused: list[Confusion] = field(repr=False)  # The commonest mistakes first.

@@ -1,0 +1,203 @@
+"""Users' code that a recipe names as `package.module:name`, and the settings that it takes.
+
+Loading a recipe checks only the spelling of such a name. The module is imported when a job is
+resolved, so reading a run, its weights or a dataset never runs code that they name.
+"""
+
+import importlib
+import inspect
+import json
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, create_model
+from pydantic_core import core_schema
+
+from vitscale.config.setting import on_resume
+from vitscale.errors import UserError, did_you_mean
+
+CODE_NAME = r"^[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*$"
+OBJECTIVES = {
+    "supervised": "vitscale.training.supervised:Supervised",
+    "masked_patch": "pretrain.masked_patch:MaskedPatch",
+}
+
+
+class Seam(NamedTuple):
+    key: str  # The recipe key that names the code.
+    arguments: tuple[str, ...]  # What vitscale passes, in order. Later parameters are settings.
+
+
+# By the recipe section that holds the code's own settings.
+SEAMS = {
+    "objective": Seam("train.objective", ("setup",)),
+    "loss": Seam("train.loss", ("logits", "labels", "weights", "smoothing")),
+    "optimizer": Seam("train.optimizer", ("groups", "lr")),
+    "transform": Seam("augment.transform", ("pixels", "rng")),
+    "evaluator": Seam("eval.evaluator", ("inference", "samples")),
+}
+
+
+def is_users_code(name: str | None) -> bool:
+    return ":" in (name or "")
+
+
+def built_in_or_code(*built_in: str) -> Any:
+    """Annotates a key that takes one of these words, in any letter case, or `module:name`."""
+
+    def checked(name: str) -> str:
+        if name.lower() in built_in:
+            return name.lower()
+        if not re.fullmatch(CODE_NAME, name) or ".py:" in name:
+            choices = "".join(f"'{word}', " for word in built_in) + "or " * bool(built_in)
+            raise ValueError(
+                f"it should be {choices}your own code as module:name, such as my_code:thing for "
+                "`thing` in my_code.py"
+            )
+        return name
+
+    options = [{"enum": list(built_in)}] * bool(built_in)
+    return GetPydanticSchema(
+        lambda kind, schema_of: core_schema.no_info_after_validator_function(
+            checked, schema_of(kind)
+        ),
+        lambda *_: {"anyOf": [*options, {"type": "string", "pattern": r"^[\w.]+:[\w.]+$"}]},
+    )
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Calling it calls the named function or class, with its validated settings."""
+
+    section: str
+    name: str
+    given: dict[str, Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.target(*arguments, **self._keywords)
+
+    def __str__(self) -> str:
+        return f"{SEAMS[self.section].key}={self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.section, self.name, self.given)  # A loader worker imports it anew.
+
+    @cached_property
+    def target(self) -> Callable[..., Any]:
+        module, _, name = OBJECTIVES.get(self.name, self.name).partition(":")
+        if module == "__main__":
+            raise UserError(f"{self}: other processes cannot import __main__. Put it in a file.")
+        if (folder := str(Path.cwd())) not in sys.path:
+            sys.path.append(folder)  # Last, so that a user's pretrain.py hides nothing.
+        try:
+            home = importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                raise UserError(
+                    f"{self}: there is no module {error.name} in {folder} or among the installed "
+                    "packages."
+                ) from None
+            raise self.failure("cannot be imported", error) from None
+        try:
+            found: Any = reduce(getattr, name.split("."), home)
+        except AttributeError:
+            place = getattr(home, "__file__", None) or module
+            raise UserError(
+                f"{self}: {place} has no {name}.{did_you_mean(name, dir(home))}"
+            ) from None
+        if not callable(found):
+            raise UserError(f"{self} is a {type(found).__name__}, not a function or a class.")
+        return found
+
+    @cached_property
+    def settings(self) -> BaseModel:
+        model = self._settings_model()
+        for key in self.given.keys() - model.model_fields.keys():
+            known = [f"{self.section}.{name}" for name in model.model_fields]
+            offer = f"Its settings are {', '.join(known)}." if known else "It takes none."
+            raise UserError(f"{self.section}.{key} is not a setting of {self}. {offer}")
+        try:
+            return model.model_validate(self.given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key, reason = (
+                f"{self.section}.{problem['loc'][0]}",
+                problem["msg"].replace("Input", "it"),
+            )
+            if problem["type"] == "missing":
+                raise UserError(f"{self} needs the setting {key}.") from None
+            raise UserError(f"{key} cannot be {problem['input']!r}: {reason}.") from None
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """Those that a resume must keep, defaults included, as JSON."""
+        fields = type(self.settings).model_fields
+        fixed = {name for name, field in fields.items() if on_resume(field) != "free"}
+        text = self.settings.model_dump_json(include=fixed, fallback=_kind_of, warnings=False)
+        return dict(json.loads(text))
+
+    def source(self) -> tuple[str, bytes] | None:
+        """The name and text of the module, if it is one Python file."""
+        _ = self.target
+        module = self.name.partition(":")[0]
+        file = Path(getattr(sys.modules[module], "__file__", None) or "")
+        return (module, file.read_bytes()) if file.suffix == ".py" and file.is_file() else None
+
+    def failure(self, what: str, error: BaseException) -> UserError:
+        """An exception in the user's code, as a refusal that says where it was raised."""
+        frames = traceback.extract_tb(error.__traceback__)
+        stem = self.name.partition(":")[0].partition(".")[0]
+        own = [each for each in frames if stem in Path(each.filename).with_suffix("").parts]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        return UserError(f"{self} {what}: {type(error).__name__}: {error}{place}")
+
+    @cached_property
+    def _keywords(self) -> dict[str, Any]:
+        return dict(self.settings)
+
+    def _settings_model(self) -> type[BaseModel]:
+        arguments, target = SEAMS[self.section].arguments, self.target
+        try:
+            signature = inspect.signature(target)
+            passed = signature.bind_partial(*arguments).arguments
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{self} must take ({', '.join(arguments)}), and then any settings of its own."
+            ) from None
+        fields: dict[str, Any] = {
+            name: (_type_of(each), ... if each.default is each.empty else each.default)
+            for name, each in signature.parameters.items()
+            if name not in passed and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        }
+        rules = ConfigDict(
+            arbitrary_types_allowed=True, allow_inf_nan=False, protected_namespaces=()
+        )
+        module = getattr(target, "__module__", __name__)  # Where quoted annotations are looked up.
+        try:
+            model = create_model("Settings", __config__=rules, __module__=module, **fields)
+            model.model_rebuild()
+        except Exception as error:
+            raise self.failure("has a setting whose type cannot be read", error) from None
+        return model
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    by_default: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
+    return by_default.get(type(parameter.default), Any)
+
+
+def _kind_of(value: object) -> str:
+    return type(value).__name__
+
+
+ObjectiveName = Annotated[str, built_in_or_code(*OBJECTIVES)]
+LossName = Annotated[str, built_in_or_code("softmax", "sigmoid")]
+OptimizerName = Annotated[str, built_in_or_code("adamw", "sgd", "muon")]
+CodeName = Annotated[str, built_in_or_code()]

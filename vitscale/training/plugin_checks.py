@@ -1,0 +1,88 @@
+"""Tries users' code on small inputs before a job starts, so that a mistake costs seconds."""
+
+import inspect
+import random
+
+import numpy as np
+import torch
+
+from vitscale.config.plugins import Plugin
+from vitscale.console import log
+from vitscale.data.transforms import checked_pixels
+from vitscale.distributed.world import World
+from vitscale.errors import UserError
+from vitscale.training.objective import Objective
+from vitscale.training.optim.trial import state_of
+from vitscale.training.supervised import Supervised
+
+_METHODS = {"loss": ("model", "batch"), "build_model": ("starting_model",), "after_step": ("step",)}
+
+
+def check_plugins(objective: Objective) -> None:
+    recipe = objective.setup.recipe
+    for each in recipe.plugins:
+        _ = each.settings
+    if plugin := recipe.plugin("objective"):
+        _check_objective(plugin, objective)
+    if loss := recipe.plugin("loss"):
+        _check_loss(loss, objective)
+    if transform := recipe.plugin("transform"):
+        _check_transform(transform, objective.setup.architecture.resolution)
+    if optimizer := recipe.plugin("optimizer"):
+        state_of(optimizer, uses_decay=recipe.train.weight_decay > 0)
+
+
+def _check_objective(plugin: Plugin, objective: Objective) -> None:
+    for method, arguments in _METHODS.items():
+        try:
+            inspect.signature(getattr(objective, method)).bind(*arguments)
+        except TypeError:
+            raise UserError(
+                f"{plugin}: {method} must take (self, {', '.join(arguments)})."
+            ) from None
+    if isinstance(objective.saved, str) or isinstance(objective.constant, str):
+        raise UserError(
+            f'{plugin}: `saved` and `constant` are tuples of names, such as ("teacher",).'
+        )
+
+
+def _check_loss(plugin: Plugin, objective: Objective) -> None:
+    if not isinstance(objective, Supervised):
+        raise UserError(f"{plugin} would not be used: the objective is not a Supervised one.")
+    train, classes = objective.setup.recipe.train, objective.setup.architecture.classes
+    count, draws = 4 + (classes == 4), torch.Generator().manual_seed(0)
+    logits = torch.randn(count, classes, generator=draws).requires_grad_()
+    targets = torch.arange(count)[:, None] % classes, torch.ones(count, 1), train.label_smoothing
+    try:
+        losses, shifted = (plugin(logits + shift, *targets) for shift in (0, 1))
+    except Exception as error:
+        raise plugin.failure(f"fails on logits of shape {tuple(logits.shape)}", error) from None
+    if not isinstance(losses, torch.Tensor) or losses.shape != (count,):
+        given = f"the shape {tuple(losses.shape)}" if hasattr(losses, "shape") else repr(losses)
+        raise UserError(
+            f"{plugin} must return one loss for each image, but for {count} it gave {given}. "
+            "Do not average or sum over the batch."
+        )
+    if not losses.requires_grad:
+        raise UserError(f"{plugin} returns a loss that has no gradient with respect to the logits.")
+    is_like_softmax = torch.allclose(losses, shifted, rtol=1e-3, atol=1e-4)
+    if not (train.head_activation or is_like_softmax) and World.from_environment().is_leader:
+        log.warning(
+            "%s does not behave like a softmax loss, but predictions will use a softmax. Set "
+            "train.head_activation to softmax or sigmoid.",
+            plugin,
+        )
+
+
+def _check_transform(plugin: Plugin, resolution: tuple[int, int]) -> None:
+    pixels = np.random.default_rng(0).integers(0, 256, (*resolution, 3), dtype=np.uint8)
+    for seed in range(32):  # Many, since a transform may act only now and then.
+        try:
+            one, other = (plugin(pixels.copy(), random.Random(seed)) for _ in range(2))
+        except Exception as error:
+            raise plugin.failure(f"fails on a uint8 array of shape {pixels.shape}", error) from None
+        if not np.array_equal(checked_pixels(one, resolution, plugin), other):
+            raise UserError(
+                f"{plugin} gives different results for the same image and rng, so a resumed run "
+                "would see other images. Draw every random number from its `rng` argument."
+            )
