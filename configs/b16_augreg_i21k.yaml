@@ -1,11 +1,12 @@
-# ViT-B/16 on ImageNet-21k with AugReg's medium augmentation (arXiv 2106.10270).
+# Pretrains ViT-B/16 on ImageNet-21k with AugReg's medium augmentation. It follows arXiv 2106.10270.
 #
 #   deepspeed launch/pretrain.sh b16_augreg_i21k data.root=DATASET
 #
-# Published: 85.49% ImageNet top-1 after fine-tuning at 384 px. Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 85.49%, after fine-tuning at 384 px. This has not been
+# reproduced with vitscale.
 #
-# The study's levels, as (randaugment_magnitude, mixup): light (10, 0.2), medium (15, 0.2) or
-# (15, 0.5), strong (20, 0.5) or (20, 0.8).
+# The AugReg paper's levels, as (randaugment_magnitude, mixup), are light (10, 0.2),
+# medium (15, 0.2) or (15, 0.5), and strong (20, 0.5) or (20, 0.8).
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-21k

@@ -1,8 +1,9 @@
-# ViT-B/16 on ImageNet-1k alone, as in the paper (arXiv 2010.11929, Table 3).
+# Pretrains ViT-B/16 on ImageNet-1k alone. It follows the ViT paper (arXiv 2010.11929, Table 3).
 #
 #   deepspeed launch/pretrain.sh b16_i1k data.root=DATASET
 #
-# Published: 77.91% ImageNet top-1 after finetune_imagenet_384. Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 77.91%, after finetune_imagenet_384. This has not been
+# reproduced with vitscale.
 data:
   planned_for: imagenet-1k
 model:

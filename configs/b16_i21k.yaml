@@ -1,8 +1,9 @@
-# ViT-B/16 on ImageNet-21k, as in the paper (arXiv 2010.11929, Table 3).
+# Pretrains ViT-B/16 on ImageNet-21k. It follows the ViT paper (arXiv 2010.11929, Table 3).
 #
 #   deepspeed launch/pretrain.sh b16_i21k data.root=DATASET
 #
-# Published: 83.97% ImageNet top-1 after finetune_imagenet_384. Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 83.97%, after finetune_imagenet_384. This has not been
+# reproduced with vitscale.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-21k

@@ -1,9 +1,10 @@
-# ViT-B/16 by masked patch prediction, which needs no labels (arXiv 2010.11929, Appendix B.1.2).
+# Pretrains ViT-B/16 without labels, by masked patch prediction. It follows the ViT paper (arXiv
+# 2010.11929, Appendix B.1.2).
 #
 #   deepspeed launch/pretrain.sh b16_masked data.root=DATASET
 #
-# Published: 79.9% ImageNet top-1 after fine-tuning, from a million steps on the private JFT-300M.
-# Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 79.9%, after a million steps on the private JFT-300M
+# dataset and then fine-tuning. This has not been reproduced with vitscale.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-21k

@@ -1,9 +1,9 @@
-# Fine-tuning as it is usually done today: AdamW with rates that shrink towards the first layer,
-# label smoothing, mixup, CutMix, RandAugment and stochastic depth.
+# Fine-tunes with AdamW and strong augmentation. As is usual today, it has layer-wise learning-rate
+# decay, label smoothing, mixup, CutMix, RandAugment and stochastic depth.
 #
 #   deepspeed launch/finetune.sh finetune_adamw init=RUN data.root=DATASET
 #
-# No published result: it is not from the paper, and its values have not been tuned.
+# It is not from the paper, so there is no published result. Its values have not been tuned.
 data:
   planned_for: imagenet-1k
 augment:

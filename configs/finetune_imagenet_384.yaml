@@ -1,10 +1,12 @@
-# Fine-tuning on ImageNet-1k at 384 px, as in the paper (arXiv 2010.11929, Appendix B.1.1).
+# Fine-tunes on ImageNet-1k at 384 px. It follows the ViT paper (arXiv 2010.11929, Appendix B.1.1).
 #
 #   deepspeed launch/finetune.sh finetune_imagenet_384 init=RUN data.root=DATASET
 #
-# Published top-1 from ImageNet-21k: B/16 83.97%, L/16 85.15%, H/14 85.13%, each at the best of
-# the rates 0.003, 0.01, 0.03 and 0.06. Not reproduced with vitscale.
-# Patch 14 does not divide 384: for H/14 add model.resolution=378.
+# After pretraining on ImageNet-21k, the published top-1 accuracy is 83.97% for B/16, 85.15% for
+# L/16 and 85.13% for H/14, each at the best of the learning rates 0.003, 0.01, 0.03 and 0.06. This
+# has not been reproduced with vitscale.
+#
+# For H/14, add model.resolution=378, because a patch size of 14 does not divide 384.
 data:
   planned_for: imagenet-1k
 model:

@@ -1,9 +1,11 @@
-# Fine-tuning ViT-L/16 on ImageNet-1k at 512 px (arXiv 2010.11929, Table 2).
+# Fine-tunes ViT-L/16 on ImageNet-1k at 512 px. It follows the ViT paper (arXiv 2010.11929, Table
+# 2).
 #
 #   deepspeed launch/finetune.sh finetune_imagenet_512 init=RUN data.root=DATASET
 #
-# Published top-1 from ImageNet-21k: 85.30%. Not reproduced with vitscale.
-# That is of the averaged weights, which the run leaves in averaged/.
+# After pretraining on ImageNet-21k, the published top-1 accuracy is 85.30%. That is the score of
+# the averaged weights, which the run writes to averaged/. This has not been reproduced with
+# vitscale.
 base: finetune_imagenet_384
 model:
   resolution: 512

@@ -1,10 +1,10 @@
-# Fine-tuning on a small dataset, such as Oxford Pets or Flowers, at 384 px (arXiv 2010.11929,
-# Appendix B.1.1).
+# Fine-tunes on a small dataset, such as Pets or Flowers, at 384 px. It follows the ViT paper
+# (arXiv 2010.11929, Appendix B.1.1).
 #
 #   deepspeed launch/finetune.sh finetune_pets init=RUN data.root=DATASET
 #
-# The published results are at the best of the rates that `vitscale sweep finetune_pets` tries.
-# Not reproduced with vitscale.
+# The published results on Oxford Pets and Flowers use the best of the learning rates that
+# `vitscale sweep finetune_pets` tries. They have not been reproduced with vitscale.
 base: finetune_cifar
 data:
   planned_for: oxford-pets

@@ -1,9 +1,9 @@
-# ViT-H/14 on ImageNet-21k for less compute than the paper's recipe. It is not the paper's method.
+# Pretrains ViT-H/14 on ImageNet-21k with less compute. This is not the paper's method.
 #
 #   deepspeed launch/pretrain.sh h14_fast data.root=DATASET
 #
-# No published result, and it has not run on a GPU. docs/performance.md gives the evidence for each
-# change.
+# It has no published result, and it has not run on a GPU. docs/performance.md gives the evidence
+# for each change.
 base: l16_fast
 model:
   name: H/14

@@ -1,8 +1,9 @@
-# ViT-H/14 on ImageNet-21k, as in the paper (arXiv 2010.11929, Table 3).
+# Pretrains ViT-H/14 on ImageNet-21k. It follows the ViT paper (arXiv 2010.11929, Table 3).
 #
 #   deepspeed launch/pretrain.sh h14_i21k data.root=DATASET
 #
-# Published: 85.13% ImageNet top-1 after finetune_imagenet_384. Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 85.13%, after finetune_imagenet_384. This has not been
+# reproduced with vitscale.
 base: b16_i21k
 model:
   name: H/14

@@ -1,9 +1,9 @@
-# ViT-L/16 on ImageNet-21k for less compute than the paper's recipe. It is not the paper's method.
+# Pretrains ViT-L/16 on ImageNet-21k with less compute. This is not the paper's method.
 #
 #   deepspeed launch/pretrain.sh l16_fast data.root=DATASET
 #
-# No published result, and it has not run on a GPU. docs/performance.md gives the evidence for each
-# change.
+# It has no published result, and it has not run on a GPU. docs/performance.md gives the evidence
+# for each change.
 base: l16_i21k
 train:
   patch_drop: 0.5

@@ -1,8 +1,10 @@
-# The base of the studies for a CPU: a ViT of width 64 and depth 2, for about a minute.
+# Trains the smallest ViT, for about a minute on a CPU. It has width 64 and depth 2, and is the
+# base of the CPU studies.
 #
 #   deepspeed launch/pretrain.sh micro data.root=DATASET
 #
-# No published result: it is not from the paper. docs/studies.md has ours on CIFAR-10.
+# It is not from the paper, so there is no published result. docs/studies.md has our results on
+# CIFAR-10.
 base: tiny
 model:
   width: 64
@@ -13,4 +15,4 @@ train:
   lr: 3e-3
   log_every: 200
 eval:
-  every: 100000  # Only at the end.
+  every: 100000  # Validate only at the end.

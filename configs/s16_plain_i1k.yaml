@@ -1,8 +1,9 @@
-# The plain ViT-S/16 baseline on ImageNet-1k (arXiv 2205.01580).
+# Trains the plain ViT-S/16 baseline on ImageNet-1k. It follows arXiv 2205.01580.
 #
 #   deepspeed launch/pretrain.sh s16_plain_i1k data.root=DATASET
 #
-# Published: 76.5% ImageNet top-1, with no fine-tuning. Not reproduced with vitscale.
+# The published ImageNet top-1 accuracy is 76.5%, with no fine-tuning. This has not been reproduced
+# with vitscale.
 data:
   planned_for: imagenet-1k
 augment:

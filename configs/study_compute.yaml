@@ -1,9 +1,11 @@
-# Accuracy against pretraining FLOPs, for ViTs, hybrids and ResNets (Section 4.4).
+# Sweeps ViTs, hybrids and ResNets for accuracy against FLOPs. It follows the ViT paper (arXiv
+# 2010.11929, Section 4.4).
 #
 #   vitscale sweep study_compute data.root=IMAGENET_21K fewshot.data=IMAGENET_1K
 #
-# Published: ViTs need less compute than ResNets, and hybrids lead at small budgets. The paper
-# pretrains on the private JFT-300M and scores after fine-tuning. Not reproduced with vitscale.
+# The published finding is that ViTs need less pretraining compute than ResNets, and that hybrids
+# lead on small budgets. The paper pretrains on the private JFT-300M dataset, and scores after
+# fine-tuning. This has not been reproduced with vitscale.
 base: b16_i21k
 train:
   micro_batch_size: auto

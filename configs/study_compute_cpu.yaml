@@ -1,8 +1,10 @@
-# Accuracy against pretraining FLOPs, for ViTs, hybrids and ResNets, at a size for a CPU.
+# Runs study_compute at a size for a CPU. It plots accuracy against pretraining FLOPs for a ViT, a
+# hybrid and a ResNet.
 #
 #   vitscale sweep study_compute_cpu data.root=CIFAR_10 fewshot.data=CIFAR_10
 #
-# No published result at this size. docs/studies.md has ours beside the paper's findings.
+# There is no published result at this size. docs/studies.md compares our results with the paper's
+# findings.
 base: micro
 sweep:
   x: flops

@@ -1,14 +1,16 @@
-# 5-shot accuracy against the amount of pretraining data, with one recipe (Section 4.3).
+# Sweeps the amount of pretraining data. It measures 5-shot accuracy with one recipe for all
+# subsets, as the ViT paper does (arXiv 2010.11929, Section 4.3).
 #
 #   vitscale sweep study_data data.root=IMAGENET_21K fewshot.data=IMAGENET_1K
 #
-# Published: ResNets lead on small subsets and ViTs on large ones, from 9 to 300 million images of
-# the private JFT-300M. These subsets have the same proportions. Not reproduced with vitscale.
+# The published finding is that ResNets lead on small subsets and ViTs on large ones, from 9 to 300
+# million images of the private JFT-300M dataset. The subsets here have the same proportions. This
+# has not been reproduced with vitscale.
 base: b16_i21k
 model:
   dropout: 0
 train:
-  steps: 300000  # The same for every subset.
+  steps: 300000  # Every subset trains for the same number of steps.
   micro_batch_size: 64
 sweep:
   metric: fewshot_5

@@ -1,8 +1,10 @@
-# 5-shot accuracy against the amount of pretraining data, at a size for a CPU.
+# Runs study_data at a size for a CPU. It plots 5-shot accuracy against the amount of pretraining
+# data.
 #
 #   vitscale sweep study_data_cpu data.root=CIFAR_10 fewshot.data=CIFAR_10
 #
-# No published result at this size. docs/studies.md has ours beside the paper's findings.
+# There is no published result at this size. docs/studies.md compares our results with the paper's
+# findings.
 base: micro
 sweep:
   metric: fewshot_5

@@ -1,9 +1,11 @@
-# The class token against average pooling on ViT-B/16, across rates (Appendix D.3).
+# Sweeps the class token against average pooling on ViT-B/16. It tries several learning rates, as
+# the ViT paper does (arXiv 2010.11929, Appendix D.3).
 #
 #   vitscale sweep study_pooling data.root=IMAGENET_21K fewshot.data=IMAGENET_1K
 #
-# Published: they do equally well, the class token at a rate of 8e-4 and pooling at 3e-4. The paper
-# pretrains on the private JFT-300M. Not reproduced with vitscale.
+# The published finding is that they do equally well: the class token at a learning rate of 8e-4,
+# and average pooling at 3e-4. The paper pretrains on the private JFT-300M dataset. This has not
+# been reproduced with vitscale.
 base: b16_i21k
 sweep:
   metric: fewshot_5

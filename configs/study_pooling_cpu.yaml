@@ -1,8 +1,10 @@
-# The class token against average pooling across rates, at a size for a CPU.
+# Runs study_pooling at a size for a CPU. It compares the class token with average pooling at
+# several learning rates.
 #
 #   vitscale sweep study_pooling_cpu data.root=CIFAR_10 fewshot.data=CIFAR_10
 #
-# No published result at this size. docs/studies.md has ours beside the paper's findings.
+# There is no published result at this size. docs/studies.md compares our results with the paper's
+# findings.
 base: micro
 sweep:
   grid:

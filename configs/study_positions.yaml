@@ -1,9 +1,11 @@
-# The position-embedding ablation on ViT-B/16 (arXiv 2010.11929, Appendix D.4).
+# Sweeps the kinds of position embedding on ViT-B/16. It follows the ViT paper's ablation (arXiv
+# 2010.11929, Appendix D.4).
 #
 #   vitscale sweep study_positions data.root=IMAGENET_21K fewshot.data=IMAGENET_1K
 #
-# Published 5-shot accuracy: 61.4% with none, and 64.0% to 64.3% with any other kind. The paper
-# pretrains on the private JFT-300M. Not reproduced with vitscale.
+# The published 5-shot accuracy is 61.4% with no position embedding, and 64.0% to 64.3% with any
+# other kind. The paper pretrains on the private JFT-300M dataset. This has not been reproduced
+# with vitscale.
 base: b16_i21k
 sweep:
   metric: fewshot_5

@@ -1,8 +1,9 @@
-# The position-embedding ablation, at a size for a CPU.
+# Runs study_positions at a size for a CPU. It compares the kinds of position embedding.
 #
 #   vitscale sweep study_positions_cpu data.root=CIFAR_10 fewshot.data=CIFAR_10
 #
-# No published result at this size. docs/studies.md has ours beside the paper's findings.
+# There is no published result at this size. docs/studies.md compares our results with the paper's
+# findings.
 base: micro
 sweep:
   variants:

@@ -1,13 +1,15 @@
-# A ViT that a laptop can train: width 128, depth 4, 4 heads, patch 8, at 32 px.
+# Trains a small ViT at 32 px, on a laptop if need be. It has width 128, depth 4, 4 heads and a
+# patch size of 8.
 #
 #   deepspeed launch/pretrain.sh tiny data.root=DATASET
 #
-# No published result: it is not from the paper. docs/results.md has ours on CIFAR-10.
+# It is not from the paper, so there is no published result. docs/results.md has our results on
+# CIFAR-10.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: cifar-10
 augment:
-  crop: false  # Six epochs are too few for it to pay.
+  crop: false  # Six epochs are too few for random crops to help.
 model:
   name: tiny/8
   resolution: 32

@@ -1,11 +1,12 @@
-# The `tiny` model, trained to the same accuracy in less time.
+# Trains the tiny model with Muon, to the same accuracy in less time.
 #
 #   deepspeed launch/pretrain.sh tiny_fast data.root=DATASET
 #
-# No published result: it is not from the paper. docs/performance.md has ours on CIFAR-10.
+# It is not from the paper, so there is no published result. docs/performance.md has our results on
+# CIFAR-10.
 base: tiny
 model:
-  activation: gelu  # timm's, and on a CPU the faster form.
+  activation: gelu  # The exact GELU, as in timm, which is faster on a CPU.
 train:
   epochs: 2.5
   optimizer: muon

@@ -1,8 +1,10 @@
-# Transfers a `tiny` run at twice its resolution, with the paper's fine-tuning method.
+# Fine-tunes the tiny model at 64 px. That is twice its pretraining resolution, and the method is
+# the paper's.
 #
 #   deepspeed launch/finetune.sh tiny_finetune init=runs/tiny data.root=DATASET
 #
-# No published result: it is not from the paper. docs/results.md has ours on CIFAR-10.
+# The model is not from the paper, so there is no published result. docs/results.md has our results
+# on CIFAR-10.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: cifar-10

@@ -1,8 +1,9 @@
-# The `tiny` model by masked patch prediction, which needs no labels.
+# Pretrains the tiny model without labels, by masked patch prediction.
 #
 #   deepspeed launch/pretrain.sh tiny_masked data.root=DATASET
 #
-# No published result: it is not from the paper. docs/studies.md has ours on CIFAR-10.
+# It is not from the paper, so there is no published result. docs/studies.md has our results on
+# CIFAR-10.
 base: tiny_fast
 train:
   objective: masked_patch

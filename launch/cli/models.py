@@ -16,29 +16,40 @@ from vitscale.console import counted, log
 from vitscale.distributed.world import World
 from vitscale.errors import UserError, escaped
 
-Destination = Annotated[str, Argument(metavar="DEST", help="A new folder or URL.")]
+Destination = Annotated[str, Argument(metavar="DEST", help="The new folder or URL to write to.")]
 
 
 def predict(
     weights: WeightsArgument,
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Files or URLs.")],
-    top: Annotated[int, Option(min=1, help="Labels for each image.")] = 5,
+    images: Annotated[
+        list[str], Argument(metavar="IMAGE...", help="The image files or URLs to classify.")
+    ],
+    top: Annotated[int, Option(min=1, help="Print this many classes for each image.")] = 5,
     resolution: ResolutionOption = None,
     classes: OutputNames = None,
     attention: Annotated[
-        str | None, Option(metavar="DIR", help="Save where the model looks in each image here.")
+        str | None,
+        Option(metavar="DIR", help="Save each image's attention rollout in this folder."),
     ] = None,
     as_json: JsonOption = False,
     intensity: Annotated[
         str | None,
         Option(
             metavar="LOW,HIGH",
-            help="Black and white in images deeper than 8 bits.",
+            help="Map these values to black and white in images with over 8 bits per channel.",
             show_default="as in the training data",
         ),
     ] = None,
 ) -> None:
-    """Label image files."""
+    """Classify image files.
+
+    This prints the most likely classes of each image, with their probabilities. If a file cannot
+    be read, the others are still classified, and the exit status is 2.
+
+    \b
+    Example:
+      vitscale predict runs/finetune_imagenet_384 cat.jpg dog.png
+    """
     from vitscale.data.intensity import parse_intensity
     from vitscale.distributed.devices import pick_device
     from vitscale.evaluation.prediction import predict
@@ -67,12 +78,24 @@ def predict(
 def export(
     weights: WeightsArgument,
     destination: Destination,
-    format: Annotated[Literal["hf", "timm"], Option(help="hf is for transformers.")],
+    format: Annotated[
+        Literal["hf", "timm"], Option(help="Write for Hugging Face transformers (hf) or for timm.")
+    ],
     resolution: ResolutionOption = None,
     classes: OutputNames = None,
-    head: Annotated[bool, Option(help="Without it, a backbone to fine-tune elsewhere.")] = True,
+    head: Annotated[
+        bool, Option(help="Include the classification head, or export only the backbone.")
+    ] = True,
 ) -> None:
-    """Write a folder that transformers or timm loads."""
+    """Export a model for transformers or timm.
+
+    The folder holds the weights, the class names, the preprocessing settings and a model card. It
+    loads with no custom code.
+
+    \b
+    Example:
+      vitscale export runs/finetune_imagenet_384 my-vit --format hf
+    """
     from vitscale.data.intensity import intensity_text
     from vitscale.runs.loading import load_model
     from vitscale.weights.exporting import export
@@ -88,13 +111,25 @@ def export(
 
 
 def log_model(
-    weights: Annotated[str, Argument(metavar="RUN", help="A finished run, or its averaged/.")],
+    weights: Annotated[
+        str,
+        Argument(metavar="RUN", help="The folder of a finished run, or its averaged/ subfolder."),
+    ],
     register: Annotated[
-        str | None, Option(metavar="NAME", help="Also add it to the model registry.")
+        str | None,
+        Option(metavar="NAME", help="Also add it to MLflow's model registry under this name."),
     ] = None,
     tracking_uri: TrackingOption = None,
 ) -> None:
-    """Log a run to MLflow as a model that labels images, and print the model's URI."""
+    """Log a finished run's weights to MLflow as a model.
+
+    This prints the model's URI. The model takes the bytes of image files, and returns their labels
+    and probabilities.
+
+    \b
+    Example:
+      vitscale log-model runs/finetune_imagenet_384 --register vit
+    """
     from vitscale.evaluation.mlflow_export import log_model
 
     print(log_model(weights, tracking_uri, register))
@@ -104,18 +139,34 @@ def report(
     weights: WeightsArgument,
     destination: Destination,
     data: Annotated[
-        str | None, Option(metavar="DATASET", help="Images for the figures of attention.")
+        str | None,
+        Option(metavar="DATASET", help="Draw the attention figures from this dataset's images."),
     ] = None,
     split: Annotated[
-        str | None, Option(metavar="NAME", show_default="a held-out one, or else train")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Read the images of this split.",
+            show_default="the held-out split, or else train",
+        ),
     ] = None,
-    images: Annotated[int, Option(min=1, help="To average attention distance over.")] = 128,
+    images: Annotated[
+        int, Option(min=1, help="Average the attention distance over this many images.")
+    ] = 128,
     resolution: ResolutionOption = None,
     classes: OutputNames = None,
     tracking: Annotated[bool, Option(help="Log the page and its figures to MLflow.")] = True,
     tracking_uri: TrackingOption = None,
 ) -> None:
-    """Draw the paper's figures for a model, and a run's curves, as one HTML page."""
+    """Write an HTML page of figures that analyse a model.
+
+    The figures are those of the ViT paper: patch filters, position embeddings, attention distance
+    and attention rollout. For a run, the page also shows the training curves.
+
+    \b
+    Example:
+      vitscale report runs/l16_i21k report --data /data/in1k
+    """
     from vitscale.analysis.report import Report
 
     if split and not data:

@@ -22,14 +22,25 @@ from vitscale.errors import UserError
 if TYPE_CHECKING:
     from vitscale.weights.description import ModelInfo
 
-BatchSize = Annotated[int, Option(min=1, help="For each rank.")]
-Precision = Literal["fp32", "bf16", "fp16"]
-Workers = Annotated[int | None, Option(min=0, help="Loader processes for each rank.")]
+BatchSize = Annotated[int, Option(min=1, help="Process this many images at a time on each rank.")]
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16"], Option(help="Run the model in this floating-point precision.")
+]
+Workers = Annotated[
+    int | None, Option(min=0, help="Start this many data loader processes on each rank.")
+]
 Crop = Annotated[
     float | None,
-    Option(metavar="SHARE", min=0.01, max=1, help="Centre-crop, such as to 0.875 of the side."),
+    Option(
+        metavar="FRACTION",
+        min=0.01,
+        max=1,
+        help="Take a centre crop that keeps this fraction of the side, such as 0.875.",
+    ),
 ]
-Squash = Annotated[bool, Option("--squash", help="Resize the whole image, whatever its shape.")]
+Squash = Annotated[
+    bool, Option("--squash", help="Resize the entire image, ignoring its aspect ratio.")
+]
 _LISTED = 5
 
 
@@ -43,16 +54,26 @@ def evaluate(
     squash: Squash = False,
     classes: OutputNames = None,
     per_class: Annotated[
-        bool, Option("--per-class", help="List every class, and not only the hardest.")
+        bool, Option("--per-class", help="List every class's accuracy, not only the five lowest.")
     ] = False,
-    confused: Annotated[int, Option(metavar="N", min=0, help="Pairs to list.")] = _LISTED,
+    confused: Annotated[
+        int, Option(metavar="N", min=0, help="List the N most often confused pairs of classes.")
+    ] = _LISTED,
     batch_size: BatchSize = 128,
     precision: Precision = "fp32",
     workers: Workers = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure top-1 and top-5 accuracy, counting each sample once."""
+    """Measure a model's top-1 and top-5 accuracy on a dataset.
+
+    Each sample is counted exactly once. The dataset's classes are matched to the model's outputs
+    by name.
+
+    \b
+    Example:
+      vitscale evaluate runs/finetune_imagenet_384 /data/in1k --json
+    """
     from vitscale.data.manifest import Dataset
     from vitscale.data.reader import SplitReader
     from vitscale.runs.origin import origin_of
@@ -97,9 +118,15 @@ def fewshot(
     dataset: DatasetArgument,
     shots: Annotated[
         str | None,
-        Option(metavar="N,N", help="Images of each class.", show_default="1,5,10,25, as they fit"),
+        Option(
+            metavar="N,N",
+            help="Fit one probe for each of these numbers of training images per class.",
+            show_default="1,5,10,25, as far as the smallest class allows",
+        ),
     ] = None,
-    seeds: Annotated[int, Option(min=1, max=1000, help="Draws of those images.")] = 3,
+    seeds: Annotated[
+        int, Option(min=1, max=1000, help="Average over this many random draws of the images.")
+    ] = 3,
     split: SplitOption = None,
     resolution: ResolutionOption = None,
     crop: Crop = None,
@@ -110,7 +137,15 @@ def fewshot(
     devices: DevicesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit the paper's linear probe to a few training images of each class, and score it."""
+    """Measure few-shot accuracy with a linear probe.
+
+    As in the ViT paper, the probe is a ridge regression on the frozen features of a few training
+    images per class. It is scored on the held-out split.
+
+    \b
+    Example:
+      vitscale fewshot runs/l16_i21k /data/cifar --shots 1,5,10
+    """
     from vitscale.config.setting import parse_list
     from vitscale.data.manifest import Dataset
     from vitscale.evaluation.fewshot.task import FewshotTask
@@ -141,10 +176,23 @@ def embed(
     context: typer.Context,
     weights: WeightsArgument,
     dataset: DatasetArgument,
-    destination: Annotated[str, Argument(metavar="DEST", help="A new folder or URL.")],
-    features: Literal["pooled", "pre_logits", "patches"] = "pooled",
+    destination: Annotated[
+        str, Argument(metavar="DEST", help="The folder or URL to write the features to.")
+    ],
+    features: Annotated[
+        Literal["pooled", "pre_logits", "patches"],
+        Option(
+            help="Write the image representation (pooled), the head's input (pre_logits), or one "
+            "vector per patch (patches)."
+        ),
+    ] = "pooled",
     split: Annotated[
-        str | None, Option(metavar="NAME", show_default="a held-out one, or else train")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Read the images of this split.",
+            show_default="the held-out split, or else train",
+        ),
     ] = None,
     resolution: ResolutionOption = None,
     crop: Crop = None,
@@ -154,7 +202,15 @@ def embed(
     workers: Workers = None,
     devices: DevicesOption = None,
 ) -> None:
-    """Write each image's features with its key; the same command resumes."""
+    """Extract the features of every image in a split.
+
+    The features are written to .npz files, with each image's key, file name and labels. To resume
+    an interrupted job, run the same command again.
+
+    \b
+    Example:
+      vitscale embed runs/l16_i21k /data/in1k features --split train
+    """
     from vitscale.data.manifest import Dataset
 
     opened = Dataset.open(dataset)

@@ -17,10 +17,17 @@ def sweep(
     context: typer.Context,
     words: flags.RecipeArgument = None,
     devices: flags.DevicesOption = None,
-    table: Annotated[bool, Option("--table", help="Rank what has finished; run nothing.")] = False,
+    table: Annotated[
+        bool, Option("--table", help="Rank the trials that have finished, and train nothing.")
+    ] = False,
     as_json: flags.JsonOption = False,
     slurm: Annotated[
-        bool, Option("--slurm", help="Queue an array, and print the id of the job that ranks it.")
+        bool,
+        Option(
+            "--slurm",
+            help="Submit the trials as a SLURM job array, and print the id of the job that ranks "
+            "them.",
+        ),
     ] = False,
     nodes: flags.CountOption = 1,
     gpus_per_node: flags.GpusOption = None,
@@ -41,9 +48,15 @@ def sweep(
     container_runtime: flags.RuntimeOption = None,
     mount: flags.MountOption = None,
 ) -> None:
-    """Train at every combination of KEY=A,B,C and rank the runs; the same command resumes.
+    """Run a grid search over recipe keys, and rank the trials.
 
-    The fine-tuning recipes bring the paper's grid of rates, and the studies their own.
+    Give a key several values as KEY=A,B,C, and one trial is trained for each combination. The
+    fine-tuning recipes include a learning-rate grid, and the study recipes have grids of their
+    own. To resume an interrupted sweep, run the same command again.
+
+    \b
+    Example:
+      vitscale sweep finetune_cifar init=runs/l16_i21k data.root=cifar train.lr=0.003,0.01
     """
     from launch.local import local_ranks
     from launch.slurm import sbatch as queue

@@ -16,9 +16,14 @@ def pretrain(
     devices: DevicesOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Train a model from scratch; the same command resumes it.
+    """Train a model from scratch.
 
-    The default recipe is l16_i21k: ViT-L/16 on the ImageNet-21k shards at $VITSCALE_DATA.
+    The default recipe is l16_i21k, which trains ViT-L/16 on the ImageNet-21k shards at
+    $VITSCALE_DATA. To resume an interrupted run, run the same command again.
+
+    \b
+    Example:
+      vitscale pretrain b16_i21k data.root=/data/in21k train.epochs=30
     """
     train_here("pretrain", words or [], devices, ranks, context.obj)
 
@@ -29,20 +34,36 @@ def finetune(
     devices: DevicesOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Transfer init=WEIGHTS to new classes and a new resolution.
+    """Fine-tune pretrained weights on new classes or at a new resolution.
 
-    The default recipe is finetune_imagenet_384.
+    Name the starting weights with init=WEIGHTS. The default recipe is finetune_imagenet_384. To
+    resume an interrupted run, run the same command again.
+
+    \b
+    Example:
+      vitscale finetune finetune_cifar init=runs/l16_i21k data.root=/data/cifar
     """
     train_here("finetune", words or [], devices, ranks, context.obj)
 
 
 def demo(
-    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="Where to put it all.")] = "demo",
+    folder: Annotated[
+        str, typer.Argument(metavar="[DIR]", help="The folder for the demo's dataset and runs.")
+    ] = "demo",
     images: Annotated[
-        str | None, typer.Option(help="Your own class folders, in place of the digits.")
+        str | None,
+        typer.Option(help="Train on this folder, which has one subfolder of images per class."),
     ] = None,
 ) -> None:
-    """Shard, pretrain, fine-tune and evaluate on handwritten digits."""
+    """Run the entire pipeline on a small dataset of handwritten digits.
+
+    The demo shards the images, pretrains a small model, fine-tunes it and evaluates it, and prints
+    each command that it runs. It needs no GPU and downloads nothing.
+
+    \b
+    Example:
+      vitscale demo --images photos
+    """
     from launch.demo import run_demo
 
     run_demo(folder, images)
