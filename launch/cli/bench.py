@@ -14,16 +14,25 @@ def bench(
     words: RecipeArgument = None,
     devices: DevicesOption = None,
     seconds: Annotated[
-        float, Option(min=0.1, max=3600, help="How long to measure, after a warm-up.")
+        float, Option(min=0.1, max=3600, help="Measure for this many seconds, after a warm-up.")
     ] = 30,
     tune: Annotated[
-        bool, Option("--tune", help="Try other settings too, and print the fastest.")
+        bool,
+        Option(
+            "--tune",
+            help="Also try other performance settings, and print the fastest as recipe overrides.",
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Time real training steps on these devices, loader included, and save nothing.
+    """Measure the speed of real training steps, including data loading.
 
-    It reads data.root, or else generated JPEGs. Start it as you would start the job.
+    It reads images from data.root, or generates JPEGs if that is not set. It saves nothing. Start
+    it in the same way as you would start the training job.
+
+    \b
+    Example:
+      vitscale bench l16_i21k data.root=/data/in21k --tune
     """
     from contextlib import closing
 

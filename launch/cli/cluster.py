@@ -20,36 +20,69 @@ def plan(
     words: RecipeArgument = None,
     nodes: flags.CountOption = 1,
     gpus_per_node: Annotated[
-        int | None, Option(min=1, help="GPUs on each node.", show_default="8")
+        int | None, Option(min=1, help="Assume this many GPUs on each node.", show_default="8")
     ] = None,
     gpu: Annotated[
         str | None,
-        Option(help="b200, h200, h100, a100, l40s, rtx-4090 and others.", show_default="h100"),
+        Option(
+            help="Assume this GPU model, such as b200, h200, h100, a100, l40s or rtx-4090.",
+            show_default="h100",
+        ),
     ] = None,
     mfu: Annotated[
         float | None,
-        Option(min=0.01, max=1, help="Assumed share of the peak rate.", show_default="0.4"),
+        Option(
+            min=0.01,
+            max=1,
+            help="Assume this model FLOPs utilisation (MFU), the fraction of the GPU's peak that "
+            "training sustains.",
+            show_default="0.4",
+        ),
     ] = None,
     network: Annotated[
-        float, Option(metavar="GBIT", min=0.1, help="Network bandwidth per node, in Gbit/s.")
+        float,
+        Option(metavar="GBIT", min=0.1, help="Assume this network bandwidth per node, in Gbit/s."),
     ] = 400,
-    samples: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
-    classes: Annotated[int | None, Option(min=1, help="In place of the dataset's.")] = None,
+    samples: Annotated[
+        int | None,
+        Option(min=1, help="Assume this many training images instead of the dataset's number."),
+    ] = None,
+    classes: Annotated[
+        int | None, Option(min=1, help="Assume this many classes instead of the dataset's number.")
+    ] = None,
     as_json: JsonOption = False,
     tflops: Annotated[
-        float | None, Option(min=0.001, help="The GPU's dense 16-bit peak, in TFLOP/s.")
+        float | None,
+        Option(min=0.001, help="Assume this peak dense 16-bit throughput per GPU, in TFLOP/s."),
     ] = None,
     gpu_memory: Annotated[
-        float | None, Option(metavar="GB", min=0.1, help="The GPU's memory.")
+        float | None, Option(metavar="GB", min=0.1, help="Assume this much memory per GPU, in GB.")
     ] = None,
     link: Annotated[
-        float | None, Option(metavar="GB", min=0.01, help="Bandwidth inside a node, in GB/s.")
+        float | None,
+        Option(
+            metavar="GB",
+            min=0.01,
+            help="Assume this bandwidth between the GPUs of one node, in GB/s.",
+        ),
     ] = None,
     measured: Annotated[
-        str | None, Option(metavar="FILE", help="Extrapolate from `vitscale bench --json`.")
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Extrapolate from this saved output of `vitscale bench --json`, instead of using "
+            "--gpu, --tflops and --mfu.",
+        ),
     ] = None,
 ) -> None:
-    """Estimate a run's memory, traffic and GPU-hours, with no GPU."""
+    """Estimate a run's GPU memory, communication volume and GPU-hours.
+
+    It does not need a GPU. Give it the same recipe and overrides as your job.
+
+    \b
+    Example:
+      vitscale plan l16_i21k --nodes 8 --gpus-per-node 8 --gpu h100
+    """
     from launch.planning.bench_report import Report
     from launch.planning.estimate import plan_facts, plan_text
     from launch.planning.speed import Cluster, chosen_gpu
@@ -73,7 +106,10 @@ def plan(
 
 
 def submit(
-    stage: Annotated[Literal["pretrain", "finetune"], Argument(metavar="pretrain|finetune")],
+    stage: Annotated[
+        Literal["pretrain", "finetune"],
+        Argument(metavar="pretrain|finetune", help="The job runs this training command."),
+    ],
     words: RecipeArgument = None,
     nodes: flags.CountOption = 1,
     gpus_per_node: flags.GpusOption = None,
@@ -92,7 +128,15 @@ def submit(
     container_runtime: flags.RuntimeOption = None,
     mount: flags.MountOption = None,
 ) -> None:
-    """Queue a SLURM job that requeues itself, and print its id."""
+    """Submit a training job to SLURM, and print its job id.
+
+    It checks the recipe, the data and the run folder, and writes the sbatch script to slurm/. The
+    job saves a checkpoint before its time limit, and requeues itself until training finishes.
+
+    \b
+    Example:
+      vitscale submit pretrain l16_i21k --nodes 4 --gpus-per-node 8 --time 24:00:00
+    """
     from launch.slurm import sbatch as queue
     from launch.slurm.container import Container
     from launch.slurm.training_jobs import check_dry_run, training_script
@@ -126,12 +170,22 @@ def doctor(
     as_json: JsonOption = False,
     gpus: Annotated[
         int | None,
-        Option(min=1, help="Judge the network for a job of this size.", show_default="these ranks"),
+        Option(
+            min=1,
+            help="Check that the network is fast enough for a job with this many GPUs.",
+            show_default="the number of ranks that doctor runs on",
+        ),
     ] = None,
 ) -> None:
-    """Check versions, devices, the network, the data, the run folder and MLflow.
+    """Check that a training job could run on these nodes.
 
-    Give it the recipe and settings of your job, and start it as you will start that.
+    It checks library versions, devices, the network, the data, the run folder and MLflow, and
+    exits with status 1 if a check fails. Give it the same recipe and overrides as your job, and
+    start it in the same way.
+
+    \b
+    Example:
+      srun --nodes 2 --ntasks-per-node 8 --gres gpu:8 vitscale doctor l16_i21k
     """
     from launch.doctor import examine, findings_text
     from launch.local import local_ranks, run_ranks
@@ -149,9 +203,14 @@ def doctor(
 
 
 def env() -> None:
-    """Print the variables that `deepspeed --hostfile` must pass on.
+    """Print the environment variables that `deepspeed --hostfile` must forward.
 
-    Save them where the launcher looks: vitscale env > .deepspeed_env
+    Save them in .deepspeed_env, where the launcher looks for them. Secrets are left out, because
+    the launcher logs every variable that it forwards.
+
+    \b
+    Example:
+      vitscale env > .deepspeed_env
     """
     from launch.environment import forwarded
 

@@ -12,12 +12,24 @@ from vitscale.distributed.world import World
 from vitscale.errors import UserError, VitscaleError
 
 SplitOption = Annotated[
-    str | None, Option(metavar="NAME", help="The split to write.", show_default="train")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Write only this split. If the source has no splits, all of it goes into this one.",
+        show_default="the source's splits, or else train",
+    ),
 ]
-WorkersOption = Annotated[int | None, Option(min=1, show_default="one for each core")]
+WorkersOption = Annotated[
+    int | None,
+    Option(min=1, help="Use this many worker processes.", show_default="one per core"),
+]
 ClassesOption = Annotated[
     str | None,
-    Option(metavar="FILE", help="Class names, one a line, in the order of their numbers."),
+    Option(
+        metavar="FILE",
+        help="Read the class names from this file, one per line, in the order of their numbers. "
+        "`shard` leaves out the classes that it does not list.",
+    ),
 ]
 
 
@@ -25,41 +37,85 @@ def shard(
     source: Annotated[
         str,
         Argument(
-            metavar="SOURCE", help="Class folders, a tar or zip, WebDataset or parquet files."
+            metavar="SOURCE",
+            help="Read the images from these class folders, tar or zip archives, WebDataset "
+            "shards or parquet files.",
         ),
     ],
     dataset: DatasetArgument,
     split: SplitOption = None,
     short_side: Annotated[
-        int | None, Option(metavar="PX", min=8, help="Shrink larger images to this short side.")
+        int | None,
+        Option(
+            metavar="PX",
+            min=8,
+            help="Downscale larger images so that their shorter side has this many pixels.",
+        ),
     ] = None,
     workers: WorkersOption = None,
     labels: Annotated[
         str | None,
         Option(
             metavar="FILE",
-            help="A table or JSON of files and labels, or a list of files; it may be a pattern.",
+            help="Read the labels from this table or JSON file, or use only the images that it "
+            "lists. A pattern may match several files.",
         ),
     ] = None,
     classes: ClassesOption = None,
     unlabelled: Annotated[
-        bool, Option("--unlabelled", help="The folders are not classes.")
+        bool,
+        Option("--unlabelled", help="Store the images without labels, whatever their folders."),
     ] = False,
-    min_per_class: Annotated[int, Option(metavar="N", min=0, help="Drop smaller classes.")] = 0,
-    val_per_class: Annotated[int, Option(metavar="N", min=0, help="Hold these out as val.")] = 0,
+    min_per_class: Annotated[
+        int,
+        Option(metavar="N", min=0, help="Drop classes with fewer than N distinct training images."),
+    ] = 0,
+    val_per_class: Annotated[
+        int, Option(metavar="N", min=0, help="Hold out N images of each class as the val split.")
+    ] = 0,
     exclude: Annotated[
-        list[str] | None, Option(metavar="SOURCE", help="Leave out copies of these test images.")
+        list[str] | None,
+        Option(
+            metavar="SOURCE",
+            help="Leave out copies of the test images in this source, including resized and "
+            "recompressed ones. You can repeat this option.",
+        ),
     ] = None,
-    shard_size: Annotated[float, Option(metavar="MB", min=0.001, max=2000)] = 256,
-    seed: Annotated[int, Option(min=0, help="Of the shuffle.")] = 0,
+    shard_size: Annotated[
+        float,
+        Option(
+            metavar="MB",
+            min=0.001,
+            max=2000,
+            help="Start a new shard after this many megabytes, or after 8,192 samples.",
+        ),
+    ] = 256,
+    seed: Annotated[int, Option(min=0, help="Shuffle the samples with this random seed.")] = 0,
     scratch: Annotated[
-        str | None, Option(metavar="DIR", help="For work in progress.", show_default="in DATASET")
+        str | None,
+        Option(
+            metavar="DIR",
+            help="Keep intermediate files in this folder, which all tasks must be able to reach.",
+            show_default="DATASET/_work",
+        ),
     ] = None,
-    check_space: bool = True,
+    check_space: Annotated[
+        bool, Option(help="Refuse to start if the estimated output does not fit on the disk.")
+    ] = True,
     slurm: Annotated[
-        bool, Option("--slurm", help="Queue jobs, and print the last one's id.")
+        bool,
+        Option(
+            "--slurm", help="Submit the work as a chain of SLURM jobs, and print the last job's id."
+        ),
     ] = False,
-    tasks: Annotated[int, Option(min=1, help="The size of the SLURM job arrays.")] = 16,
+    tasks: Annotated[
+        int,
+        Option(
+            min=1,
+            help="With --slurm, put this many tasks in each job array. Each task gets --workers "
+            "cores, or 4 if that is not given.",
+        ),
+    ] = 16,
     partition: flags.PartitionOption = None,
     account: flags.AccountOption = None,
     time: flags.TimeOption = None,
@@ -68,29 +124,54 @@ def shard(
     setup: flags.SetupOption = None,
     dry_run: Annotated[
         bool,
-        Option("--dry-run", help="Show how the source is read; with --slurm, print the scripts."),
+        Option(
+            "--dry-run",
+            help="Show how the source would be read, and write nothing. With --slurm, print the "
+            "sbatch scripts instead.",
+        ),
     ] = False,
     layout: Annotated[
         str | None,
         Option(
             metavar="PATTERN",
-            help="What the folders are, such as 'SPLIT/*/CLASS'.",
-            show_default="worked out",
+            help="State what each level of folders means, as in 'SPLIT/*/CLASS'.",
+            show_default="inferred from the source",
         ),
     ] = None,
     label_column: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Its heading or number; repeat it for a column per class."),
+        Option(
+            metavar="NAME",
+            help="Read the labels from the column with this header or number (from 1). Repeat "
+            "this option if there is one column per class.",
+        ),
     ] = None,
     label_separator: Annotated[
-        str | None, Option(metavar="TEXT", help="Between the labels in one cell, or none.")
+        str | None,
+        Option(
+            metavar="TEXT",
+            help="Split a cell into several labels at this separator. Pass 'none' to turn "
+            "splitting off.",
+        ),
     ] = None,
     intensity: Annotated[
         str | None,
-        Option(metavar="auto|LOW,HIGH", help="Black and white in images deeper than 8 bits."),
+        Option(
+            metavar="auto|LOW,HIGH",
+            help="Map these pixel values to black and white in images with more than 8 bits per "
+            "channel. 'auto' uses the minimum and maximum over all such images.",
+        ),
     ] = None,
 ) -> None:
-    """Turn images into checked, shuffled WebDataset shards; the same command resumes."""
+    """Convert images into checked, deduplicated and shuffled WebDataset shards.
+
+    SOURCE and DATASET may be local paths or URLs such as s3://bucket/name. If the command is
+    interrupted, run it again to resume.
+
+    \b
+    Example:
+      vitscale shard winter21_whole.tar.gz /data/in21k --short-side 256 --val-per-class 10
+    """
     from data_prep import pipeline
     from data_prep.dry_run import describe_reading
     from data_prep.shard_job import ShardJob
@@ -146,14 +227,27 @@ def shard_stage(
 
 def index(
     shards: Annotated[
-        str, Argument(metavar="SHARDS", help="A folder of tars, or such as 'train-{000..099}.tar'.")
+        str,
+        Argument(
+            metavar="SHARDS",
+            help="Index this folder of tars, or the tars that match a pattern such as "
+            "'train-{000..099}.tar'.",
+        ),
     ],
     dataset: DatasetArgument,
     split: SplitOption = None,
     classes: ClassesOption = None,
     workers: WorkersOption = None,
 ) -> None:
-    """Make a dataset of existing WebDataset shards, without copying them."""
+    """Make a dataset from existing WebDataset shards, without copying them.
+
+    It checks every image, and writes only a manifest and offset indexes. The shards must be
+    uncompressed, and must stay where they are unless they are inside DATASET.
+
+    \b
+    Example:
+      vitscale index /data/imagenet-22k-wds /data/in21k --classes synsets.txt
+    """
     from data_prep.adopt import adopt
     from data_prep.shard_job import ShardJob
 
@@ -163,7 +257,14 @@ def index(
 
 
 def verify(dataset: DatasetArgument) -> None:
-    """Check every shard and index against its checksum."""
+    """Check every shard and index of a dataset against its checksum.
+
+    If any files are damaged, it names them and exits with status 1.
+
+    \b
+    Example:
+      vitscale verify /data/in21k
+    """
     from data_prep.verify import verify
     from vitscale.data.manifest import Dataset
 
@@ -181,9 +282,23 @@ def verify(dataset: DatasetArgument) -> None:
 
 
 def info(
-    target: Annotated[str, Argument(metavar="DATASET|WEIGHTS")], as_json: JsonOption = False
+    target: Annotated[
+        str,
+        Argument(
+            metavar="DATASET|WEIGHTS",
+            help="Describe this dataset, run folder, checkpoint or set of weights.",
+        ),
+    ],
+    as_json: JsonOption = False,
 ) -> None:
-    """Describe a dataset, a run or weights."""
+    """Print a summary of a dataset, a run or a model's weights.
+
+    For a dataset, it shows the sample counts, rejected files, class balance and image sizes.
+
+    \b
+    Example:
+      vitscale info /data/in21k
+    """
     from launch.cli.describe import describe
 
     facts, text = describe(target)

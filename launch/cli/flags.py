@@ -6,82 +6,161 @@ from typer import Argument, Option
 
 from vitscale.console import counted, log
 
-DatasetArgument = Annotated[str, Argument(metavar="DATASET", help="A folder or URL of shards.")]
+DatasetArgument = Annotated[
+    str, Argument(metavar="DATASET", help="This is the folder or URL of the sharded dataset.")
+]
 WeightsArgument = Annotated[
     str,
     Argument(
-        metavar="WEIGHTS", help="A run, a checkpoint, a model's folder, a .npz, or hf://owner/name."
+        metavar="WEIGHTS",
+        help="Load the model from this run folder, checkpoint, model folder, .npz file or "
+        "hf://owner/name.",
     ),
 ]
 RecipeArgument = Annotated[
     list[str] | None,
     Argument(
         metavar="[RECIPE] [KEY=VALUE]...",
-        help="A built-in recipe's name or a YAML file, then settings that override it.",
+        help="Name a built-in recipe or a YAML file, followed by any settings that override it.",
     ),
 ]
-JsonOption = Annotated[bool, Option("--json", help="Print one JSON document.")]
+JsonOption = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 DevicesOption = Annotated[
-    int | None, Option(min=1, help="Ranks to start here.", show_default="one for each GPU")
+    int | None,
+    Option(
+        min=1,
+        help="Start this many ranks (processes) on this machine.",
+        show_default="one per GPU",
+    ),
 ]
 RanksOption = Annotated[
-    int | None, Option(min=1, help="Refuse to start unless the job has this many ranks.")
+    int | None, Option(min=1, help="Refuse to start unless the job has exactly this many ranks.")
 ]
 ResolutionOption = Annotated[
-    str | None, Option(metavar="PX", help="Such as 384 or 384x512; positions are interpolated.")
+    str | None,
+    Option(
+        metavar="PX",
+        help="Use this input resolution, such as 384 or 384x512. The position embeddings are "
+        "interpolated to fit.",
+    ),
 ]
 
 SplitOption = Annotated[
-    str | None, Option(metavar="NAME", show_default="val, or else validation or test")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Evaluate on this split of the dataset.",
+        show_default="val, or else validation or test",
+    ),
 ]
 OutputNames = Annotated[
-    str | None, Option(metavar="FILE", help="The names of the model's outputs, one a line.")
+    str | None,
+    Option(
+        metavar="FILE",
+        help="Read the class names of the model's outputs from this file, one per line.",
+    ),
 ]
 TrackingOption = Annotated[
-    str | None, Option(metavar="URI", help="MLflow's.", show_default="where the run was tracked")
+    str | None,
+    Option(
+        metavar="URI",
+        help="Log to the MLflow tracking store at this URI.",
+        show_default="where the run was tracked",
+    ),
 ]
 
-CountOption = Annotated[int, Option(min=1)]
-GpusOption = Annotated[int | None, Option(min=1, help="GPUs on each node.", show_default="1")]
+CountOption = Annotated[int, Option(min=1, help="The job runs on this many nodes.")]
+GpusOption = Annotated[
+    int | None, Option(min=1, help="Request this many GPUs on each node.", show_default="1")
+]
 CpusOption = Annotated[
-    int | None, Option(min=1, help="Cores for each GPU.", show_default="its share of a node")
+    int | None,
+    Option(
+        min=1,
+        help="Request this many CPU cores per GPU.",
+        show_default="a node's cores divided by its GPUs",
+    ),
 ]
 MemoryOption = Annotated[
     str | None,
-    Option(metavar="SIZE", help="Memory per node, such as 500G.", show_default="the GPUs' share"),
+    Option(
+        metavar="SIZE",
+        help="Request this much memory per node, such as 500G.",
+        show_default="proportional to the GPUs requested",
+    ),
 ]
 ContainerOption = Annotated[
     str | None,
-    Option(metavar="IMAGE", help="Run in this image: a .sif or .sqsh file, or a registry's."),
+    Option(
+        metavar="IMAGE",
+        help="Run the job in this container image, which is a .sif file, a .sqsh file or the "
+        "name of an image in a registry.",
+    ),
 ]
 RuntimeOption = Annotated[
     Literal["pyxis", "apptainer", "singularity"] | None,
-    Option(case_sensitive=False, help="What runs the image.", show_default="what suits the image"),
+    Option(
+        case_sensitive=False,
+        help="Run the container image with this runtime.",
+        show_default="chosen from the image's name",
+    ),
 ]
 MountOption = Annotated[
     list[str] | None,
-    Option(metavar="PATH", help="Show this in the container, beside the recipe's paths."),
+    Option(
+        metavar="PATH",
+        help="Mount this path in the container, in addition to the paths that the recipe names. "
+        "You can repeat this option.",
+    ),
 ]
 WarningOption = Annotated[
     int | None,
-    Option(metavar="SECONDS", min=1, help="Save this long before the limit.", show_default="300"),
+    Option(
+        metavar="SECONDS",
+        min=1,
+        help="Save a checkpoint and requeue this many seconds before the time limit.",
+        show_default="300, or a quarter of the limit if that is less",
+    ),
 ]
-CrashesOption = Annotated[int, Option(min=0, help="Crashes in a row to requeue after.")]
-PartitionOption = Annotated[str | None, Option(metavar="NAME", help="SLURM partition.")]
-AccountOption = Annotated[str | None, Option(metavar="NAME", help="SLURM account.")]
-TimeOption = Annotated[str | None, Option(metavar="LIMIT", help="Such as 12:00:00.")]
+CrashesOption = Annotated[
+    int, Option(min=0, help="Requeue the job after up to this many consecutive crashes.")
+]
+PartitionOption = Annotated[
+    str | None, Option(metavar="NAME", help="Submit to this SLURM partition.")
+]
+AccountOption = Annotated[str | None, Option(metavar="NAME", help="Charge this SLURM account.")]
+TimeOption = Annotated[
+    str | None, Option(metavar="LIMIT", help="Set the SLURM time limit, such as 12:00:00.")
+]
 AfterOption = Annotated[
     list[str] | None,
-    Option("--after", "--dependency", metavar="JOB", help="Start once this job has succeeded."),
+    Option(
+        "--after",
+        "--dependency",
+        metavar="JOB",
+        help="Start only after the SLURM job with this id has succeeded. You can repeat this "
+        "option.",
+    ),
 ]
 SbatchOption = Annotated[
-    list[str] | None, Option(metavar="OPTION", help="For sbatch, such as --sbatch=--qos=high.")
+    list[str] | None,
+    Option(
+        metavar="OPTION",
+        help="Pass this long option to sbatch, as in --sbatch=--qos=high. You can repeat this "
+        "option.",
+    ),
 ]
 SetupOption = Annotated[
     list[str] | None,
-    Option(metavar="LINE", help="A shell line to run first, such as a module load."),
+    Option(
+        metavar="LINE",
+        help="Run this shell line at the start of the job, such as 'module load cuda'. You can "
+        "repeat this option.",
+    ),
 ]
-DryRunOption = Annotated[bool, Option("--dry-run", help="Print the script and submit nothing.")]
+DryRunOption = Annotated[
+    bool, Option("--dry-run", help="Print the sbatch script without submitting it.")
+]
 
 
 def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int) -> int:
