@@ -1,18 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gpu docs
+.PHONY: install lock demo check test lint docs gpu
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[dev]"
 	touch $@
+
+# Records the versions in .venv. Upgrade there, run `make lock`, and then `make test`.
+lock:
+	echo "# The tested versions, which make install uses. Written by make lock." > requirements.lock
+	$(BIN)/pip list --format freeze --exclude-editable --exclude pip \
+		| sed 's/+.*//' >> requirements.lock
 
 # make demo IMAGES=/path/to/class-folders uses your images in place of the digits.
 demo: install
 	$(BIN)/vitscale demo $${IMAGES:+--images "$$IMAGES"}
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -46,9 +46,8 @@ def test_frozen_weights_stay_frozen_at_another_resolution(trained):
 
 
 def test_the_manuals_examples_run(trained, dataset, images):
-    code = "".join(
-        re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/python.md").read_text(), re.S)
-    )
+    page = (CHECKOUT / "docs/python.md").read_text().partition("## Using a model")[2]
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.S))
     places = {"hf://google/vit-base-patch16-224": trained, "/data/in1k": dataset}
     for old, new in {**places, "cat.jpg": next(images.glob("val/red/*"))}.items():
         code = code.replace(old, str(new))

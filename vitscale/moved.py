@@ -114,6 +114,7 @@ RENAMED = {
     "data_prep.plan": {"Plan": "ShardPlan"},
     "finetune.job": {"plan": "resolve_job"},
     "pretrain.job": {"plan": "resolve_job"},
+    "vitscale.tracking": {"try_to": "ask_or_warn"},
 }
 
 

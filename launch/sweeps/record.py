@@ -8,7 +8,7 @@ from launch.sweeps.results import Results
 from launch.sweeps.trials import Sweep
 from vitscale.errors import UserError, some
 from vitscale.runs.metrics import read_metrics
-from vitscale.runs.tracking import PARENT_TAG, Tracker, find_run, log_files, mlflow_run, try_to
+from vitscale.runs.tracking import PARENT_TAG, Tracker, ask_or_warn, find_run, log_files, mlflow_run
 from vitscale.storage.documents import Document
 from vitscale.training.job import Job
 
@@ -34,7 +34,9 @@ def check_folder(sweep: Sweep) -> None:
 def open_parent(sweep: Sweep) -> list[str]:
     """The override that nests a trial under the sweep in MLflow, if that answers."""
     identity, settings = _identity(sweep), sweep.recipe.tracking
-    run = try_to(settings, lambda client: mlflow_run(client, settings, identity, sweep.root.name))
+    run = ask_or_warn(
+        settings, lambda client: mlflow_run(client, settings, identity, sweep.root.name)
+    )
     return [f"tracking.parent={run.info.run_id}"] if run else []
 
 
@@ -66,7 +68,7 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
         client.set_terminated(parent, "FINISHED" if len(finished) == len(jobs) else "KILLED")
         log_files(client, parent, files)
 
-    if (unsent := try_to(settings, list_unsent)) is not None:
+    if (unsent := ask_or_warn(settings, list_unsent)) is not None:
         for job in unsent:  # A finished trial is not started again, so it cannot catch up itself.
             tracker = Tracker(
                 settings,
@@ -76,7 +78,7 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
                 read_metrics(job.run.metrics),
             )
             tracker.close("FINISHED")
-        try_to(settings, send)
+        ask_or_warn(settings, send)
 
 
 def _identity(sweep: Sweep) -> str:

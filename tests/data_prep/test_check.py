@@ -1,9 +1,7 @@
-import contextlib
+import random
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from data_prep.images import decode_fully, for_storage
@@ -41,19 +39,24 @@ def test_lossless_formats_stay_lossless(format):
     assert np.array_equal(decode(checked.data), picture(0))
 
 
-@given(
-    format=st.sampled_from(["JPEG", "PNG", "GIF", "WEBP", "BMP"]),
-    place=st.floats(0, 1),
-    junk=st.binary(max_size=8),
-    cut=st.booleans(),
-)
-def test_a_harmed_file_is_rejected_or_else_the_loader_can_read_it(format, place, junk, cut):
-    data = encode(picture(0), format)
-    at = int(place * len(data))
-    with contextlib.suppress(BadImageError):
-        checked = check_image(data[:at] + junk + (b"" if cut else data[at + len(junk) :]), None)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "WEBP", "BMP"])
+def test_a_harmed_file_is_rejected_or_else_the_loader_can_read_it(format):
+    data, rng, verdicts = encode(picture(0), format), random.Random(format), set()
+    assert check_image(data, None).width == np.shape(picture(0))[1]
+    with pytest.raises(BadImageError):
+        check_image(data[: len(data) // 2], None)
+    for trial in range(200):
+        at, junk = rng.randrange(len(data)), rng.randbytes(rng.randrange(1, 9))
+        cut, overwritten = data[:at] + junk, data[:at] + junk + data[at + len(junk) :]
+        try:
+            checked = check_image((cut, overwritten, data + junk)[trial % 3], None)
+        except BadImageError:
+            verdicts.add("rejected")
+            continue
+        verdicts.add("kept")
         crop = resized_crop(checked.data, (0, 0, checked.height, checked.width), (8, 8))
         assert crop.shape == (8, 8, 3)
+    assert verdicts == {"kept", "rejected"}
 
 
 def test_shrunk_photographs_are_as_close_to_the_originals_as_pillows(real_data):

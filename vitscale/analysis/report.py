@@ -17,7 +17,7 @@ from vitscale.runs.folder import RunFolder
 from vitscale.runs.loading import load_model
 from vitscale.runs.metrics import read_metrics
 from vitscale.runs.origin import run_of
-from vitscale.runs.tracking import log_files, mlflow_run, try_to
+from vitscale.runs.tracking import ask_or_warn, log_files, mlflow_run
 from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
 
@@ -91,4 +91,4 @@ class Report:
             if not record.data.params:  # It was made just now, and no training will end it.
                 client.set_terminated(record.info.run_id)
 
-        try_to(settings, send)
+        ask_or_warn(settings, send)

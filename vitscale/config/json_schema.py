@@ -23,7 +23,9 @@ def recipe_schema() -> dict[str, Any]:
     def key(schema: dict[str, Any]) -> dict[str, Any]:
         if "$ref" in schema:
             return section(definitions[schema["$ref"].rpartition("/")[2]])
-        notes = {name: schema[name] for name in ("description", "default") if name in schema}
+        notes: dict[str, Any] = {
+            name: schema[name] for name in ("description", "default") if name in schema
+        }
         value = {k: v for k, v in schema.items() if k not in (*notes, "title", "on_resume")}
         empty = [{"type": "null"}] if value.get("type") == "object" else []
         return {**notes, "anyOf": [*value.get("anyOf", [value]), *empty, _INTERPOLATION]}

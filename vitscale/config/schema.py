@@ -446,7 +446,7 @@ class Recipe(Section):
 
 def declared_keys(section: type[Section] = Recipe, prefix: str = "") -> dict[str, FieldInfo]:
     """Each declaration by dotted key. One such as `deepspeed` stands for all keys below it."""
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             found |= declared_keys(type(field.default), f"{prefix}{name}.")

@@ -84,7 +84,7 @@ def ask(settings: TrackingSettings, request: Callable[[Any], T], seconds: float 
         raise VitscaleError(f"MLflow at {uri} failed: {describe_failure(error)}") from None
 
 
-def try_to(settings: TrackingSettings, request: Callable[[Any], T]) -> T | None:
+def ask_or_warn(settings: TrackingSettings, request: Callable[[Any], T]) -> T | None:
     """`ask`, for what is also kept elsewhere: it may be switched off, and a failure only warns."""
     try:
         return ask(settings, request) if settings.enabled else None

@@ -20,7 +20,7 @@ def model_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def objective_state(objective: Objective) -> dict[str, Tensor]:
     """It is looked up anew each time, since an attribute may have been assigned another tensor."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name in objective.saved:
         value = _declared(objective, name)
         if isinstance(value, nn.Module):

@@ -102,9 +102,12 @@ def export_settings(shape: ViTConfig, info: ModelInfo) -> dict[str, Any]:
     height, width = shape.resolution
     processor: dict[str, Any] = {
         "image_processor_type": "ViTImageProcessor",
-        **{"do_resize": True, "size": {"height": height, "width": width}},
+        "do_resize": True,
+        "size": {"height": height, "width": width},
         "resample": 3 if pixels.filter == "bicubic" else 2,
-        **{"do_normalize": True, "image_mean": pixels.mean, "image_std": pixels.std},
+        "do_normalize": True,
+        "image_mean": pixels.mean,
+        "image_std": pixels.std,
     }
     if pixels.crop:
         processor["image_processor_type"] = "BitImageProcessor"  # ViT's own is made to squash.

@@ -19,8 +19,10 @@ Tensors = dict[str, Tensor]
 Settings = dict[str, Any]
 
 _ACTIVATIONS = {
-    **{"gelu": "gelu", "gelu_tanh": "gelu_tanh"},
-    **{"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
 }
 
 

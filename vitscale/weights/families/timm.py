@@ -93,15 +93,23 @@ def export_settings(shape: ViTConfig, info: ModelInfo) -> dict[str, Any]:
         "fc_norm": False,
     }
     data = {
-        **{"input_size": [3, *shape.resolution], "fixed_input_size": True},
-        **{"mean": pixels.mean, "std": pixels.std, "interpolation": pixels.filter},
-        **{"crop_pct": pixels.crop or 1.0, "crop_mode": "center" if pixels.crop else "squash"},
-        **{"num_classes": shape.classes, "first_conv": "patch_embed.proj", "classifier": "head"},
+        "input_size": [3, *shape.resolution],
+        "fixed_input_size": True,
+        "mean": pixels.mean,
+        "std": pixels.std,
+        "interpolation": pixels.filter,
+        "crop_pct": pixels.crop or 1.0,
+        "crop_mode": "center" if pixels.crop else "squash",
+        "num_classes": shape.classes,
+        "first_conv": "patch_embed.proj",
+        "classifier": "head",
     }
     config = {
         "architecture": "vit_base_patch16_224",  # Only a starting point for model_args.
-        **{"num_classes": shape.classes, "label_names": info.classes},
+        "num_classes": shape.classes,
+        "label_names": info.classes,
         "problem_type": problem_type(info),  # timm ignores it, and importing reads it.
-        **{"model_args": arguments, "pretrained_cfg": data},
+        "model_args": arguments,
+        "pretrained_cfg": data,
     }
     return {"config.json": config}
