@@ -1,5 +1,6 @@
 """A sweep's ranked table and its plot, from the trials' metrics."""
 
+import re
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,13 +21,22 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
     """One that every trial will log. By default, the best judge of a model among those."""
     shared = [key for key in _judges(jobs[0]) if all(key in _judges(job) for job in jobs)]
     metric = sweep.recipe.sweep.metric or shared[0]
-    if metric not in shared:
+    if all(_may_be_users(metric, job) for job in jobs):
+        if not sweep.recipe.sweep.goal:
+            raise UserError(f"Set sweep.goal=max or sweep.goal=min, to say which {metric} is best.")
+    elif metric not in shared:
         remedy = " Set fewshot.data and fewshot.shots." if metric.startswith("fewshot") else ""
         raise UserError(
             f"sweep.metric is {metric}, which not every trial would log."
             f"{remedy or did_you_mean(metric, shared)} They all have {', '.join(shared)}."
         )
     return metric
+
+
+def _may_be_users(metric: str, job: Job) -> bool:
+    """The names that users' code logs are known only once it has run."""
+    seam = {"eval": "evaluator", "train": "objective"}.get(metric.partition("_")[0])
+    return bool(seam and job.recipe.plugin(seam))
 
 
 def _judges(job: Job) -> list[str]:
@@ -49,13 +59,14 @@ class Results:
             point = tuple((key, v) for key, v in trial.point.items() if key != "seed")
             groups[trial.variant, point].append((trial, job))
         rows = [_row(members, metric) for members in groups.values()]
-        sign = 1 if "loss" in metric else -1
+        goal = sweep.recipe.sweep.goal or ("min" if "loss" in metric else "max")
+        sign = 1 if goal == "min" else -1
         rows.sort(key=lambda row: (-len(row["values"]), sign * (row["value"] or 0)))
         return cls(metric, rows)
 
     @property
     def form(self) -> str:
-        return "{:.2%}" if self.metric.startswith("fewshot") or "top" in self.metric else "{:.4g}"
+        return "{:.2%}" if re.match(r"fewshot|val_.*top", self.metric) else "{:.4g}"
 
     def table(self) -> str:
         others = sorted({key for row in self.rows for key in row["others"]})
@@ -101,6 +112,11 @@ class Results:
 def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
     trial, job = members[0]
     lasts = [read_metrics(j.run.metrics)[-1] for _, j in members if j.run.is_finished()]
+    if lasts and _may_be_users(metric, job) and metric not in lasts[0]:
+        raise UserError(
+            f"sweep.metric is {metric}, which {trial.name} did not log."
+            f"{did_you_mean(metric, lasts[0])} Correct it and run again: the trials are kept."
+        )
     lasts = [last for last in lasts if metric in last]  # One may predate the probe.
     values = [last[metric] for last in lasts if last[metric] is not None]
     shown = {"val_top1", "val_average_top1", *(f"fewshot_{n}" for n in job.recipe.fewshot.shots)}

@@ -140,3 +140,27 @@ def test_a_resume_allows_free_settings_and_warns_of_edited_code(cli, module, dat
         (tmp_path / "run/final/model.json").unlink()
         assert ("has changed" in cli("pretrain", *words, "loss.note=again").err) == bool(edit)
     assert len(list(tmp_path.glob("run/code/mine-*.py"))) == 2
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "RAdam", "Adamax"])
+def test_the_optimizers_that_the_guide_names_are_accepted(dataset, name):
+    train(small(dataset, "run", f"train.optimizer=torch.optim:{name}", "train.steps=2"))
+    assert len(column("run")) == 2
+
+
+def test_an_optimizer_that_deepspeed_would_replace_is_refused(cli, dataset):
+    words = small(dataset, "run", "train.optimizer=torch.optim:Adagrad", "train.steps=2")
+    assert "Adagrad" in cli("pretrain", *words, expect=2).err
+
+
+def test_a_sweep_ranks_by_an_evaluators_metric(cli, module, dataset):
+    module("def e(inference, samples, size=0.0): return {'stop_size': size}")
+    words = small(dataset, "out", "train.steps=1", "eval.evaluator=mine:e", "train.lr=0.1,0.2")
+    for size, rate in ((7, 0.1), (3, 0.2)):
+        train([*words, f"run.dir=out/lr-{rate}", f"train.lr={rate}", f"evaluator.size={size}"])
+    ranked = ["sweep", *words, "--table", "sweep.metric=eval_stop_size"]
+    assert "sweep.goal" in cli(*ranked, expect=2).err
+    for goal, best in (("max", ["1", "0.1", "7"]), ("min", ["1", "0.2", "3"])):
+        assert cli(*ranked, f"sweep.goal={goal}").out.splitlines()[1].split()[:3] == best
+    misspelt = cli(*ranked, "sweep.goal=max", "sweep.metric=eval_stop_siz", expect=2)
+    assert "Did you mean eval_stop_size?" in misspelt.err

@@ -375,6 +375,11 @@ class SweepSettings(Section):
     metric: str | None = setting(
         None, "For `vitscale sweep`: the metric that ranks the trials.", "free"
     )
+    goal: Literal["max", "min"] | None = setting(
+        None,
+        "For `vitscale sweep`: which end of the metric is best. Your own metrics need it.",
+        "free",
+    )
     x: str | None = setting(None, "For `vitscale sweep`: the horizontal axis of the plot.", "free")
 
 
