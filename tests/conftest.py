@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -34,6 +35,10 @@ configure_mlflow()
 GPU_ENVIRONMENT = dict(os.environ)
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk every module that the tests have imported.
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,5 +1,7 @@
 """`python -m vitscale`, the form that torchrun, accelerate and SLURM jobs launch."""
 
+import atexit
+import gc
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -11,6 +13,9 @@ def main() -> None:
     # Python looks in the working folder first, where users have a pretrain.py of their own.
     # Such a folder is searched last instead. Ranks and workers inherit this order.
     sys.path.sort(key=_hides_a_package)
+    # Full garbage collections find nothing during the imports or at exit, and cost seconds there.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     from launch import cli
 
     cli.main()

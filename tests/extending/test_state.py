@@ -112,7 +112,7 @@ def test_on_two_ranks(dataset, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     apart = small(dataset, tmp_path / "run", "train.objective=apart:O", "eval.evaluator=apart:e")
-    said = on_ranks(2, [*jobs, apart], tmp_path).stderr
+    said = on_ranks(2, [*jobs, apart], tmp_path)
     for run in runs.values():
         assert column(run) == pytest.approx(column(whole), rel=1e-4)
     assert "state.a differs between the ranks" in said

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from launch.stages import STAGES, stage_of
+from tests.support.forks import fork_ranks
 from vitscale.config.recipes import load_recipe
 from vitscale.distributed.world import World
 from vitscale.runs.metrics import read_metrics
@@ -61,10 +62,9 @@ def train(arguments):
 
 
 def on_ranks(ranks, runs, folder, module="tests.support.runs"):
-    """Train each list of arguments in turn, in one launch, since a launch costs many seconds."""
+    """Train each list of arguments in turn on that many ranks, and return what they printed."""
     (folder / "runs.json").write_text(json.dumps(runs))
-    launcher = [BIN / "torchrun", "--nproc-per-node", str(ranks), "--master-port", free_port()]
-    return execute([*launcher, "-m", module, folder / "runs.json"], cwd=CHECKOUT)
+    return fork_ranks(ranks, module, [folder / "runs.json"], free_port(), folder / "ranks.log")
 
 
 def execute(command, expect=0, **options):
