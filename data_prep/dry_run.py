@@ -8,7 +8,7 @@ from data_prep.reading import Reading
 from data_prep.shard_job import ShardJob
 from data_prep.sources.source import Piece
 from vitscale.console import counted, log
-from vitscale.errors import UserError, escaped, some
+from vitscale.errors import UserError, escaped, first_few
 
 SECONDS = 20  # A compressed archive may take hours to list.
 
@@ -50,7 +50,7 @@ def _of_shards(reading: Reading, layout: Layout) -> list[str]:
     for split in layout.split_names:
         shards = reading.survey.shards.values()
         files = [shard.name for shard in shards if layout.place(folder_of(shard))[0] == split]
-        lines.append(f"  {split}: {counted(len(files), 'file')}: {some(files, 3)}")
+        lines.append(f"  {split}: {counted(len(files), 'file')}: {first_few(files, 3)}")
     return lines
 
 
@@ -83,4 +83,4 @@ def _of_images(reading: Reading, layout: Layout, examples: list[Piece]) -> list[
 
 
 def _classes(names: list[str]) -> str:
-    return f"{counted(len(names), 'class', 'classes')}: {some(names, 10)}"
+    return f"{counted(len(names), 'class', 'classes')}: {first_few(names, 10)}"

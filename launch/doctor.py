@@ -20,7 +20,7 @@ from vitscale.data.reader import SplitReader
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.group import NETWORK_REMEDY, Group
 from vitscale.distributed.world import World
-from vitscale.errors import UserError, VitscaleError, some
+from vitscale.errors import UserError, VitscaleError, first_few
 from vitscale.runs.tracking import check_tracking, configure_mlflow
 from vitscale.storage.locations import Location
 from vitscale.training.job import open_dataset
@@ -58,7 +58,9 @@ def examine(recipe: Recipe, job_ranks: int | None = None) -> list[Finding]:
             hosts.setdefault(found, set()).add(host)
         if len(hosts) == 1:
             return list(hosts)
-        return [f._replace(detail=f"{some(sorted(on))}: {f.detail}") for f, on in hosts.items()]
+        return [
+            f._replace(detail=f"{first_few(sorted(on))}: {f.detail}") for f, on in hosts.items()
+        ]
 
     def on_leader(check: str, action: Callable[[], str], remedy: str) -> Finding:
         return group.lead(lambda: _run(check, action, remedy))

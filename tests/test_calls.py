@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,6 +42,9 @@ def test_it_gives_what_the_command_gives(cli, images, tmp_path):
     cli("shard", images, "command", "--short-side=8")
     assert checksums(tmp_path / "call") == checksums(tmp_path / "command")
     assert made.classes == ["blue", "green", "red"]
+    assert api.shard(images, made, exist_ok=True) == made
+    with pytest.raises(api.UserError, match="already has"):
+        api.shard(images, made)
 
 
 def test_mistakes_raise_the_commands_message(images, capfd):
@@ -50,6 +54,10 @@ def test_mistakes_raise_the_commands_message(images, capfd):
         api.pretrain("tiny", {"train.lr": np.float32(0.5)}, data="absent", quiet=True)
     with pytest.raises(api.UserError, match="No such option"):
         api.shard(images, "out", short_sid=8, quiet=True)
+    with pytest.raises(api.UserError, match="not a list"):
+        api.pretrain("tiny", ["seed=1"])
+    with pytest.raises(api.UserError, match="module:name"):
+        api.pretrain("tiny", {"train.loss": partial(print)})
     assert not capfd.readouterr().err
 
 

@@ -51,8 +51,11 @@ def escaped(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
-def some(names: Iterable[str], limit: int = 5) -> str:
+def first_few(names: Iterable[str], limit: int = 5) -> str:
     """The first few of a list that may be long."""
     listed = list(names)
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return escaped(", ".join(listed[:limit])) + rest
+
+
+some = first_few  # Its name in earlier releases.

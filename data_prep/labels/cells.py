@@ -9,7 +9,7 @@ from typing import Literal
 
 from data_prep.sources.webdatasets import hot_places, is_multi_hot
 from vitscale.console import log
-from vitscale.errors import some
+from vitscale.errors import first_few
 
 NO_SEPARATOR = "none"
 _FEW_WORDS = 60
@@ -74,7 +74,12 @@ def _warn(title: str, cells: list[str], separator: str, is_cut: bool) -> None:
     log.warning(
         "Cells of %s such as %s are each read as %s. Add --label-separator '%s' if they hold "
         "several, or --label-separator none if not.",
-        *(title, some(map(repr, cells), 2), "several labels" if is_cut else "one label", separator),
+        *(
+            title,
+            first_few(map(repr, cells), 2),
+            "several labels" if is_cut else "one label",
+            separator,
+        ),
     )
 
 

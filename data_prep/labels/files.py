@@ -10,7 +10,7 @@ from data_prep.labels.tables import FILE_HEADINGS, Row, Table, file_key, plain_h
 from data_prep.sources.parquet import class_names_by_column
 from data_prep.sources.webdatasets import as_labels
 from data_prep.spelling import split_word
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["{[\]])')
@@ -88,7 +88,7 @@ class LabelFile:
             found = {split: self._json_rows(lists[split], images, columns) for split in lists}
             return [row._replace(split=split) for split in found for row in found[split]]
         raise UserError(
-            f"No file of the source is named in {self.title}, whose keys are {some(content)}. "
+            f"No file of the source is named in {self.title}, whose keys are {first_few(content)}. "
             "JSON is read as COCO's, as a list of records, or as a map between files and labels."
         )
 
@@ -110,8 +110,8 @@ class LabelFile:
             ) from None
         if nameless := [file for file, label in labels if label is None or not str(label).strip()]:
             raise UserError(
-                f"{self.title} gives {some(nameless, 3)} a category with no {field}. Fill it in, "
-                "or name another field with --label-column."
+                f"{self.title} gives {first_few(nameless, 3)} a category with no {field}. "
+                "Fill it in, or name another field with --label-column."
             )
         return [Row(file, (str(label).strip(),)) for file, label in labels]
 

@@ -15,7 +15,7 @@ from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.source import Piece, Source
 from data_prep.spelling import VALIDATION, split_word
 from vitscale.console import log
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
@@ -89,7 +89,9 @@ class Labelling:
         assigns = len(set(spellings.values())) > 1
         if unusual := sorted(word for word in spellings if not split_word(word)):
             log.warning(
-                "%s names the unusual split %s, which is kept apart.", job.labels, some(unusual)
+                "%s names the unusual split %s, which is kept apart.",
+                job.labels,
+                first_few(unusual),
             )
         is_list = any(row.labels is None for row in rows)
         only = None if assigns else job.split

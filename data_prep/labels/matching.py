@@ -13,7 +13,7 @@ from data_prep.labels.tables import LABEL_HEADINGS, Row, Table, file_key, plain_
 from vitscale.console import counted, log
 from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
@@ -94,7 +94,7 @@ class LabelTable:
             where = " in the wanted split" if elsewhere else ""
             raise UserError(
                 f"No file of the source{where} is named in {self._file}, which has "
-                f"{some(self._paths)}. It needs a column of file names and a column of labels."
+                f"{first_few(self._paths)}. It needs a column of file names and a column of labels."
             )
         if not self._classes_are_listed:
             labels = {label for row in self._used for label in self._rows[row].labels or ()}
@@ -110,7 +110,9 @@ class LabelTable:
         ]
         if absent:
             files = counted(len(absent), "file")
-            log.warning("%s names %s that the source lacks: %s", self._file, files, some(absent))
+            log.warning(
+                "%s names %s that the source lacks: %s", self._file, files, first_few(absent)
+            )
 
     def _rows_like(self, name: str) -> list[int]:
         """The rows whose path ends in `name`, or is an ending of it, in any letter case."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.webdatasets import Label
 from vitscale.data.class_list import WORDNET_ID, class_name
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 _MAX_NUMBERED_CLASSES = 1_000_000
 
@@ -64,13 +64,14 @@ class Numbering(BaseModel):
             unknown = sorted(set(names) - known)
             if self.is_filter and unknown and len(unknown) == len(names):
                 raise UserError(
-                    f"None of the source's classes, such as {some(unknown)}, is in {job.classes}, "
-                    f"which lists {some(self.classes or [])}."
+                    f"None of the source's classes, such as {first_few(unknown)}, is in "
+                    f"{job.classes}, which lists {first_few(self.classes or [])}."
                 )
             if unknown and not self.is_filter and (self.classes or not self.numbered):
                 raise UserError(
                     f"The {split} split has classes that the dataset's other images do not: "
-                    f"{some(unknown)}.\nRename or remove them, or list the classes with --classes."
+                    f"{first_few(unknown)}.\n"
+                    "Rename or remove them, or list the classes with --classes."
                 )
 
     def ordered(self, found: Collection[str]) -> list[str]:

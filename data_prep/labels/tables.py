@@ -9,7 +9,7 @@ from data_prep.spelling import split_spellings, split_word
 from vitscale.console import counted, log
 from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 FILE_HEADINGS = (
     *("filename", "filepath", "file", "path", "imagepath", "imagename", "image", "img"),
@@ -178,7 +178,7 @@ class Table:
                 log.warning(
                     "%s is read as having a column for each class, without %s. If that is wrong, "
                     "name the labels' column with --label-column.",
-                    *(self._title, some(rest)),
+                    *(self._title, first_few(rest)),
                 )
             return binary
         words = [n for n in others if not all(map(_NUMBER.fullmatch, filter(None, self._cells(n))))]
@@ -193,7 +193,7 @@ class Table:
                 *(self._title, (words or others)[0] + 1),
             )
             return (words or others)[:1]
-        shown = some(self._headings or self._rows[len(self._rows) // 2], 12)
+        shown = first_few(self._headings or self._rows[len(self._rows) // 2], 12)
         raise UserError(
             f"It is unclear which column of {self._title} holds the labels: {shown}.\n"
             "Name it with --label-column, by its heading or its number. A table with a column "
@@ -215,7 +215,7 @@ class Table:
                 if heading in _SPLIT_HEADINGS[:2] and len(set(cells)) > 1:
                     log.warning(
                         "The column %s of %s is ignored, as it says %s and not train, val or test.",
-                        *(self._headings[column], self._title, some(sorted(set(cells)))),
+                        *(self._headings[column], self._title, first_few(sorted(set(cells)))),
                     )
         for column in sorted(set(range(self._width)) - {self._file, *chosen}):
             words = set(self._cells(column)) - {""}
@@ -232,7 +232,7 @@ class Table:
             return plain.index(plain_heading(name))
         if name.isdecimal() and 0 < int(name) <= self._width:
             return int(name) - 1
-        known = some(self._headings, 12) or f"numbered from 1 to {self._width}"
+        known = first_few(self._headings, 12) or f"numbered from 1 to {self._width}"
         raise UserError(f"{self._title} has no column {name}. Its columns are {known}.")
 
     def _is_ragged(self, rows: list[list[str]]) -> bool:

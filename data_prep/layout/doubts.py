@@ -10,7 +10,7 @@ from data_prep.shard_job import TRAIN
 from data_prep.spelling import split_spellings
 from vitscale.console import log
 from vitscale.data.class_list import WORDNET_ID
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 _COPY = re.compile(r"[\W_]+(copy|backup|bak|old)([\W_]*\d+\)?)?$| \(\d+\)$", re.IGNORECASE)
 _MISSING = re.compile(r"NaN|nan|NA|#?N/A|n/a|<NA>|null|NULL|\?")
@@ -43,10 +43,10 @@ class ClassFolders:
         are_numbered = all(re.search(r"\d$", n) and not WORDNET_ID.match(n) for n in names)
         if count_up or spelling.are_numbered_parts(names) or (have_side_files and are_numbered):
             raise self._refusal(
-                f"The archives {some(names)} look like numbered shards, not classes"
+                f"The archives {first_few(names)} look like numbered shards, not classes"
             )
         if is_series and all(end[2].startswith("00") for end in ends):
-            self._warn(f"The archives {some(names)} may be some of many numbered shards")
+            self._warn(f"The archives {first_few(names)} may be some of many numbered shards")
 
     def check(self, files_beside: Collection[str]) -> None:
         """Raises where the reading is almost surely wrong, and warns where it may be."""
@@ -60,37 +60,37 @@ class ClassFolders:
         elif self._warn_of_groups():
             return
         elif self._are_numbered_batches(files_beside):
-            self._warn(f"The classes {some(names)} look like the numbers of shards or batches")
+            self._warn(f"The classes {first_few(names)} look like the numbers of shards or batches")
         elif spelling.are_images_and_annotations(names) or (
             len(names) == 2 and any(name.lower() in ("images", "imgs") for name in names)
         ):
-            self._warn(f"The classes {some(names)} look like images beside other material")
+            self._warn(f"The classes {first_few(names)} look like images beside other material")
         elif spelling.are_versions(names):
-            self._warn(f"The classes {some(names)} look like versions of the same images")
+            self._warn(f"The classes {first_few(names)} look like versions of the same images")
 
     def _check_for_splits(self) -> None:
         names, splits = self._names, split_spellings(self._names)
         held = [name for name, split in splits.items() if split != TRAIN]
         mentioned = set(map(spelling.split_word, names))
         if len(splits) > 1 and 2 * len(splits) > len(names):
-            problem = f"The folders {some(names)} look like splits, but hold no class folders"
+            problem = f"The folders {first_few(names)} look like splits, but hold no class folders"
             # Only these two are also the names of things.
             if sorted(names) != ["test", "train"] or "--labels FILE" not in self._remedy:
                 raise self._refusal(problem)
             self._warn(f"{problem}, so they are read as classes")
         elif splits and len(mentioned) > 1 and None not in mentioned:
-            self._warn(f"The classes {some(names)} are all named like splits")
+            self._warn(f"The classes {first_few(names)} are all named like splits")
         elif len(names) > 1 and held and "invalid" not in map(str.lower, names):
             log.warning(
                 "The class %s is named like a split. If it is one, move it out of the source; "
                 "if not, %s.",
-                *(some(held), self._confirm),
+                *(first_few(held), self._confirm),
             )
         holders = [n for n in names if len(set(split_spellings(self._within[n]).values())) > 1]
         if holders and len(names) > 1:
             inner = (CLASS,) if self._has_splits else (SPLIT, CLASS)
             raise UserError(
-                f"{some(holders)} would be read as classes, but hold splits of their own.\n"
+                f"{first_few(holders)} would be read as classes, but hold splits of their own.\n"
                 f"To take one of them, add {layout_option(*self._above, holders[0], *inner)}; to "
                 f"merge them, {layout_option(*self._above, ANY, *inner)}. If they are classes, add "
                 f"{layout_option(*self._above, CLASS, *inner[:-1])}."
@@ -103,7 +103,7 @@ class ClassFolders:
             if len(repeated) > 1 and 2 * len(repeated) > others:
                 raise UserError(
                     f"{name} would become a class, but looks like a copy of the dataset or an "
-                    f"archive of many classes: it holds {some(sorted(repeated))}.\n"
+                    f"archive of many classes: it holds {first_few(sorted(repeated))}.\n"
                     f"Move it away, or take it with {layout_option(*self._above, name, CLASS)}. "
                     f"If it is a class, {self._confirm}."
                 )
@@ -113,7 +113,7 @@ class ClassFolders:
             log.warning(
                 "The class %s looks like a copy of another's folder. If it is, move it out of the "
                 "source; if not, %s.",
-                *(some(copies), self._confirm),
+                *(first_few(copies), self._confirm),
             )
 
     def _classes_within(self, name: str) -> set[str]:
@@ -150,7 +150,7 @@ class ClassFolders:
             log.warning(
                 "The classes hold %s, which look like images beside their annotations. To take "
                 "only the images, add %s. To take all, %s.",
-                some(sorted(holders)),
+                first_few(sorted(holders)),
                 layout_option(*self._above, CLASS, *around, images),
                 self._confirm,
             )
@@ -164,7 +164,7 @@ class ClassFolders:
             "The classes %s hold no images themselves, only folders such as %s.%s\n"
             "If the inner folders are the classes, add %s, or %s to take only that folder. "
             "If the classes are right, %s.",
-            *(some(groups), some(sorted(holders), 3), copies),
+            *(first_few(groups), first_few(sorted(holders), 3), copies),
             layout_option(*self._above, ANY, *[ANY] * len(around), CLASS),
             layout_option(*self._above, groups[0], *around, CLASS),
             self._confirm,
@@ -197,13 +197,13 @@ def warn_of_odd_labels(labels: Collection[str], title: str) -> None:
         log.warning(
             "%s has the label %s, which is read as a class. If it means that there is none, empty "
             "those cells. Or list the classes with --classes.",
-            *(title, some(sorted(missing))),
+            *(title, first_few(sorted(missing))),
         )
     elif 2 * len(fractions) > len(labels) or len(split_spellings(labels)) == len(labels) > 1:
         log.warning(
             "The labels %s of %s look like %s, but each is read as a class. Name another column "
             "with --label-column, or list the classes with --classes.",
-            *(some(sorted(labels)), title, "measurements" if fractions else "splits"),
+            *(first_few(sorted(labels)), title, "measurements" if fractions else "splits"),
         )
 
 
@@ -211,10 +211,12 @@ def warn_of_class_sizes(counts: Counter[str], remedy: str) -> None:
     """`counts` has the training images of each class."""
     singles = [name for name, count in counts.items() if count == 1]
     if len(counts) == 1:
-        log.warning("Every image has the same class, %s. %s", some(counts), remedy)
+        log.warning("Every image has the same class, %s. %s", first_few(counts), remedy)
     elif len(singles) >= max(_FEWEST_SINGLES, 0.9 * len(counts)) and not all(
         map(WORDNET_ID.match, singles)
     ):
         log.warning(
-            "Nearly every image has a class of its own, such as %s. %s", some(singles, 3), remedy
+            "Nearly every image has a class of its own, such as %s. %s",
+            first_few(singles, 3),
+            remedy,
         )

@@ -19,7 +19,7 @@ from data_prep.sources.source import LABELLED_KINDS, Piece
 from data_prep.spelling import HELD_OUT, TEST, VALIDATION, split_spellings, split_word
 from vitscale.data.class_list import class_name
 from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 Folder = tuple[str, ...]
 SPLIT_NAMES = (TRAIN, *HELD_OUT_SPLITS)
@@ -99,7 +99,8 @@ class Layout(BaseModel):
             examples = sorted("/".join(folder) or "." for folder in folders)
             raise UserError(
                 f"No image fits --layout {pattern}. It is a path from the top of the source, made "
-                f"of SPLIT, CLASS, * and folders' names. The images are in {some(examples, 3)}."
+                f"of SPLIT, CLASS, * and folders' names. "
+                f"The images are in {first_few(examples, 3)}."
             )
         return layout
 
@@ -207,7 +208,7 @@ def chosen_splits(splits: dict[str, str], only: str | None) -> dict[str, str | N
         chosen = [name for name, split in splits.items() if split in VALIDATION]
     if not chosen:
         raise UserError(
-            f"The source holds the splits {some(splits)}, and none called {only}. "
+            f"The source holds the splits {first_few(splits)}, and none called {only}. "
             "Leave out --split, or give one split's folder as the source."
         )
     return {name: only if name in chosen else None for name in splits}
@@ -247,7 +248,7 @@ def _split_folders(
         return None
     classes = (CLASS,) * by_class
     raise _UnclearError(
-        f"It is unclear whether the folders {some(names)} are splits or classes.\n"
+        f"It is unclear whether the folders {first_few(names)} are splits or classes.\n"
         f"Add {layout_option(*above, SPLIT, *classes)} if they are splits, or "
         f"{layout_option(*above, *classes)} if not. Or shard each split's folder by itself, with "
         "--split."

@@ -12,7 +12,7 @@ from data_prep.spelling import is_mask_of
 from vitscale.console import counted, log
 from vitscale.data.images import HEIC_REMEDY, reads_heic
 from vitscale.data.manifest import UNLABELLED
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.storage.locations import Location
 
 
@@ -140,7 +140,7 @@ class Survey:
             log.warning(
                 "Files in %s are named like the masks of other images, but are taken as samples. "
                 "To leave them out, list the others with --labels; to keep them, add %s.",
-                some(("/".join(folder) for folder in self._masks), 3),
+                first_few(("/".join(folder) for folder in self._masks), 3),
                 layout_option(*layout.pattern),
             )
         folders.check({path.rpartition("/")[2] for path in self.others.paths})
@@ -168,8 +168,8 @@ class Survey:
             raise UserError(next(iter(shards)).note)
         if folders := sorted("/".join(folder) for folder in self.images if folder):
             raise UserError(
-                f"{self._source} holds labelled shards, and also images in {some(folders)}. Move "
-                "one kind away, or name the shards with a pattern such as 'FOLDER/*.tar'."
+                f"{self._source} holds labelled shards, and also images in {first_few(folders)}. "
+                "Move one kind away, or name the shards with a pattern such as 'FOLDER/*.tar'."
             )
         # A repository on the hub may hold several versions, each with its own train-00000.
         firsts = [s for s in shards if re.search(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$", s.name)]
@@ -178,7 +178,7 @@ class Survey:
             log.warning(
                 "The shards in %s are merged, and may be versions of one dataset. To take one, "
                 "give its folder as the source.",
-                some(sorted({home or "." for _, home in homes})),
+                first_few(sorted({home or "." for _, home in homes})),
             )
         layout = Layout.of_shards({folder_of(shard) for shard in shards}, job.split)
         return layout.model_copy(update={"unlabelled": job.unlabelled})
@@ -193,7 +193,11 @@ class Survey:
             log.warning(
                 "%s in %s are left out, as the source is read with %s. Add that to the command if "
                 "it is right, or else another pattern.",
-                *(counted(left.total(), "image"), some(left, 3), layout_option(*layout.pattern)),
+                *(
+                    counted(left.total(), "image"),
+                    first_few(left, 3),
+                    layout_option(*layout.pattern),
+                ),
             )
         if layout.classless:
             tables = {split: self.others.label_file(split) for split in layout.classless}
@@ -208,13 +212,13 @@ class Survey:
             log.warning(
                 "Both the folder %s and an archive of its name are read. If one is a copy of the "
                 "other, move it out of the source.",
-                some(twice),
+                first_few(twice),
             )
         if zips := [path for path in self.others.paths if path.lower().endswith(".zip")]:
             log.warning(
                 "%s lies beside unpacked images, and is not opened. If its images are others, "
                 "unpack it too.",
-                some(zips),
+                first_few(zips),
             )
         if self._heic and not reads_heic():
             log.warning("%s will be rejected. %s", counted(self._heic, "file"), HEIC_REMEDY)
@@ -223,7 +227,7 @@ class Survey:
             log.warning(
                 "All images go into train, though %s may list held-out ones. To keep them apart, "
                 "give each split's list with --labels and --split; otherwise add --split train.",
-                some(lists, 3),
+                first_few(lists, 3),
             )
 
     def _no_classes(self) -> UserError:

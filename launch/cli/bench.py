@@ -25,7 +25,7 @@ def bench(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure the speed of real training steps, including data loading.
+    """Measure the speed of training, including data loading.
 
     It reads images from data.root, or generates JPEGs if that is not set. It saves nothing. Start
     it in the same way as you would start the training job.

@@ -75,7 +75,7 @@ def plan(
         ),
     ] = None,
 ) -> None:
-    """Estimate a run's GPU memory, communication volume and GPU-hours.
+    """Estimate a run's GPU memory, communication and GPU-hours.
 
     It does not need a GPU. Give it the same recipe and overrides as your job.
 
@@ -203,7 +203,7 @@ def doctor(
 
 
 def env() -> None:
-    """Print the environment variables that `deepspeed --hostfile` must forward.
+    """Print the variables that `deepspeed --hostfile` must forward.
 
     Save them in .deepspeed_env, where the launcher looks for them. Secrets are left out, because
     the launcher logs every variable that it forwards.

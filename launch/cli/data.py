@@ -163,7 +163,7 @@ def shard(
         ),
     ] = None,
 ) -> None:
-    """Convert images into checked, deduplicated and shuffled WebDataset shards.
+    """Check, deduplicate and shuffle images into WebDataset shards.
 
     SOURCE and DATASET may be local paths or URLs such as s3://bucket/name. If the command is
     interrupted, run it again to resume.
@@ -239,7 +239,7 @@ def index(
     classes: ClassesOption = None,
     workers: WorkersOption = None,
 ) -> None:
-    """Make a dataset from existing WebDataset shards, without copying them.
+    """Make a dataset from existing WebDataset shards, in place.
 
     It checks every image, and writes only a manifest and offset indexes. The shards must be
     uncompressed, and must stay where they are unless they are inside DATASET.

@@ -6,7 +6,7 @@ from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS
 from vitscale.console import byte_size, counted
 from vitscale.data.intensity import intensity_text
 from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.runs.folder import RunFolder
 from vitscale.runs.origin import locate_weights, origin_of
 from vitscale.storage.locations import Location
@@ -54,7 +54,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
 
 def dataset_text(dataset: Dataset) -> str:
     classes = counted(len(dataset.classes), "class", "classes")
-    lines = [f"{dataset.root}", f"  {classes}: {some(dataset.classes)}"]
+    lines = [f"{dataset.root}", f"  {classes}: {first_few(dataset.classes)}"]
     if dataset.manifest.intensity:
         lines.append(f"  intensity range: {intensity_text(dataset.manifest.intensity)}")
     for name, split in dataset.manifest.splits.items():
@@ -91,7 +91,7 @@ def weights_facts(place: Location, info: ModelInfo) -> dict[str, Any]:
 
 def weights_text(place: Location, info: ModelInfo) -> str:
     shape = info.architecture
-    classes = f"{counted(shape.classes, 'class', 'classes')}: {some(info.classes)}"
+    classes = f"{counted(shape.classes, 'class', 'classes')}: {first_few(info.classes)}"
     intensity = info.preprocessing.intensity
     return (
         f"{place}\n  {shape.name} at {shape.resolution[0]}x{shape.resolution[1]} px, "

@@ -34,7 +34,7 @@ def finetune(
     devices: DevicesOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Fine-tune pretrained weights on new classes or at a new resolution.
+    """Fine-tune weights on new classes or at a new resolution.
 
     Name the starting weights with init=WEIGHTS. The default recipe is finetune_imagenet_384. To
     resume an interrupted run, run the same command again.
@@ -55,7 +55,7 @@ def demo(
         typer.Option(help="Train on this folder, which has one subfolder of images per class."),
     ] = None,
 ) -> None:
-    """Run the entire pipeline on a small dataset of handwritten digits.
+    """Run the entire pipeline on handwritten digits.
 
     The demo shards the images, pretrains a small model, fine-tunes it and evaluates it, and prints
     each command that it runs. It needs no GPU and downloads nothing.

@@ -126,9 +126,10 @@ def _assumptions(work: Workload, cluster: Cluster, decoding: float) -> list[str]
 
 def plan_text(facts: dict[str, Any]) -> str:
     sizes = ("weights", "gradients", "optimizer", "activations", "total")
+    labels = " in {classes:,} classes" if facts["classes"] else ", whose labels are not used"
     lines = [
         "{model}: {parameters:,} parameters, {gflops_per_image:,.1f} GFLOPs to train on an image",
-        "{data}: {samples:,} samples in {classes:,} classes; {steps:,} steps of {batch_size:,}",
+        "{data}: {samples:,} samples" + labels + "; {steps:,} steps of {batch_size:,}",
         "\nFor each of {gpus} {gpu} GPUs ({nodes} x {gpus_per_node}), at a micro-batch of "
         "{micro_batch_size}:",
     ]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from launch.sweeps.results import Results
 from launch.sweeps.trials import Sweep
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.runs.metrics import read_metrics
 from vitscale.runs.tracking import PARENT_TAG, Tracker, ask_or_warn, find_run, log_files, mlflow_run
 from vitscale.storage.documents import Document
@@ -26,8 +26,8 @@ def check_folder(sweep: Sweep) -> None:
     foreign = [name for name in present if name in ("results.txt", "results.json", "results.png")]
     if foreign and SweepRecord.FILE not in present:
         raise UserError(
-            f"{sweep.root} is not a sweep's folder, but holds {some(foreign)}, which a sweep would "
-            "overwrite. Choose another run.dir."
+            f"{sweep.root} is not a sweep's folder, but holds {first_few(foreign)}, which a "
+            "sweep would overwrite. Choose another run.dir."
         )
 
 

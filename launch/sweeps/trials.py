@@ -17,7 +17,7 @@ from vitscale.config.keys import flatten
 from vitscale.config.recipes import load_recipe
 from vitscale.config.schema import Recipe
 from vitscale.console.redaction import redact
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.runs.origin import origin_of
 from vitscale.storage.locations import Location
 from vitscale.training.job import Job
@@ -86,7 +86,7 @@ class Sweep:
             words.append(f"run.dir={root.rstrip('/')}/{folder}")
             trials.append(Trial(folder, words, title, str(variant.get("series", title)), point))
         if twice := [folder for folder, n in Counter(t.name for t in trials).items() if n > 1]:
-            raise UserError(f"The sweep has the same trial more than once: {some(twice)}.")
+            raise UserError(f"The sweep has the same trial more than once: {first_few(twice)}.")
         return cls(recipe, Location.of(root), trials)
 
     def resolve_jobs(self, ranks: int) -> list[Job]:

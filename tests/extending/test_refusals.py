@@ -61,6 +61,32 @@ REFUSED = {
         ["train.objective=mine:O", "augment.mixup=1"],
         "cannot be mixed",
     ),
+    "an objective that raises": (
+        OBJECTIVE.format("def __init__(self, setup): 1 / 0"),
+        ["train.objective=mine:O"],
+        "cannot be created: ZeroDivisionError",
+    ),
+    "a view's unknown key": (
+        OBJECTIVE.format("def extra_views(self): return [api.View(8, {'flop': True})]"),
+        ["train.objective=mine:O"],
+        "flop",
+    ),
+    "a view's mixup": (
+        OBJECTIVE.format("def extra_views(self): return [api.View(8, {'mixup': 1})]"),
+        ["train.objective=mine:O"],
+        "cannot be mixed",
+    ),
+    "smoothing without labels": (
+        OBJECTIVE.format("uses_labels = False"),
+        ["train.objective=mine:O", "train.label_smoothing=0.1"],
+        "train.label_smoothing cannot apply",
+    ),
+    "a class for a function": ("class T: 0", ["augment.transform=mine:T"], "or an instance"),
+    "a loss with parameters": (
+        "class L(torch.nn.Linear):\n  def forward(self, a, b, c, d, gamma=1): 0\nf = L(1, 1)",
+        ["train.loss=mine:f", "loss.gamma=2"],
+        "would not be trained",
+    ),
     "floats": ("def t(pixels, rng): return pixels / 2", ["augment.transform=mine:t"], "uint8"),
     "one row": (
         "def t(pixels, rng): return pixels[:1]",
@@ -106,12 +132,46 @@ def test_refusals(cli, module, dataset, tmp_path, kind):
             "  def after_step(self, step): self.count = self.count + 0.5",
             "must keep both",
         ),
+        (
+            "saved, head = ('head',), torch.nn.Linear(3, 1)\n"
+            "  def loss(self, model, batch): return self.head(model(batch.images)).mean()",
+            "head gets gradients, but no optimizer",
+        ),
+        (
+            "def loss(self, model, batch): return model(batch.images).mean()",
+            "ignores train.patch_d",
+        ),
     ],
 )
 def test_mistakes_that_show_by_the_first_step(cli, module, dataset, body, words):
     module(OBJECTIVE.format(body))
-    assert words in cli("pretrain", *small(dataset, "run", "train.objective=mine:O"), expect=2).err
+    settings = small(dataset, "run", "train.objective=mine:O", "train.patch_drop=0.5")
+    assert words in cli("pretrain", *settings, expect=2).err
     assert not metrics("run")
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("weight", ["dict(step.weights())['head.bias']", "self.model.head.bias"])
+def test_a_trained_weight_is_not_changed_by_hand(cli, module, dataset, stage, weight):
+    keeping = "def build_model(self, start): self.model = start(); return self.model\n"
+    module(OBJECTIVE.format(f"{keeping}  def after_step(self, step): {weight}.zero_()"))
+    words = small(dataset, "run", "train.objective=mine:O", f"train.zero_stage={stage}")
+    assert "after_step changed head.bias" in cli("pretrain", *words, expect=2).err
+
+
+def test_an_evaluator_that_raises_costs_no_training(cli, module, dataset):
+    module("def e(inference, samples): return absent")
+    said = cli("pretrain", *small(dataset, "run", "eval.evaluator=mine:e"), expect=2).err
+    assert "NameError" in said and "mine.py, line 3" in said
+    assert not metrics("run")
+
+
+def test_a_resume_refuses_other_keys_in_a_dict_setting(cli, module, dataset):
+    module(LOSS.format(", scale: dict = {}", SOFTMAX))
+    words = small(dataset, "run", "train.loss=mine:f", "train.steps=1")
+    cli("pretrain", *words, "loss.scale.red=2")
+    for other in ([], ["loss.scale.blue=2"], ["loss.scale.red=2", "loss.scale.blue=2"]):
+        assert "loss.scale: {'red': 2} there" in cli("pretrain", *words, *other, expect=2).err
 
 
 def test_an_evaluator_with_a_bad_result_does_not_end_the_run(cli, module, dataset):

@@ -41,13 +41,16 @@ KEEPER = """
 """
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_buffers_and_parameters_changed_by_hand_are_saved(module, dataset, tmp_path, precision):
+@pytest.mark.parametrize(("precision", "stage"), [("fp32", 1), ("bf16", 1), ("bf16", 3)])
+def test_buffers_and_parameters_changed_by_hand_are_saved(
+    module, dataset, tmp_path, precision, stage
+):
     module(KEEPER)
     words = (
         "train.objective=mine:Keeper",
         "train.checkpoint_every=5",
         f"train.precision={precision}",
+        f"train.zero_stage={stage}",
     )
     train(small(dataset, run := tmp_path / "run", *words))
     saved = stored(run / LAST)
@@ -65,6 +68,66 @@ def test_undeclared_state_is_warned_of(cli, module, dataset):
     module("class O(api.Supervised):\n  def after_step(self, step): self.queue = [torch.ones(1)]")
     words = small(dataset, "run", "train.objective=mine:O", "train.steps=1")
     assert "holds tensors in queue" in cli("pretrain", *words).err
+
+
+def test_a_number_that_changes_is_warned_of(cli, module, dataset):
+    module("class O(api.Supervised):\n  def after_step(self, step): self.ramp = step.number")
+    said = cli("pretrain", *small(dataset, "run", "train.objective=mine:O", "train.steps=3")).err
+    assert said.count("O changes ramp, which a resume would lose") == 1
+
+
+TWICE = """
+    class Twice(api.Supervised):
+        constant = ("noise",)
+
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.noise = torch.randn(3) + np.random.rand()
+
+        def build_model(self, starting_model):
+            model = starting_model()
+            model.objective = torch.nn.Linear(32, 3, bias=False).requires_grad_(False)
+            return model
+
+        def extra_views(self):
+            return [api.View(8)]
+
+        def loss(self, model, batch):
+            model(batch.images)  # A call that the loss does not depend on.
+            logits = model(batch.images) + self.noise * model(batch.views[0])
+            ramp = torch.tensor(batch.step / batch.steps)
+            return api.Outcome(self.label_loss(logits, batch), {"ramp": ramp})
+
+        def after_step(self, step):
+            weights = dict(step.weights())
+            weights["objective.weight"].lerp_(weights["head.weight"], 0.5)
+"""
+
+
+def test_an_objective_gives_one_result_in_every_layout(module, dataset, tmp_path):
+    """It draws in __init__, calls the model thrice, and keeps an average as a frozen parameter."""
+    module(TWICE)
+    words = "train.objective=mine:Twice", "train.checkpoint_every=5", "train.lr=0.002"
+    train(small(dataset, whole := tmp_path / "whole", *words))
+    assert column(whole, "train_ramp") == pytest.approx([step / 10 for step in range(1, 11)])
+    layouts = {
+        "2": ["train.zero_stage=2"],
+        "3": [
+            "train.zero_stage=3",
+            "deepspeed.zero_optimization.stage3_param_persistence_threshold=0",
+        ],
+        "recomputed": ["train.zero_stage=3", "train.activation_checkpointing=true"],
+    }
+    jobs = [
+        small(dataset, rewind(whole, tmp_path / name, 5), *words, *more, "train.micro_batch_size=6")
+        for name, more in layouts.items()
+    ]
+    assert "Warning" not in on_ranks(2, jobs, tmp_path)
+    expected = stored(whole / LAST)["model", "objective.weight"]
+    for name in layouts:
+        assert column(tmp_path / name) == pytest.approx(column(whole), rel=1e-4)
+        found = stored(tmp_path / name / LAST)["model", "objective.weight"]
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
 def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_path):

@@ -30,3 +30,16 @@ def test_views_depend_only_on_the_position(module, dataset, ranks, workers):
     assert torch.equal(plain, first_step([*words, *whole])[0])
     others = first_step([*words, "train.objective=mine:O"], ranks, workers)
     torch.testing.assert_close(others, views, rtol=0, atol=0)
+
+
+def test_a_view_has_its_own_transform(module, dataset):
+    views = "api.View(8, {'transform': 'mine:black'}), api.View(), api.View(8, {'transform': None})"
+    module(
+        "def black(pixels, rng): return 0 * pixels\n"
+        "def fill(pixels, rng, level=0): return 0 * pixels + level\n"
+        f"class O(api.Supervised):\n  def extra_views(self): return [{views}]"
+    )
+    named = "train.objective=mine:O", "augment.transform=mine:fill", "transform.level=255"
+    images, black, same, plain = first_step(small(dataset, "run", "train.steps=1", *named))
+    assert [each.unique().item() for each in (images, black, same)] == pytest.approx([1, -1, 1])
+    assert plain.shape == (24, 3, 8, 8) and plain.std() > 0.1

@@ -28,7 +28,8 @@ def fork_ranks(count, module, arguments, port, log):
             ranks[-1].start()
         running = {rank.sentinel: rank for rank in ranks}
         while running:
-            assert (ended := wait(running, 900)), "timed out"
+            ended = wait(running, 900)
+            assert ended, "timed out"
             rank = running.pop(ended[0])
             rank.join()
             assert rank.exitcode == 0, log.read_text()[-6000:]

@@ -19,7 +19,7 @@ from vitscale.data.manifest import Dataset
 from vitscale.data.names import sample_names
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import EvalTransform
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.vit import ViT
 from vitscale.runs.metrics import Row
@@ -33,7 +33,7 @@ def model_section(source: str, info: ModelInfo) -> Section:
     facts = {
         "Resolution": "{}x{} px".format(*shape.resolution),
         "Parameters": f"{shape.parameters:,}",
-        "Classes": f"{shape.classes:,}: {some(info.classes)}" if shape.classes else "No head",
+        "Classes": f"{shape.classes:,}: {first_few(info.classes)}" if shape.classes else "No head",
     }
     if shape.kind == "vit":
         facts["Patches"] = "{}x{}, {} px apart".format(*shape.grid, shape.step)

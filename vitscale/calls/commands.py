@@ -8,7 +8,7 @@ from typing import Any
 from vitscale.calls.process import run_command
 from vitscale.calls.results import ClassAccuracy, Confusion, Evaluation, ShardedDataset, TrainedRun
 from vitscale.config.recipes import TEXT_KEYS, load_recipe
-from vitscale.data.manifest import Dataset
+from vitscale.data.manifest import Dataset, Manifest
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
 from vitscale.storage.locations import Location
@@ -17,8 +17,17 @@ Place = str | os.PathLike[str]  # A path, a URL, or the result of an earlier cal
 Settings = str | Mapping[str, Any]  # "train.lr=0.1", {"train.lr": 0.1} or {"train": {"lr": 0.1}}
 
 
-def shard(source: Place, dataset: Place, *, quiet: bool = False, **options: Any) -> ShardedDataset:
-    """The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`."""
+def shard(
+    source: Place, dataset: Place, *, exist_ok: bool = False, quiet: bool = False, **options: Any
+) -> ShardedDataset:
+    """The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`.
+
+    With `exist_ok`, a finished dataset is returned as it is, and the source is not read.
+    """
+    if exist_ok and Manifest.is_in(root := Location.of(os.fspath(dataset))):
+        found = Dataset.open(root)
+        if options.get("split") in (None, *found.manifest.splits):
+            return ShardedDataset.of(found)
     if options.get("slurm") or options.get("dry_run"):
         raise UserError("This call returns a finished dataset. Use the command for those options.")
     if not options.pop("check_space", True):
@@ -91,12 +100,19 @@ def _overrides(settings: Settings, prefix: str = "") -> Iterator[str]:
     if isinstance(settings, str):
         yield settings
         return
+    if not isinstance(settings, Mapping):
+        raise UserError(
+            f'Settings are "key=value" strings or dicts, not a {type(settings).__name__}. '
+            "Unpack a list of them with *."
+        )
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from _overrides(value, f"{prefix}{name}.")
         elif (key := prefix + name) in TEXT_KEYS and value is not None:
             yield f"{key}={_text(value)}"
         elif callable(value):
+            if not hasattr(value, "__qualname__"):
+                raise UserError(f'Give {key} as a function, a class, or the text "module:name".')
             yield f"{key}={value.__module__}:{value.__qualname__}"
         else:
             yield f"{key}={json.dumps(value, default=_plain, ensure_ascii=False)}"

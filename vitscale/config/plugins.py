@@ -161,9 +161,14 @@ class Plugin:
         return dict(self.settings)
 
     def _settings_model(self) -> type[BaseModel]:
-        arguments, target = SEAMS[self.section].arguments, self.target
+        arguments = SEAMS[self.section].arguments
+        target: Any = self.target
+        if isinstance(target, type) and self.section not in ("objective", "optimizer"):
+            raise UserError(f"{self} is a class. Name a function, or an instance of the class.")
         try:
-            signature = inspect.signature(target)
+            # A torch module's own signature says only that it passes everything on.
+            is_module = hasattr(target, "forward") and not isinstance(target, type)
+            signature = inspect.signature(target.forward if is_module else target)
             passed = signature.bind_partial(*arguments).arguments
         except (TypeError, ValueError):
             raise UserError(

@@ -192,7 +192,8 @@ def _suggest(key: str) -> str:
         return f" It is a section, with the keys {', '.join(inside)}."
     name = key.rpartition(".")[2].lower().replace("learning_rate", "lr")
     if elsewhere := [known for known in KEYS if known.rpartition(".")[2] == name]:
-        return f" Did you mean {' or '.join(elsewhere)}?"
+        plural = [known for known in KEYS if known == f"{key}s"]
+        return f" Did you mean {' or '.join(plural + elsewhere)}?"
     # A shared section, or one shared word, does not make two keys alike.
     names = {known.rpartition(".")[2] for known in KEYS}
     for near in difflib.get_close_matches(name, names, n=1, cutoff=0.75):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.storage.locations import Location
 from vitscale.storage.tables import read_text
 
@@ -28,7 +28,7 @@ def read_class_list(where: str, distinct: bool = True) -> list[str]:
         lines = lines[heading[0] + 1 :]
     names = list(map(class_name, lines))
     if distinct and (repeated := [name for name, count in Counter(names).items() if count > 1]):
-        raise UserError(f"{file} lists a class more than once: {some(repeated)}.")
+        raise UserError(f"{file} lists a class more than once: {first_few(repeated)}.")
     if not names:
         raise UserError(f"{file} lists no classes.")
     return names

@@ -24,7 +24,7 @@ def core_seconds(
 ) -> float:
     """To decode and augment one image, and any extra views of it."""
     pixel = _PIXEL_SECONDS + _RANDAUGMENT_PIXEL_SECONDS * augment.randaugment_ops
-    extra = [(view.resolution or resolution, view.augment or augment) for view in views]
+    extra = [(view.size(resolution), view.settings(augment)) for view in views]
     own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
     return own + sum(core_seconds(sample_bytes, *each) for each in extra)
 

@@ -25,6 +25,8 @@ class Batch(NamedTuple):
     damaged: dict[int, str]
     keep: Tensor | None = None  # (n, patches kept): which patches the model sees, if not all
     views: tuple[Tensor, ...] = ()  # The objective's extra views, each laid out like `images`
+    step: int = 1  # In training: this step's number, counted from 1,
+    steps: int = 1  # and the length of the run.
 
 
 class Normalise:

@@ -1,21 +1,44 @@
 """Several differently augmented views of each image."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.plugins import Plugin
+from vitscale.config.schema import AugmentSettings, Recipe
+from vitscale.config.setting import Resolution
 from vitscale.data.transforms import TrainTransform
+
+_RESOLUTION: TypeAdapter[tuple[int, int]] = TypeAdapter(Resolution)
 
 
 @dataclass(frozen=True)
 class View:
-    """A view has random draws of its own. What it leaves as None is as for `batch.images`."""
+    """A view has random draws of its own. What it does not set is as for `batch.images`."""
 
-    resolution: tuple[int, int] | None = None
-    augment: AugmentSettings | None = None
+    resolution: int | tuple[int, int] | None = None
+    augment: Mapping[str, Any] | AugmentSettings | None = None  # Keys of the augment section.
+
+    def size(self, default: tuple[int, int]) -> tuple[int, int]:
+        if self.resolution is None:
+            return default
+        return _RESOLUTION.validate_python(self.resolution)
+
+    def settings(self, default: AugmentSettings) -> AugmentSettings:
+        return AugmentSettings.model_validate(dict(default) | dict(self.augment or {}))
+
+    def plugin(self, recipe: Recipe) -> Plugin | None:
+        """The recipe's `transform.*` settings belong to the transform that the recipe names."""
+        name = self.settings(recipe.augment).transform
+        if name is None:
+            return None
+        return Plugin(
+            "transform", name, recipe.transform if name == recipe.augment.transform else {}
+        )
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,8 @@ def loaded_spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
 def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
     recipe, transforms = job.recipe, []
     for number, view in enumerate([View(), *job.objective.extra_views()]):
-        resolution, augment = view.resolution or phase.resolution, view.augment or recipe.augment
-        plugin = recipe.plugin("transform") if augment.transform else None
-        transforms.append(TrainTransform(resolution, augment, recipe.seed, plugin, number))
+        size, augment = view.size(phase.resolution), view.settings(recipe.augment)
+        transforms.append(TrainTransform(size, augment, recipe.seed, view.plugin(recipe), number))
     return ViewsTransform(tuple(transforms)) if transforms[1:] else transforms[0]
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vitscale.console import log
 from vitscale.distributed.group import Group
-from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError, some
+from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError, first_few
 from vitscale.runs.folder import checkpoint_folder, checkpoint_steps
 from vitscale.storage.locations import Location, StorageError
 from vitscale.training.job import Job
@@ -185,14 +185,16 @@ class Checkpoints:
         stored = {(file.kind, name) for file in description.files for name in file.tensors}
         needed = {(kind, name) for kind, names in self._state.kinds.items() for name in names}
         if unsaved := {each for each in needed - stored if each[0] == BUFFERS}:
-            names = some(sorted(name for _, name in unsaved))
+            names = first_few(sorted(name for _, name in unsaved))
             self._warn(
                 f"{folder} lacks the buffers {names}, which start from their initial values."
             )
         if odd := sorted(name for _, name in stored ^ (needed - unsaved)):
             # With users' code the checkpoint is more likely right, and must not be discarded.
             error = UserError if self._job.recipe.plugins else DamagedFileError
-            raise error(f"{folder} does not hold this run's state: they differ in {some(odd, 3)}.")
+            raise error(
+                f"{folder} does not hold this run's state: they differ in {first_few(odd, 3)}."
+            )
         if description.progress.step != step:
             raise DamagedFileError(f"{folder} does not hold this run's state at step {step}.")
         mine: dict[str, dict[str, Tensor]] = {}

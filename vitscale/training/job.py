@@ -200,7 +200,11 @@ class Job:
             "init": self.init_fingerprint,
             **flatten(self.model.model_dump(mode="json")["architecture"], "model."),
             **{key: value for key, value in settings.items() if key in _FIXED_KEYS},
-            **flatten({plugin.section: plugin.fixed_settings() for plugin in plugins if plugin}),
+            **{
+                f"{plugin.section}.{name}": value  # A dict stays whole, as its keys may change too.
+                for plugin in filter(None, plugins)
+                for name, value in plugin.fixed_settings().items()
+            },
             "train.steps": self.steps,
             "train.warmup_steps": self.warmup_steps,
             "train.clip": recipe.deepspeed.get("gradient_clipping", recipe.train.clip),

@@ -51,6 +51,8 @@ class Loop:
             count = world.loader_workers(device.type, job.recipe.data.workers, 3 * steps.workers)
             workers = stack.enter_context(closing(Workers(count)))
             validation = Validation(job, engine, self.state, world, workers)
+            if not progress.step:
+                validation.try_evaluator(self.watchdog.feed)
             profiler = Profiler(job.run.root, train.profile * world.is_leader, device)
             stack.callback(profiler.close)
 

@@ -51,7 +51,7 @@ class AppliedStep:
     number: int  # Counted from 1.
     total: int
     statistics: Mapping[str, Tensor]  # In fp32, averaged over the global batch.
-    # Yields each of the model's parameters by name, whole. Every rank must run through all of it.
+    # Yields each parameter by name, whole, to be read. Every rank must run through all of it.
     weights: Callable[[], Iterator[tuple[str, Tensor]]]
 
 
@@ -123,7 +123,12 @@ def new_objective(setup: Setup) -> Objective:
     """The one that the recipe names."""
     objective_class(setup.recipe)
     plugin = objective_plugin(setup.recipe)
-    objective: Objective = plugin(setup)
+    try:
+        objective: Objective = plugin(setup)
+    except UserError:
+        raise
+    except Exception as error:
+        raise plugin.failure("cannot be created", error) from None
     if getattr(objective, "setup", None) is not setup:
         raise UserError(f"{plugin} must call super().__init__(setup) in its __init__.")
     return objective

@@ -44,11 +44,35 @@ def _check_objective(plugin: Plugin, objective: Objective) -> None:
         raise UserError(
             f'{plugin}: `saved` and `constant` are tuples of names, such as ("teacher",).'
         )
+    recipe = objective.setup.recipe
+    for view in objective.extra_views():
+        try:
+            size = view.size(objective.setup.architecture.resolution)
+            augment = view.settings(recipe.augment)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise plugin.failure(f"has a view that cannot be made, {view}", error) from None
+        if augment.mixup or augment.cutmix:
+            raise UserError(f"{plugin}: a view cannot be mixed, so leave mixup and cutmix at 0.")
+        if transform := view.plugin(recipe):
+            _check_transform(transform, size)
+    need_labels = {
+        "train.label_smoothing": recipe.train.label_smoothing,
+        "data.holdout": recipe.data.holdout and not recipe.eval.evaluator,
+        "data.val_split": recipe.data.val_split and not recipe.eval.evaluator,
+    }
+    if not objective.uses_labels and (unused := [key for key, on in need_labels.items() if on]):
+        raise UserError(f"{plugin} uses no labels, so {' and '.join(unused)} cannot apply.")
 
 
 def _check_loss(plugin: Plugin, objective: Objective) -> None:
     if not isinstance(objective, Supervised):
         raise UserError(f"{plugin} would not be used: the objective is not a Supervised one.")
+    module = plugin.target
+    if isinstance(module, torch.nn.Module) and any(p.requires_grad for p in module.parameters()):
+        raise UserError(
+            f"{plugin} has parameters, which would not be trained. Write an objective that puts "
+            "them under model.objective."
+        )
     train, classes = objective.setup.recipe.train, objective.setup.architecture.classes
     count, draws = 4 + (classes == 4), torch.Generator().manual_seed(0)
     logits = torch.randn(count, classes, generator=draws).requires_grad_()

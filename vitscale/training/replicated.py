@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vitscale.console import log
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError
 from vitscale.training.objective import Objective
 
 BUFFERS, OBJECTIVE_STATE = "buffers", "objective"  # Their kinds in a checkpoint.
@@ -35,16 +34,6 @@ def move_state(objective: Objective, device: torch.device) -> None:
         setattr(objective, name, _declared(objective, name).to(device))
 
 
-def warn_of_undeclared_state(objective: Objective) -> None:
-    declared = {*objective.saved, *objective.constant}
-    if names := [n for n, v in vars(objective).items() if n not in declared and _holds_tensors(v)]:
-        log.warning(
-            "%s holds tensors in %s, which checkpoints leave out. List each such attribute in "
-            "`saved`, or in `constant` if it never changes.",
-            *(type(objective).__name__, some(names)),
-        )
-
-
 def forms(tensors: dict[str, Tensor]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
@@ -68,9 +57,3 @@ def _declared(objective: Objective, name: str) -> Tensor | nn.Module:
             f"once build_model has run, but is {type(value).__name__}."
         )
     return value
-
-
-def _holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor) or (isinstance(value, nn.Module) and bool(value.state_dict()))

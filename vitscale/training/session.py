@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from vitscale.console import log
+from vitscale.data.order import generator
 from vitscale.distributed.devices import device_memory, pick_device
 from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.distributed.world import World
-from vitscale.errors import Stopped, UserError, VitscaleError, some
+from vitscale.errors import Stopped, UserError, VitscaleError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.storage.locations import PATIENCE_VARIABLE
@@ -38,6 +40,10 @@ def train_objective(
     trainer: Trainer | None = None,
 ) -> None:
     """Train the objective that the recipe names, from a stage's starting model."""
+    # Whatever it draws must be the same on every rank and at every start.
+    seed = generator(job.recipe.seed, "objective", 0).getrandbits(32)
+    torch.manual_seed(seed)
+    np.random.seed(seed)
     objective = new_objective(job.setup)
 
     def build_model() -> Classifier:
@@ -172,7 +178,7 @@ def _loadable(model: Classifier, job: Job) -> Classifier:
     )
     if odd := sorted({name for name, _ in plain.items() ^ built.items()}):
         raise UserError(
-            f"The objective's model differs from {shape.name} in {some(odd)}, so its weights "
+            f"The objective's model differs from {shape.name} in {first_few(odd)}, so its weights "
             "could not be loaded. Put extra parameters under model.objective."
         )
     return model

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +15,12 @@ from vitscale.training.batches import training_batches
 from vitscale.training.cost.meter import Meter
 from vitscale.training.job import Job
 from vitscale.training.objective import AppliedStep, LossFunction, Objective, as_objective
+from vitscale.training.objective_watch import ObjectiveWatch
 from vitscale.training.optim.schedule import learning_rate
 from vitscale.training.outcomes import Means, checked_outcome
-from vitscale.training.replicated import (
-    check_forms,
-    forms,
-    objective_state,
-    warn_of_undeclared_state,
-)
+from vitscale.training.phases import Phase
 from vitscale.training.zero.engine import DTYPES, Engine
+from vitscale.training.zero.lending import lent_weights
 
 _BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
 
@@ -49,7 +46,7 @@ class Steps:
     ) -> None:
         self._job, self._engine, self._group, self._device = job, engine, group, group.device
         self._objective = as_objective(objective, job.setup)
-        self._state_forms: dict[str, Any] | None = forms(objective_state(self._objective))
+        self._watch = ObjectiveWatch(self._objective, engine, group.world.is_leader)
         self._metrics, self._statistics = Means(), Means()
         self.meter = Meter(group, job.recipe.train.batch_size, DTYPES[engine.precision])
         world, self._first = group.world, steps_done + 1
@@ -70,7 +67,7 @@ class Steps:
         job, damaged = self._job, list[str]()
         lr = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
         self._metrics, self._statistics = Means(), Means()
-        loss = self._engine.step(self._losses(damaged), lr, lambda: [len(damaged), *news()])
+        loss = self._engine.step(self._losses(step, damaged), lr, lambda: [len(damaged), *news()])
         if self._engine.step_was_applied:
             self._after_step(step)
         if step == self._first and self._device.type == "cuda":
@@ -82,18 +79,17 @@ class Steps:
 
     def report(self, step: int, loss: torch.Tensor) -> dict[str, float]:
         """The last step's loss and metrics over all ranks, and the speed since the last report."""
-        flops = next(phase.flops for phase in self._job.phases if step - 1 in phase.steps)
         means = self._metrics.over_ranks(self._group.world.size)
         metrics = {f"train_{name}": mean.item() for name, mean in means.items()}
-        return self.meter.read(step, loss, flops) | metrics
+        return self.meter.read(step, loss, self._phase(step).flops) | metrics
 
     def close(self) -> None:
         self._batches.close()
         gc.unfreeze()
 
-    def _losses(self, damaged: list[str]) -> Iterator[torch.Tensor]:
+    def _losses(self, step: int, damaged: list[str]) -> Iterator[torch.Tensor]:
         for _ in range(self._job.accumulation):
-            batch = self.meter.wait_for(self._batches)
+            batch = self.meter.wait_for(self._batches)._replace(step=step, steps=self._job.steps)
             self._engine.clock("data")
             damaged.extend(batch.damaged.values())
             # Dropout follows the position too, so there is no generator state to save.
@@ -109,17 +105,17 @@ class Steps:
             yield outcome.loss
 
     def _after_step(self, step: int) -> None:
-        objective, statistics = self._objective, self._statistics.over_ranks(self._group.world.size)
-        with torch.no_grad():
-            objective.after_step(
-                AppliedStep(step, self._job.steps, statistics, self._engine.weights)
-            )
-        self._engine.clock("update")
-        if self._state_forms is not None:  # Once, so that a mistake does not wait for a save.
-            check_forms(objective_state(objective), self._state_forms)
-            self._state_forms = None
-            if self._group.world.is_leader:
-                warn_of_undeclared_state(objective)
+        job, objective = self._job, self._objective
+        if type(objective).after_step is not Objective.after_step:
+            statistics = self._statistics.over_ranks(self._group.world.size)
+            with torch.no_grad(), lent_weights(self._engine) as weights:
+                objective.after_step(AppliedStep(step, job.steps, statistics, weights))
+            self._engine.clock("update")
+        phase = self._phase(step)
+        self._watch.stepped(bool(job.recipe.plugin("objective")) and phase.kept < phase.patches)
+
+    def _phase(self, step: int) -> Phase:
+        return next(phase for phase in self._job.phases if step - 1 in phase.steps)
 
     def _loader_cores(self) -> int:
         job, model = self._job, self._job.model.architecture

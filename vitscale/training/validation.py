@@ -15,7 +15,7 @@ from vitscale.console import log
 from vitscale.data.reader import SplitReader
 from vitscale.data.workers import Workers
 from vitscale.distributed.world import World
-from vitscale.errors import Stopped
+from vitscale.errors import Stopped, VitscaleError
 from vitscale.evaluation.accuracy import judge
 from vitscale.evaluation.fewshot.scoring import score_fewshot
 from vitscale.evaluation.inference import Inference
@@ -41,9 +41,7 @@ class Validation:
     def run(self, progress: Progress, between_batches: Callable[[], None]) -> dict[str, float]:
         """The metrics that are due. If `between_batches` raises Stopped, those finished by then."""
         job, engine, row = self.job, self.engine, dict[str, float]()
-        sizes = job.micro_batch_size, self.workers
-        inference = Inference(engine, job.model, self.world, engine.device, *sizes, between_batches)
-        engine.eval()
+        inference = self._inference(between_batches)
         try:
             if self._validates_at(progress.step):
                 row |= self._accuracy(inference, "val_")
@@ -60,6 +58,23 @@ class Validation:
         except Stopped:
             pass  # The loop finds the request too, and saves.
         return row
+
+    def try_evaluator(self, between_batches: Callable[[], None]) -> None:
+        """Before training, so that a mistake in it costs no steps."""
+        if evaluator := self.job.recipe.plugin("evaluator"):
+            inference, samples = self._inference(between_batches), self.job.evaluator_samples()
+            try:
+                _evaluated(evaluator, inference, samples)
+            except VitscaleError:
+                raise
+            except Exception as error:
+                raise evaluator.failure("fails on the untrained model", error) from None
+
+    def _inference(self, between_batches: Callable[[], None]) -> Inference:
+        job, engine = self.job, self.engine
+        engine.eval()
+        sizes = job.micro_batch_size, self.workers
+        return Inference(engine, job.model, self.world, engine.device, *sizes, between_batches)
 
     def _accuracy(self, inference: Inference, prefix: str) -> dict[str, float]:
         scores = judge(inference, self.job.validation_samples()).scores()

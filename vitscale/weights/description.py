@@ -10,7 +10,7 @@ from vitscale.config.schema import Loss
 from vitscale.config.setting import Resolution
 from vitscale.data.class_list import read_class_list
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.models.config import Architecture
 from vitscale.storage.documents import Document, UnknownFieldError
 from vitscale.storage.locations import Location
@@ -62,12 +62,12 @@ class ModelInfo(BaseModel):
         twice = {name for output, name in enumerate(self.classes) if outputs[name] != output}
         if ambiguous := sorted(twice.intersection(classes)):
             raise UserError(
-                f"Several outputs are called {some(ambiguous)}. Name them with {option}."
+                f"Several outputs are called {first_few(ambiguous)}. Name them with {option}."
             )
         if unknown := [name for name in classes if name not in outputs]:
             raise UserError(
                 f"The model has no output for {len(unknown)} of the dataset's classes: "
-                f"{some(unknown)}.\nIts own are {some(self.classes)}. "
+                f"{first_few(unknown)}.\nIts own are {first_few(self.classes)}. "
                 f"Name its outputs with {option}, or fine-tune a new head on this dataset."
             )
         return [outputs[name] for name in classes]
@@ -113,7 +113,7 @@ class Description(Document):
             }
             parts = (part for part in known if isinstance(stated[part], dict))
             if unknown := [f"{p}.{key}" for p in parts for key in stated[p] if key not in known[p]]:
-                raise UnknownFieldError(some(unknown))
+                raise UnknownFieldError(first_few(unknown))
         return description
 
     @property

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from vitscale.console import log
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import Architecture, ViTConfig
 from vitscale.models.positions import added_positions
@@ -61,7 +61,7 @@ def _without_head(
 ) -> tuple[ModelInfo, Tensors]:
     top = ("head.",) if keep_pre_logits else ("head.", "pre_logits.")
     if dropped := [name for name in tensors if name.startswith(top)]:
-        log.info("Left out: %s", some(dropped))
+        log.info("Left out: %s", first_few(dropped))
     pre_logits = keep_pre_logits and info.architecture.pre_logits
     shape = replace(info.architecture, classes=0, pre_logits=pre_logits)
     rest = {name: tensor for name, tensor in tensors.items() if name not in dropped}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vitscale.config.schema import Loss
 from vitscale.console import counted, log
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type
@@ -64,7 +64,9 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
             *(count, len(tensors), title, shape.name, size, head),
         )
         if reading.unused:
-            log.info("Left out what its own library does not use: %s", some(list(reading.unused)))
+            log.info(
+                "Left out what its own library does not use: %s", first_few(list(reading.unused))
+            )
         for warning in reading.warnings:
             log.warning("%s %s", title, warning)
         if shape.classes and not reading.tensors["head.weight"].any():
@@ -91,7 +93,9 @@ def _model(reading: Reading) -> Classifier:
         "it lacks": expected.keys() - both,
         "the shape does not fit in": {n for n in both if tensors[n].shape != expected[n].shape},
     }
-    if found := [f"{words} {some(sorted(names), 3)}" for words, names in problems.items() if names]:
+    if found := [
+        f"{words} {first_few(sorted(names), 3)}" for words, names in problems.items() if names
+    ]:
         raise ValueError("; ".join(found))
     return model_type(config).from_weights(config, {n: t.contiguous() for n, t in tensors.items()})
 

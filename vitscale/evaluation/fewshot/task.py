@@ -10,7 +10,7 @@ import numpy as np
 from vitscale.data.manifest import Dataset
 from vitscale.data.order import uniform
 from vitscale.data.reader import SplitReader
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 SUPPORT_SPLIT = "train"
 
@@ -43,7 +43,7 @@ class FewshotTask:
         if small := [dataset.classes[n] for n in np.flatnonzero(counts < shots[-1])]:
             raise UserError(
                 f"{shots[-1]} shots need as many training images with one label in every class, "
-                f"which {some(small)} lack. The smallest class has {counts.min()}."
+                f"which {first_few(small)} lack. The smallest class has {counts.min()}."
             )
         return cls(dataset, split, tuple(shots), seeds, labels)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vitscale.config.plugins import Plugin
-from vitscale.errors import UserError, some
+from vitscale.errors import UserError, first_few
 
 _LEARNING_RATES = (0.1, 0.05, 0.08, 0.02, 0.06, 0.03, 0.04)
 _RESERVED = ("model", "average", "buffers", "objective")  # Other kinds in a checkpoint.
@@ -73,11 +73,12 @@ def _tried(plugin: Plugin, uses_decay: bool) -> OptimizerState:
     kinds = [k for k, value in held.items() if getattr(value, "shape", None) == start.shape]
     state = OptimizerState(kinds, "step" in held)
     if bad := [kind for kind in kinds if kind in _RESERVED or not re.fullmatch(r"\w+", kind)]:
-        raise UserError(f"{plugin} must give another name to its state {some(bad)}.")
+        raise UserError(f"{plugin} must give another name to its state {first_few(bad)}.")
     others = held.keys() - {*kinds, "step"}
     if others or not same(plain, trained([slice(None)], state=state)[0]):
+        reason = f", as it keeps {first_few(others)}" if others else ""
         raise UserError(
-            f"{plugin} could not resume exactly{f', as it keeps {some(others)}' * bool(others)}. "
+            f"{plugin} could not resume exactly{reason}. "
             "Checkpoints hold `step`, and tensors that have a parameter's shape, start at zero "
             "and are updated in place."
         )

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -94,6 +94,15 @@ def _await_input_gradient(block: torch.nn.Module, inputs: tuple[Any, ...]) -> No
         inputs[0].requires_grad_()
 
 
+def _reduce_each_parameter_once(zero: Any, model: Classifier) -> None:
+    """ZeRO-3 reduces a block once for each call of it, which fails if the model is called twice."""
+    for hook in (*zero._leaf_module_hooks, *zero._grad_acc_hooks):
+        hook.remove()
+    for parameter in model.parameters():
+        vars(parameter).pop("ds_z3_leaf_module", None)
+    zero.create_reduce_and_remove_grad_hooks()
+
+
 def _no_news() -> Sequence[float]:
     return ()
 
@@ -134,7 +143,10 @@ class Engine:
             raise UserError(f"DeepSpeed refuses the recipe's deepspeed section: {error}") from None
         if plugin and self.deepspeed.optimizer.optimizer is not self.optimizer:
             raise UserError(f"DeepSpeed replaces {plugin} with its own, which has no schedule.")
+        if layout.zero_stage == 3 and job.recipe.plugin("objective"):
+            _reduce_each_parameter_once(self.deepspeed.optimizer, model)
         self.deepspeed.train()
+        self.has_dropped_patches = False
         self.process_group = self.deepspeed.seq_data_parallel_group
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
         self._is_lean, self._news = layout.is_lean, _no_news
@@ -143,6 +155,7 @@ class Engine:
             LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
 
     def __call__(self, images: Tensor, **options: Any) -> Tensor:
+        self.has_dropped_patches |= options.get("keep") is not None
         # DeepSpeed's forward only sets up its own backward pass, which LeanZero has replaced.
         model = self.model if self._is_lean else self.deepspeed
         return model(images.to(DTYPES[self.precision]), **options)
@@ -175,11 +188,6 @@ class Engine:
     def eval(self) -> None:
         """Until the next step."""
         self.deepspeed.eval()
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter as the model computes with it. Under ZeRO-3 this is collective."""
-        for name, parameter in self.model.named_parameters():
-            yield name, self.whole(parameter)
 
     def whole(self, parameter: Tensor) -> Tensor:
         if self.deepspeed.zero_optimization_stage() < 3:
