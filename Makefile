@@ -21,10 +21,10 @@ demo: install
 	$(BIN)/vitscale demo $${IMAGES:+--images "$$IMAGES"}
 
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # On a machine with a GPU: the GPU tests, the flagship recipes' speed, and the step beside timm's.
 gpu: install

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -75,10 +76,11 @@ def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(group, "share_timeout"))
         stack.enter_context(mock.patch.object(Job, "run", RunFolder(job.dataset.root)))
-        parts = stack.enter_context(started_engine(job, lambda: ViT(job.model.architecture), group))
+        model, objective = partial(ViT, job.model.architecture), job.objective
+        parts = stack.enter_context(started_engine(job, model, group, objective))
         ends = [stack.enter_context(closing(each)) for each in (StopRequest(), Watchdog(600))]
         try:
-            Loop(job, *parts, OBJECTIVE, group, checkpoints, journal, *ends).run(progress)
+            Loop(job, *parts, objective, group, checkpoints, journal, *ends).run(progress)
         except Finished:
             assert not progress.skipped_steps, "a skipped step does less"
 

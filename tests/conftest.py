@@ -37,6 +37,11 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the workers end together."""
+    items.sort(key=lambda item: not item.parent.get_closest_marker("slow"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each collection would walk every module that the tests have imported.
 

@@ -12,6 +12,8 @@ from tests.support.runs import SMALL, column, execute, logged_step, started, wai
 from tests.support.shards import checksums
 from vitscale import api
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, sys
 from vitscale import api

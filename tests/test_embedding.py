@@ -13,6 +13,8 @@ from tests.support.shards import checksums, samples
 from vitscale.api import load
 from vitscale.evaluation import features
 
+pytestmark = pytest.mark.slow
+
 
 def read(folder):
     names = json.loads(Path(folder, "features.json").read_text())["parts"]

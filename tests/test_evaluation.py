@@ -67,6 +67,7 @@ def test_a_crop_leaves_the_edges_out_and_a_squash_does_not(cli, trained, tmp_pat
     assert "Keep one" in cli("evaluate", trained, "wide", "--crop=1", "--squash", expect=2).err
 
 
+@pytest.mark.slow
 def test_three_ranks_count_each_sample_once(trained, mislabelled):
     """In batches of 11, the second turn gives one rank 4 samples and the others none."""
     launcher = [BIN / "torchrun", "--nproc-per-node=3", "--master-port", free_port()]

@@ -74,6 +74,7 @@ def test_the_command_gives_what_scikit_learn_gives_on_the_same_features(cli, tra
     assert found["shots"]["1"]["std"] > 0
 
 
+@pytest.mark.slow
 def test_the_probe_runs_during_pretraining_and_changes_nothing(cli, dataset, noisy):
     probe = [f"fewshot.data={noisy}", "fewshot.shots=1,5", "fewshot.every=4"]
     said = cli("pretrain", *small(dataset, "run", "train.zero_stage=3", *probe)).err

@@ -21,6 +21,7 @@ from vitscale.moved import MOVED
         "from vitscale import storage; storage.Location; assert not hasattr(storage, 'absent')",
     ],
 )
+@pytest.mark.slow
 def test_an_old_import_works_as_a_programs_first(program):
     execute([sys.executable, "-c", program])
 

@@ -11,6 +11,8 @@ from vitscale.errors import UserError
 from vitscale.storage import locations, s3_sessions
 from vitscale.storage.locations import PATIENCE_VARIABLE, Location
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stored(s3, monkeypatch):

@@ -21,6 +21,8 @@ from vitscale.storage.locations import Location, MissingFileError
 from vitscale.storage.s3_sessions import session_of
 from vitscale.storage.signed_reads import read_signed
 
+pytestmark = pytest.mark.slow
+
 CONTENT = random.Random(0).randbytes(100_000)
 
 

@@ -131,6 +131,7 @@ def test_no_error_holds_the_secret_of_its_url(picky, s3, url):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_the_pipeline_on_s3_gives_what_it_gives_on_a_disk(cli, s3, images, tmp_path):
     for name in checksums(images):
         Location.of(f"{s3}/images/{name}").write((images / name).read_bytes())

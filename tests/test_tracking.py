@@ -19,6 +19,8 @@ from vitscale.runs import tracking
 from vitscale.runs.mlflow_store import describe_failure, experiment_id
 from vitscale.runs.tracking import Tracker, check_tracking, connect
 
+pytestmark = pytest.mark.slow
+
 ON = "tracking.enabled=true"
 
 

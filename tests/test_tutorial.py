@@ -10,6 +10,8 @@ import pytest
 from tests.support.pictures import COLOURS, colour_files, encode, picture, write_files
 from tests.support.runs import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 
 def follow(page, cli):
     """Returns what each command printed, in order, and the variables that the Python code left."""

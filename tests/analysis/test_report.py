@@ -8,6 +8,8 @@ from PIL import Image
 from tests.support.pictures import colour_files, write_files
 from tests.support.runs import rewind, small, train
 
+pytestmark = pytest.mark.slow
+
 FIGURES = ["attention_distance.png", "filters.png", "positions.png", "rollout.png", "training.png"]
 RESNET = ["model.name=resnet", "model.stages=[1]", "model.channels=32"]
 RESNET += ["model.width=null", "model.depth=null", "model.heads=null"]

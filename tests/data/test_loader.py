@@ -52,6 +52,7 @@ def by_shard_count(images, tmp_path_factory):
     workers=st.integers(0, 3),
     steps_done=st.integers(0, 5),
 )
+@pytest.mark.slow
 def test_batches_are_the_same_for_any_ranks_workers_and_shards(
     dataset, by_shard_count, shards, ranks, micro, workers, steps_done
 ):

@@ -119,6 +119,7 @@ def test_copies_of_a_test_set_are_left_out_of_train_only(cli, tmp_path):
 
 
 @pytest.mark.parametrize(("scale", "quality"), [(1, 30), (0.5, 75), (0.2, 75)])
+@pytest.mark.slow
 def test_altered_photographs_are_found_and_no_others(cli, real_data, tmp_path, scale, quality):
     photos = [file.read_bytes() for file in sorted(real_data.glob("imagenet-sample/*/*"))]
     write_files(

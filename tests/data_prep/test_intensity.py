@@ -63,6 +63,7 @@ def reds(dataset, split="train"):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_one_range_scales_every_image(cli, tmp_path, kind):
     source, (low, high, _) = source_of(tmp_path, kind), KINDS[kind]
     assert "Warning" in cli("shard", source, "default", "--workers=1").err

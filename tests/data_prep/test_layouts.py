@@ -315,11 +315,11 @@ def test_what_cannot_be_read_or_is_skipped_is_listed(cli, tmp_path):
 
 def test_folders_that_all_link_to_each_other_are_listed_quickly(tmp_path):
     names = [f"c{n}" for n in range(12)]
-    source = write_files(tmp_path / "source", images_at(*(f"{name}/0.jpg" for name in names)))
+    root = write_files(tmp_path / "source", images_at(*(f"{name}/0.jpg" for name in names)))
     for name in names:
         for other in names:
-            (source / name / f"to-{other}").symlink_to(f"../{other}")
-    assert len(list(source.Source(str(source)).files())) < len(names) ** 3
+            (root / name / f"to-{other}").symlink_to(f"../{other}")
+    assert len(list(source.Source(str(root)).files())) < len(names) ** 3
 
 
 @pytest.mark.parametrize("pack", [zip_of, lambda files: tar_of(files, "gz")], ids=["zip", "gz"])

@@ -22,6 +22,7 @@ def archive(tmp_path_factory):
     return file
 
 
+@pytest.mark.slow
 def test_a_job_killed_in_each_stage_ends_with_the_same_bytes(cli, archive, tmp_path):
     options = ["--shard-size=0.05", "--val-per-class=20", "--short-side=32"]
     cli("shard", archive, "whole", *options, "--workers=1")

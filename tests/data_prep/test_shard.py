@@ -37,6 +37,7 @@ def test_shards_are_plain_tars(dataset):
             assert data[member.offset : member.offset_data] == member.tobuf(tarfile.USTAR_FORMAT)
 
 
+@pytest.mark.slow
 def test_the_output_depends_on_the_seed_and_not_on_the_workers(cli, images, tmp_path):
     for name, options in {
         "one": ["--workers=1"],

@@ -49,6 +49,7 @@ def test_on_a_disk(cli, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.slow
 def test_on_s3(cli, s3, tmp_path, kind):
     for name, data in SOURCES[kind]().items():
         Location.of(f"{s3}/{name}").write(data)
@@ -133,6 +134,7 @@ ARCHIVES = [kind for kind in SOURCES if list(SOURCES[kind]()) == ["source"]]
 
 
 @pytest.mark.parametrize("kind", ARCHIVES)
+@pytest.mark.slow
 def test_a_truncated_archive_is_an_error_that_says_where_it_ends(cli, tmp_path, kind):
     data, rng = SOURCES[kind]()["source"], random.Random(0)
     content = len(data.rstrip(b"\0"))

@@ -3,6 +3,7 @@
 import json
 
 import fsspec
+import pytest
 from PIL import Image
 
 from tests.support.archives import class_tars, tar_of
@@ -10,6 +11,8 @@ from tests.support.pictures import encode, odd_images, picture, write_files
 from tests.support.runs import column, small
 from tests.support.shards import rejects, samples
 from vitscale.storage.locations import Location
+
+pytestmark = pytest.mark.slow
 
 
 def test_from_the_archive_to_s3_to_training_with_every_file_accounted_for(

@@ -25,6 +25,8 @@ from tests.support.runs import (
 )
 from vitscale import api
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 
 

@@ -42,6 +42,7 @@ KEEPER = """
 
 
 @pytest.mark.parametrize(("precision", "stage"), [("fp32", 1), ("bf16", 1), ("bf16", 3)])
+@pytest.mark.slow
 def test_buffers_and_parameters_changed_by_hand_are_saved(
     module, dataset, tmp_path, precision, stage
 ):
@@ -104,6 +105,7 @@ TWICE = """
 """
 
 
+@pytest.mark.slow
 def test_an_objective_gives_one_result_in_every_layout(module, dataset, tmp_path):
     """It draws in __init__, calls the model thrice, and keeps an average as a frozen parameter."""
     module(TWICE)
@@ -154,12 +156,14 @@ def test_a_checkpoint_from_before_buffers_were_saved_resumes(dataset, tmp_path, 
     assert column(resumed) == column(run)
 
 
+@pytest.mark.slow
 def test_a_users_optimizer_equals_the_built_in_one(dataset):
     train(small(dataset, "own", "train.optimizer=torch.optim:AdamW", "optimizer.betas=[0.8,0.9]"))
     train(small(dataset, "built-in", "train.betas=[0.8,0.9]"))
     assert column("own") == pytest.approx(column("built-in"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_on_two_ranks(dataset, tmp_path, monkeypatch):
     """An optimizer resumes in other layouts, and what differs between the ranks is warned of."""
     rmsprop = "train.optimizer=torch.optim:RMSprop", "optimizer.momentum=0.5", "optimizer.eps=0.01"

@@ -71,6 +71,7 @@ def plain_pytorch(words, frozen=()):
         ("backbone", ("patch_embed", "cls_token", "pos_embed", "blocks", "norm")),
     ],
 )
+@pytest.mark.slow
 def test_weights_and_their_average_are_plain_pytorchs(trained, dataset, stage, freeze, frozen):
     settings = [*MODERN, f"train.zero_stage={stage}", f"transfer.freeze={freeze}"]
     words = tune(trained, dataset, "run", *settings)
@@ -82,6 +83,7 @@ def test_weights_and_their_average_are_plain_pytorchs(trained, dataset, stage, f
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_scoring_the_average_disturbs_nothing(cli, trained, dataset, tmp_path, stage, precision):
     settings = [*MODERN, "transfer.freeze=0", f"train.zero_stage={stage}"]
     settings += [f"train.precision={precision}", "train.optimizer=adamw", "train.lr=0.01"]
@@ -100,6 +102,7 @@ def test_scoring_the_average_disturbs_nothing(cli, trained, dataset, tmp_path, s
     assert last["val_average_loss"] > 1.1 * last["val_loss"]
 
 
+@pytest.mark.slow
 def test_stopped_and_resumed_at_another_world_size(trained, dataset, tmp_path):
     """One rank at ZeRO-1, then two at ZeRO-2 or 3, then one again."""
     probe = [f"fewshot.data={dataset}", "fewshot.shots=2", "data.holdout=0.1"]
@@ -168,7 +171,7 @@ def test_an_mlp_head_starts_from_the_old_hidden_layer_if_there_is_one(trained, d
         (["transfer.classes=names"], "transfer.head=keep"),
         (["data.holdout=0.1", "data.val_split=val"], "Keep one"),
         (["data.holdout=0.999"], "leaves no image"),
-        (["train.objective=masked_patch"], "belongs to pretraining"),
+        (["train.objective=masked_patch"], "uses no labels"),
     ],
 )
 def test_mistakes(cli, trained, dataset, overrides, message):

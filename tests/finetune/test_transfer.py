@@ -29,6 +29,7 @@ def test_a_run_starts_from_the_interpolated_positions(trained, dataset, method):
     torch.testing.assert_close(stored(job.run.final)["model", "pos_embed"], expected)
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_new_classes_and_resumes(cli, trained, tmp_path):
     files = {n.replace("red", "warm"): d for n, d in colour_files(60).items() if "green" not in n}
     cli("shard", write_files(tmp_path / "source", files), "two")

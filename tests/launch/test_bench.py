@@ -11,6 +11,8 @@ from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset
 from vitscale.training.blocks import speed_up_blocks
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["model.width=32", "model.depth=2", "model.heads=2", "train.batch_size=24"]
 H100 = {
     "images_per_second": 4096 / 0.4,

@@ -90,6 +90,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_each_launcher_trains_the_same_run(dataset, expected_losses, launcher):
     ranks, command = LAUNCHERS[launcher]
     environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
@@ -102,6 +103,7 @@ def test_each_launcher_trains_the_same_run(dataset, expected_losses, launcher):
         assert all(line[:4].isdigit() for line in said.splitlines()), said  # No chatter.
 
 
+@pytest.mark.slow
 def test_the_script_with_no_arguments_says_how_to_prepare_the_data():
     done = execute(["deepspeed", "--master_port", free_port(), SCRIPT], expect=2)
     assert "VITSCALE_DATA" in done.stderr

@@ -30,6 +30,8 @@ from tests.support.servers import S3, Cluster, MLflow, require
 from tests.support.shards import checksums
 from tests.support.slurm import directives
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = CHECKOUT / "launch/pretrain.sh"
 # Plain SGD keeps rounding differences between rank layouts from growing over a longer run.
 CALM = ["train.optimizer=sgd", "train.lr=0.01", "augment.mixup=0.5"]

@@ -13,6 +13,7 @@ from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.phases import phases
 
 
+@pytest.mark.slow
 def test_state_bytes_are_within_10_percent_of_two_real_ranks(cli, dataset, tmp_path):
     size = ["model.width=384", "model.depth=3", "train.batch_size=4", "train.micro_batch_size=1"]
     layouts = [*itertools.product((1, 2, 3), ("fp32", "bf16"), ["adamw"]), (2, "bf16", "sgd")]
@@ -51,6 +52,7 @@ def test_activation_bytes_are_what_autograd_keeps():
 
 
 @pytest.mark.parametrize("recompute", ["false", "true"])
+@pytest.mark.slow
 def test_a_resnets_bytes_are_what_autograd_keeps(recompute):
     settings = ["train.precision=fp32", f"train.activation_checkpointing={recompute}"]
     recipe = load_recipe("r50x1_i21k", [*settings, "model.resolution=128"])

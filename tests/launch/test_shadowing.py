@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.runs import BIN, column, execute, free_port, small
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _users_files(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from vitscale.config.recipes import recipe_names
 from vitscale.weights import importing
 
 
+@pytest.mark.slow
 def test_rates_are_ranked_on_held_out_images_as_nested_runs(cli, trained, dataset, tmp_path):
     settings = ["data.holdout=0.2", "tracking.enabled=true", "train.max_skipped_steps=2"]
     settings.append("train.weight_decay=0.01")  # Which a vast rate turns into an overflow.
@@ -46,6 +47,7 @@ def test_rates_are_ranked_on_held_out_images_as_nested_runs(cli, trained, datase
     assert "unfinished" in table.splitlines()[3]
 
 
+@pytest.mark.slow
 def test_a_signal_saves_the_trial_and_starts_no_other(dataset, tmp_path):
     words = small(dataset, "out", "train.steps=100000", "seed=0,1")
     with started([BIN / "vitscale", "sweep", *words], tmp_path / "log") as sweep:
@@ -56,6 +58,7 @@ def test_a_signal_saves_the_trial_and_starts_no_other(dataset, tmp_path):
     assert not (tmp_path / "out/seed-1").exists()
 
 
+@pytest.mark.slow
 def test_variants_share_a_grid_and_seeds_share_a_row(cli, dataset, tmp_path):
     (tmp_path / "study.yaml").write_text(
         "base: tiny\nsweep:\n  x: images\n  metric: val_loss\n"
@@ -129,6 +132,7 @@ def test_the_recipes_bring_the_papers_grids(name, rates, share):
 
 
 @pytest.mark.parametrize("name", [name for name in recipe_names() if name.startswith("study")])
+@pytest.mark.slow
 def test_every_trial_of_a_study_can_start(name, dataset):
     sweep = Sweep.of(name, [f"data.root={dataset}", f"fewshot.data={dataset}"])
     jobs = sweep.resolve_jobs(ranks=1)

@@ -11,6 +11,8 @@ import pytest
 from tests.support.runs import CHECKOUT, execute
 from vitscale.config.recipes import recipe_names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

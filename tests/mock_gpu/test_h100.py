@@ -5,6 +5,8 @@ import torch
 
 from tests.mock_gpu.steps import trace_step
 
+pytestmark = pytest.mark.slow
+
 SHALLOW = ("l16_i21k", "model.depth=2")
 # Each copies a value to the host, which must first wait for all of the device's work.
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}

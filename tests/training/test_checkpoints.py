@@ -73,9 +73,9 @@ def test_with_every_checkpoint_damaged_it_does_not_silently_restart(
 def test_a_newer_checkpoint_is_refused_and_not_passed_over(cli, trained, dataset, tmp_path):
     run = rewind(trained, tmp_path / "run", 20)
     marker = run / "checkpoints/step-00000020/model.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 2}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 99}))
     said = cli("pretrain", *small(dataset, run, "train.steps=20"), expect=2).err
-    assert "vitscale-weights version 2" in said
+    assert "vitscale-weights version 99" in said
 
 
 @pytest.mark.parametrize(("keep_best", "expected"), [(True, [3, 8, 10]), (False, [8, 10])])
@@ -107,6 +107,7 @@ def test_training_goes_on_during_a_write_which_still_saves_its_own_step(
     assert_identical(tmp_path / "run" / step, trained / step)
 
 
+@pytest.mark.slow
 def test_bf16_state_is_restored_exactly_on_other_layouts(dataset, tmp_path):
     """Saved by 1 rank at ZeRO-1. Then 3 ranks, which divide few tensors, restore and save it."""
     bf16 = ["train.precision=bf16", "train.steps=4"]

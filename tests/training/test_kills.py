@@ -4,6 +4,8 @@ import os
 import random
 import time
 
+import pytest
+
 from tests.support.runs import (
     NOISY,
     assert_identical,
@@ -14,6 +16,8 @@ from tests.support.runs import (
     started,
     wait_until,
 )
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("VITSCALE_TEST_KILLS", 4))
 

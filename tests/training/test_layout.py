@@ -12,6 +12,7 @@ from launch.planning.workload import workload
 from tests.support.runs import CHECKOUT, column, execute, small, train
 from vitscale.config.recipes import load_recipe
 from vitscale.distributed import group
+from vitscale.distributed.devices import pick_device
 from vitscale.distributed.hardware import GPUS, identify
 from vitscale.distributed.world import World
 from vitscale.training.job import Job
@@ -54,6 +55,7 @@ def test_doubts(ranks, overrides, words):
     assert [words in doubt for doubt in doubts] == [True] * bool(words)
 
 
+@pytest.mark.slow
 def test_the_budgets_of_many_ranks_hold_and_deepspeed_alone_would_break_them():
     def rows(*more, expect):
         command = [sys.executable, CHECKOUT / "benchmarks/scale.py", "--counts", "--json", *more]
@@ -76,6 +78,7 @@ def no_compiler(monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_default_runs_eagerly_and_says_so(cli, dataset, no_compiler):
     noisy = "model.dropout=0.1"
     train(small(dataset, "eager", noisy))
@@ -111,7 +114,7 @@ def test_a_gpus_rank_keeps_to_its_cores_and_connects_nccl_at_once(monkeypatch):
         torch.cuda, is_available=lambda: True, device_count=lambda: 8, set_device=mock.DEFAULT
     )
     with cuda, mock.patch.object(torch, "set_num_threads") as threads:
-        device = group.pick_device(world := World(5, 8, 5, 8))
+        device = pick_device(world := World(5, 8, 5, 8))
     threads.assert_called_once_with(3)
     with mock.patch.object(group, "dist") as dist:
         dist.is_initialized.return_value = False

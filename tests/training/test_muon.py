@@ -12,6 +12,8 @@ from vitscale.training.batches import training_batches
 from vitscale.training.optim.muon import orthogonalised
 from vitscale.training.optim.schedule import learning_rate
 
+pytestmark = pytest.mark.slow
+
 MUON = ["train.optimizer=muon", "train.lr=0.003", "train.steps=6", "train.checkpoint_every=3"]
 
 

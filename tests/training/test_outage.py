@@ -3,9 +3,13 @@
 import os
 import time
 
+import pytest
+
 from tests.support.relay import relayed
 from tests.support.runs import NOISY, column, logged_step, small, started, train, wait_until
 from tests.support.servers import S3, MLflow, write_keys
+
+pytestmark = pytest.mark.slow
 
 
 def test_s3_stops_for_a_while_and_mlflow_for_good(cli, images, dataset, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ EVERY_3 = "train.checkpoint_every=3"
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(dataset, tmp_path, monkeypatch, stage, precision):
     monkeypatch.setattr(import_deepspeed().get_accelerator(), "is_fp16_supported", lambda: True)
     monkeypatch.setattr(checkpoints, "FILE_BYTES", 30_000)  # Several files of each kind.
@@ -36,6 +37,7 @@ def test_a_resumed_run_is_bit_identical(dataset, tmp_path, monkeypatch, stage, p
     assert column(resumed, "time")[:step] == column(whole, "time")[:step]  # Not trained again.
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_world_sizes_and_zero_stages(dataset, tmp_path):
     """2 ranks at ZeRO-2, then 1 at ZeRO-3, 4 at ZeRO-1 and 2 at ZeRO-3."""
     recipes = {

@@ -100,6 +100,7 @@ def test_a_hang_up_saves(cli, dataset, tmp_path, monkeypatch):
     assert (tmp_path / "run/checkpoints/step-00000002/model.json").exists()
 
 
+@pytest.mark.slow
 def test_a_closed_log_pipe_saves_and_nohup_trains_on(dataset, tmp_path):
     command = [BIN / "vitscale", "pretrain", *small(dataset, "run", "train.steps=100000")]
     process = subprocess.Popen(

@@ -40,6 +40,7 @@ def test_the_patches_kept_are_the_same_on_any_layout(dataset):
 
 @pytest.mark.parametrize("settings", [CHEAP, ["train.fp8=true", "train.precision=bf16"]], ids=str)
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_cheaper_steps_learn_and_resume_exactly(dataset, tmp_path, settings, stage):
     settings = [*NOISY, *settings, "train.checkpoint_every=3", f"train.zero_stage={stage}"]
     train(small(dataset, "whole", *settings))

@@ -22,6 +22,8 @@ from vitscale.models.vit import ViT
 from vitscale.training.session import train
 from vitscale.training.supervised import classification
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["train.steps=100000", "data.workers=1"]
 
 

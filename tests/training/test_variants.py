@@ -16,6 +16,8 @@ from tests.support.runs import (
     tune,
 )
 
+pytestmark = pytest.mark.slow
+
 RESNET = ["model.name=resnet", "model.stages=[1,2]", "model.channels=32", "model.pre_logits=false"]
 RESNET += ["model.width=null", "model.depth=null", "model.heads=null"]
 VARIANTS = {

@@ -115,11 +115,13 @@ def two_ranks(dataset, tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ON_TWO_RANKS, ids=str)
+@pytest.mark.slow
 def test_two_ranks(dataset, two_ranks, layout):
     check(dataset, arguments(dataset, two_ranks, *layout), layout[0], layout[3])
 
 
 @pytest.mark.parametrize("layout", HALF_TRAFFIC, ids=str)
+@pytest.mark.slow
 def test_bf16_traffic_rounds_the_gradients(dataset, two_ranks, layout):
     runs = [plan(arguments(dataset, two_ranks, *each)).run.root for each in (layout, layout[:4])]
     rounded, exact = (column(run, "grad_norm")[0] for run in runs)
@@ -128,6 +130,7 @@ def test_bf16_traffic_rounds_the_gradients(dataset, two_ranks, layout):
 
 
 @pytest.mark.parametrize(("stage", "recompute"), [(1, "selective"), (3, "false")])
+@pytest.mark.slow
 def test_compiled(dataset, tmp_path, stage, recompute):
     from torch._dynamo.utils import counters
 
@@ -147,6 +150,7 @@ def emulated_fp16(monkeypatch):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.slow
 def test_fp16(dataset, tmp_path, emulated_fp16, stage):
     scale = "deepspeed.fp16.initial_scale_power=8"
     words = arguments(dataset, tmp_path, "sgd", stage, 3, "fp16", scale)

@@ -45,6 +45,7 @@ def close(found, expected):
 
 @pytest.mark.parametrize("format", ["hf", "timm"])
 @pytest.mark.parametrize("resolution", [(16, 16), (24, 40)])
+@pytest.mark.slow
 def test_a_trained_model_gives_the_same_logits_everywhere(cli, run, tmp_path, format, resolution):
     cli("export", run, "out", "--format", format, "--resolution", "{}x{}".format(*resolution))
     model, info = load_model(run)

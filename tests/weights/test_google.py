@@ -11,6 +11,8 @@ from vitscale.models.resize import with_resolution
 from vitscale.runs.loading import load_model
 from vitscale.weights.files import from_hub
 
+pytestmark = pytest.mark.slow
+
 GOOGLE = "google/vit-base-patch16-"
 
 

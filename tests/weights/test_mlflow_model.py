@@ -12,6 +12,8 @@ from tests.support.relay import serving
 from tests.support.runs import BIN, execute, rewind, small, train
 from vitscale.runs import tracking
 
+pytestmark = pytest.mark.slow
+
 USER = """
 import importlib.util, json, sys, mlflow, pandas
 assert not any(map(importlib.util.find_spec, ["vitscale", "deepspeed", "omegaconf"]))
