@@ -9,6 +9,7 @@ from vitscale.errors import UnhealthyRunError
 from vitscale.training.zero import engine
 
 
+@pytest.mark.slow
 def test_one_ranks_non_finite_value_skips_the_step_on_all(dataset, tmp_path):
     layouts = itertools.product((1, 2, 3), ("fp32", "bf16"))
     cases = {}

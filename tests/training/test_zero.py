@@ -81,6 +81,7 @@ def check(dataset, words, recipe, precision):
 
 
 @pytest.mark.parametrize(("recipe", "stage", "micro", "precision"), LAYOUTS)
+@pytest.mark.slow
 def test_one_rank(dataset, tmp_path, recipe, stage, micro, precision):
     words = arguments(dataset, tmp_path, recipe, stage, micro, precision)
     train(words)
