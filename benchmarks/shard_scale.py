@@ -1,6 +1,7 @@
 """How sharding's time and memory grow from 100,000 to 1,000,000 small images in 21,841 classes.
 
-The source is a tar of per-class tars. Its images are 32 px thumbnails of IMAGES.
+The source is a tar of per-class tars. Its images are 32 px thumbnails of IMAGES. A hundredth more
+is then appended to the larger dataset.
 """
 
 import io
@@ -24,35 +25,39 @@ def member(name: str, data: bytes) -> bytes:
     return header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % 512)
 
 
-def write_source(file: Path, thumbnails: list[bytes], count: int) -> None:
+def write_source(file: Path, thumbnails: list[bytes], count: int, first: int = 0) -> None:
     with file.open("wb") as archive:
-        for label in range(CLASSES):
+        for label in range(min(CLASSES, count)):
             images = (
                 member(f"{n}.JPEG", harness.with_comment(thumbnails[n % len(thumbnails)], n))
-                for n in range(label, count, CLASSES)
+                for n in range(first + label, first + count, CLASSES)
             )
             archive.write(member(f"whole/n{label:08d}.tar", b"".join(images) + bytes(1024)))
         archive.write(bytes(1024))
 
 
-def measure(thumbnails: list[bytes], count: int) -> tuple[float, float]:
+def shard(folder: str, *options: str) -> tuple[float, float]:
     """Seconds, and the peak megabytes of the largest process."""
+    places = f"{folder}/whole.tar", f"{folder}/out"
+    started = time.perf_counter()
+    job = subprocess.Popen(
+        [sys.executable, "-m", "vitscale", "shard", *places, *options],
+        stdout=sys.stderr,
+        cwd=Path(__file__).parent.parent,
+    )
+    _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit("sharding failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def measure(thumbnails: list[bytes], count: int) -> list[tuple[float, float]]:
+    """Of sharding, and of an append in which a tenth of the images are there already."""
     with tempfile.TemporaryDirectory() as folder:
         write_source(Path(folder, "whole.tar"), thumbnails, count)
-        command = [
-            sys.executable,
-            "-m",
-            "vitscale",
-            "shard",
-            f"{folder}/whole.tar",
-            f"{folder}/out",
-        ]
-        started = time.perf_counter()
-        job = subprocess.Popen(command, stdout=sys.stderr, cwd=Path(__file__).parent.parent)
-        _, status, usage = os.wait4(job.pid, 0)
-        if status:
-            sys.exit("sharding failed")
-        return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+        whole = shard(folder)
+        write_source(Path(folder, "whole.tar"), thumbnails, count // 100, count - count // 1000)
+        return [whole, shard(folder, "--append")]
 
 
 if __name__ == "__main__":
@@ -65,12 +70,15 @@ if __name__ == "__main__":
             out := io.BytesIO(), "JPEG"
         )
         thumbnails.append(out.getvalue())
-    small, large = (measure(thumbnails, count) for count in (options.count, 10 * options.count))
+    sizes = options.count, 10 * options.count
+    (small, _), (large, appended) = (measure(thumbnails, count) for count in sizes)
     rows = [
         harness.limit_row(
             "seconds for 10 times the images (limit: 11 times)", large[0], 11 * small[0]
         ),
         harness.limit_row("largest process at the smaller size, MB", small[1], 1000),
         harness.limit_row("largest process at the larger size, MB", large[1], 1000),
+        harness.limit_row("seconds to append (limit: a tenth)", appended[0], large[0] / 10),
+        harness.limit_row("largest process of the append, MB", appended[1], 1000),
     ]
     harness.show(rows, options.json)

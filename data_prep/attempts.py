@@ -7,8 +7,7 @@ and it tells the jobs of a SLURM chain, which hold no lock between them, when th
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Self
 
 from pydantic import BaseModel
@@ -24,11 +23,14 @@ from data_prep.shard_job import (
     is_partial_file,
     is_shard_file,
     read_json,
+    remove_if_empty,
+    unpublished_files,
     write_json,
 )
+from data_prep.top_files import restore_top_files
 from vitscale.console import log
 from vitscale.console.redaction import redact
-from vitscale.data.manifest import WORK_FOLDER
+from vitscale.data.manifest import WORK_FOLDER, Manifest
 from vitscale.errors import UserError
 from vitscale.runs.lock import RunLock
 from vitscale.storage.locations import Location, MissingFileError
@@ -47,6 +49,7 @@ class Attempt(BaseModel):
     splits: list[str] = []  # Those whose folders it may have written to.
     plan: str = ""  # A key of the shards that are to be written.
     publishing: list[str] = []  # The splits that it is adding to the manifest.
+    appending: str = ""  # A key of the manifest that an append is about to write.
 
     @classmethod
     def of(cls, job: ShardJob) -> Self:
@@ -61,6 +64,11 @@ class Attempt(BaseModel):
     def name(self) -> str:
         return content_key([self.split, self.scratch])
 
+    def is_in(self, manifest: Manifest) -> bool:
+        if self.appending:
+            return self.appending == content_key(manifest.model_dump())
+        return bool(self.publishing) and set(self.publishing) <= manifest.splits.keys()
+
 
 def read_attempt(job: ShardJob) -> Attempt | None:
     try:
@@ -72,6 +80,8 @@ def read_attempt(job: ShardJob) -> Attempt | None:
 def begin(job: ShardJob) -> None:
     """Take over the work of any earlier attempt in the same place."""
     attempt, earlier = Attempt.of(job), read_attempt(job)
+    if earlier and earlier.appending and (existing := job.existing()):
+        restore_top_files(job.root, existing)
     attempt.splits = earlier.splits if earlier else []
     if attempt != earlier:
         _write(job, attempt)
@@ -109,11 +119,13 @@ def discard_others(job: ShardJob, is_superseded: Callable[[Attempt], bool]) -> N
 def discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> None:
     """Delete all of an attempt that is not in the manifest. Its record goes last."""
     existing = job.existing()
-    for split in set(attempt.splits) - set(existing.splits if existing else ()):
-        for name in (job.root / split).entries():
+    for split in attempt.splits:
+        for name in unpublished_files(job.root, existing, split):
             if is_shard_file(split, name):
                 (job.root / split / name).remove()
-        _remove_if_empty(job.root / split)
+        remove_if_empty(job.root / split)
+    if attempt.appending and existing:
+        restore_top_files(job.root, existing)
     if attempt.splits and not existing:
         for name in (REJECTS, EXCLUDED, PREVIEW):
             (job.root / name).remove()
@@ -126,8 +138,8 @@ def discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> No
     if work != keep and (is_own or "***" not in work.url):  # A record holds no credentials.
         work.remove()
     (_folder(job) / attempt.name).remove()
-    _remove_if_empty(_folder(job))
-    _remove_if_empty(job.root / WORK_FOLDER)
+    remove_if_empty(_folder(job))
+    remove_if_empty(job.root / WORK_FOLDER)
 
 
 def finish_published(job: ShardJob, inputs: Callable[[], str]) -> bool:
@@ -137,7 +149,7 @@ def finish_published(job: ShardJob, inputs: Callable[[], str]) -> bool:
     """
     existing, is_done = job.existing(), False
     for attempt in _all(job) if existing else ():
-        if existing and attempt.publishing and set(attempt.publishing) <= existing.splits.keys():
+        if existing and attempt.is_in(existing):
             is_done |= attempt.options == Attempt.of(job).options and attempt.inputs == inputs()
             discard(job, attempt)
     return is_done
@@ -163,7 +175,7 @@ def locked(job: ShardJob, wait: bool = False) -> Iterator[Callable[[], None]]:
             if not (name.isdecimal() and int(name) > lock.number):
                 (folder / "locks" / name).remove()
         for emptied in (folder / "locks", folder, folder.parent, *[job.root] * is_new):
-            _remove_if_empty(emptied)
+            remove_if_empty(emptied)
 
 
 def _acquire(job: ShardJob, folder: Location, wait: bool) -> RunLock:
@@ -190,9 +202,3 @@ def _all(job: ShardJob) -> list[Attempt]:
 
 def _write(job: ShardJob, attempt: Attempt) -> None:
     write_json(_folder(job) / attempt.name, attempt.model_dump())
-
-
-def _remove_if_empty(folder: Location) -> None:
-    if folder.is_local:  # A store has no empty folders.
-        with suppress(OSError):
-            Path(folder.url).rmdir()

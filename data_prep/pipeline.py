@@ -37,8 +37,10 @@ def shard(job: ShardJob, workers: int = 1) -> Manifest:
             check_lock()
             if attempts.read_attempt(job):
                 attempts.own_attempt(job)
-            if not (resuming or any(n.endswith(".bin") for n in (job.work / "parts").entries())):
-                discard_work(job)  # There is nothing in it that a rerun would be glad of.
+            # A refused append leaves no trace. Other work is kept if a rerun would be glad of it.
+            parts = (job.work / "parts").entries()
+            if job.append or not (resuming or any(name.endswith(".bin") for name in parts)):
+                discard_work(job)
             raise
     return Manifest.read(job.root)
 

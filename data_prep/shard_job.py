@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -37,6 +39,7 @@ class ShardJob(BaseModel, frozen=True):
     label_columns: tuple[str, ...] = ()
     label_separator: str | None = None
     intensity: str | None = None  # auto, or LOW,HIGH.
+    append: bool = False  # Whether splits that the dataset has may grow.
 
     def model_post_init(self, context: Any) -> None:
         if self.unlabelled and (self.labels or self.classes):
@@ -76,16 +79,23 @@ class ShardJob(BaseModel, frozen=True):
         existing, resuming = self.existing(), (self.work / "plan.json").exists()
         begun = {split for attempt in self.attempts() for split in attempt["splits"]}
         foreign = []
+        if self.append and not existing:
+            raise UserError(
+                f"There is no dataset at {self.root} to append to. Check the path, or leave out "
+                "--append to make one."
+            )
         if not (existing or begun or self.work.exists()):
             foreign = [name for name in (REJECTS, EXCLUDED, PREVIEW) if (self.root / name).exists()]
         for split in splits:
-            if existing and split in existing.splits:
+            if existing and split in existing.splits and not self.append:
                 raise UserError(
                     f"{self.root} already has a {split} split, which is left as it is. "
-                    "Choose another dataset folder or another --split."
+                    "Add to it with --append, or choose another dataset folder or another --split."
                 )
             # With no work in progress, even files named like ours are someone else's.
-            names = (self.root / split).entries() if copying else {}
+            names = unpublished_files(self.root, existing, split) if copying else []
+            if existing and split in existing.splits:  # It may have the user's notes by now.
+                names = [name for name in names if is_shard_file(split, name)]
             is_ours = resuming or split in begun
             foreign += [f"{split}/{n}" for n in names if not (is_ours and is_shard_file(split, n))]
         if foreign:
@@ -99,6 +109,15 @@ def is_shard_file(split: str, name: str) -> bool:
     """A shard, an index, or what a kill left of one."""
     is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx)", name)
     return bool(is_whole) or is_partial_file(name)
+
+
+def unpublished_files(root: Location, manifest: Manifest | None, split: str) -> list[str]:
+    """The names in a split's folder that are not a tar of the dataset, or the index beside one."""
+    shards = (
+        (shard for each in manifest.splits.values() for shard in each.shards) if manifest else ()
+    )
+    stems = {shard.path.removesuffix(".tar") for shard in shards}
+    return [n for n in (root / split).entries() if f"{split}/{n.rpartition('.')[0]}" not in stems]
 
 
 def is_partial_file(name: str) -> bool:
@@ -117,3 +136,9 @@ def write_json(file: Location, content: Any) -> None:
 
 def read_json(file: Location) -> Any:
     return json.loads(file.read())
+
+
+def remove_if_empty(folder: Location) -> None:
+    if folder.is_local:  # A store has no empty folders.
+        with suppress(OSError):
+            Path(folder.url).rmdir()

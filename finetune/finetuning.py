@@ -10,7 +10,8 @@ from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 from vitscale.runs.origin import Origin, origin_of
-from vitscale.training.job import Job, Trainer, open_dataset
+from vitscale.training.datasets import open_dataset
+from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
 

@@ -23,7 +23,7 @@ from vitscale.distributed.world import World
 from vitscale.errors import UserError, VitscaleError, first_few
 from vitscale.runs.tracking import check_tracking, configure_mlflow
 from vitscale.storage.locations import Location
-from vitscale.training.job import open_dataset
+from vitscale.training.datasets import mixed_with, open_dataset
 from vitscale.training.zero.engine import choose_precision, import_deepspeed
 
 _TIMEOUT_SECONDS = 120
@@ -161,10 +161,12 @@ def _data(recipe: Recipe) -> str:
     if not recipe.data.root:
         raise Note("Not checked.", "Add data.root=DATASET, or set VITSCALE_DATA.")
     dataset = open_dataset(recipe)
-    reader = SplitReader(dataset, recipe.data.train_split)
-    if not all(reader.read(SampleOrder(len(reader), seed=0, block=8)(range(64)))):
-        raise UserError(f"Some samples are damaged. Run: vitscale verify {dataset.root}")
-    return f"{dataset.root}: read from {counted(len(reader), 'sample')}"
+    readers = [SplitReader(dataset, recipe.data.train_split)]
+    readers += [SplitReader(each.dataset, each.split_name) for each in mixed_with(dataset)]
+    for reader in readers:
+        if not all(reader.read(SampleOrder(len(reader), seed=0, block=8)(range(64)))):
+            raise UserError(f"Some samples are damaged. Run: vitscale verify {reader.root}")
+    return "; ".join(f"{each.root}: read from {counted(len(each), 'sample')}" for each in readers)
 
 
 class _Probe:

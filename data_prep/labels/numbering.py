@@ -1,5 +1,6 @@
 """Which classes a dataset has, and in what order."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Self
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.webdatasets import Label
 from vitscale.data.class_list import WORDNET_ID, class_name
+from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
 from vitscale.errors import UserError, first_few
 
 _MAX_NUMBERED_CLASSES = 1_000_000
@@ -19,6 +21,7 @@ class Numbering(BaseModel):
     dropped: list[str]  # Classes that an earlier split left out on purpose.
     label_names: list[str] | None = None  # What the source's numbered labels mean.
     numbered: bool = False  # Whether labels that are numbers keep their place.
+    grows: bool = False  # Whether training images may bring new classes.
 
     @classmethod
     def of(cls, job: ShardJob, listed: list[str] | None) -> Self:
@@ -26,14 +29,23 @@ class Numbering(BaseModel):
         if not existing:
             return cls(classes=listed, is_filter=bool(listed), dropped=[])
         dropped = set(map(_id, existing.dropped_classes))
-        if listed and [_id(name) for name in listed if _id(name) not in dropped] != list(
+        if job.append and job.unlabelled and existing.classes != [UNLABELLED]:
+            raise UserError(f"{job.root} has classes, so the new images need labels too.")
+        classes = existing.classes
+        if job.append:
+            known = dropped | set(map(_id, classes))
+            classes = classes + [name for name in listed or () if _id(name) not in known]
+        elif listed and [_id(name) for name in listed if _id(name) not in dropped] != list(
             map(_id, existing.classes)
         ):
             raise UserError(f"--classes differs from the classes that {job.root} already has.")
         if job.min_per_class:
             raise UserError(f"The classes of {job.root} are fixed. Leave out --min-per-class.")
         return cls(
-            classes=existing.classes, is_filter=bool(listed), dropped=existing.dropped_classes
+            classes=classes,
+            is_filter=bool(listed),
+            dropped=existing.dropped_classes,
+            grows=job.append and not listed,
         )
 
     def for_shards(self, own_names: list[str] | None, listed: list[str] | None) -> Self:
@@ -59,8 +71,12 @@ class Numbering(BaseModel):
 
     def check(self, job: ShardJob, found: Mapping[str, Collection[str]]) -> None:
         """Refuse splits whose classes, given by split, do not fit the dataset's."""
+        trained = {n for split in found.keys() - set(HELD_OUT_SPLITS) for n in found[split]}
+        added = self._added(trained)
+        self._check_added(job, added)
+        can_grow = bool(self.classes) and not job.append
         for split, names in found.items():
-            known = {*(self.classes or found.get(TRAIN) or names), *self.dropped}
+            known = {*(self.classes or found.get(TRAIN) or names), *self.dropped, *added}
             unknown = sorted(set(names) - known)
             if self.is_filter and unknown and len(unknown) == len(names):
                 raise UserError(
@@ -72,12 +88,14 @@ class Numbering(BaseModel):
                     f"The {split} split has classes that the dataset's other images do not: "
                     f"{first_few(unknown)}.\n"
                     "Rename or remove them, or list the classes with --classes."
+                    + " To add them to the dataset, use --append."
+                    * (can_grow and split not in HELD_OUT_SPLITS)
                 )
 
     def ordered(self, found: Collection[str]) -> list[str]:
         """All classes. Names are sorted as text, as torchvision and timm sort them."""
         if self.classes:
-            return self.classes
+            return self.classes + self._added(found)
         if self.label_names:
             return list(dict.fromkeys([*self.label_names, *sorted(found)]))
         if self.numbered and found and all(name.isdecimal() for name in found):
@@ -86,6 +104,37 @@ class Numbering(BaseModel):
             return [str(number) for number in range(last + 1)]
         return sorted(found)
 
+    def _added(self, found: Collection[str]) -> list[str]:
+        return sorted(set(found) - {*(self.classes or ()), *self.dropped}) if self.grows else []
+
+    def _check_added(self, job: ShardJob, added: list[str]) -> None:
+        """Refuse a new class that may be an old one under another name."""
+        classes = self.classes or []
+        if added and UNLABELLED in (*classes, *added):
+            raise UserError(
+                f"Images with and without labels cannot share {job.root}. If it has none, add "
+                "--unlabelled."
+            )
+        if (
+            self.numbered
+            and not all(map(str.isdecimal, classes))
+            and any(map(str.isdecimal, added))
+        ):
+            raise UserError(
+                f"The source's labels are numbers, and the classes of {job.root} have names. "
+                "Name the source's labels with --classes."
+            )
+        spellings = {_plain(name): name for name in classes}
+        if alike := [f"{n} and {spellings[_plain(n)]}" for n in added if _plain(n) in spellings]:
+            raise UserError(
+                f"These new and old classes have nearly the same name: {first_few(alike)}. Rename "
+                "the new ones, or if they are different classes, list them with --classes."
+            )
+
 
 def _id(name: str) -> str:
     return name[:9] if WORDNET_ID.match(name) else name
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", _id(name).casefold())

@@ -7,6 +7,7 @@ Report is written last.
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -31,7 +32,9 @@ from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location, MissingFileError
 
-TABLE = np.dtype([("hash", ">u8", (2,)), ("offset", "<u8"), ("size", "<u4"), ("group", "<u4")])
+TABLE = np.dtype(
+    [("hash", ">u8", (2,)), ("offset", "<u8"), ("size", "<u4"), ("group", "<u4"), ("mark", "<u8")]
+)
 BUCKETS = 256  # By a hash's first byte.
 OVERLAP = "in an excluded set"
 _PART_BYTES = 250_000_000
@@ -69,6 +72,7 @@ class _Frame(NamedTuple):
     content: bytes
     signature: np.ndarray | None
     span: Intensity | None
+    mark: int  # In an append: the stored image's length and CRC-32, as an index has them.
 
 
 def report_names(job: ShardJob, scan: Scan) -> list[str]:
@@ -80,6 +84,7 @@ def report_names(job: ShardJob, scan: Scan) -> list[str]:
         job.label_columns,
         job.label_separator,
         reads_heic(),
+        job.append,
     ]
     options = content_key([own, scan.model_dump(include=shared)])
     return [f"{task.key}-{options}" for task in scan.tasks]
@@ -174,6 +179,7 @@ class _Mapper:
             json.dumps(header).encode() + b"\n" + content,
             signature(decoded.pixels) if exclusions else None,
             decoded.span,
+            len(content) << 32 | zlib.crc32(content) if job.append else 0,
         )
 
     def _write_part(self, frames: list[_Frame]) -> None:
@@ -196,6 +202,7 @@ class _Mapper:
         table["hash"] = np.frombuffer(b"".join(f.digest for f in frames), ">u8").reshape(-1, 2)
         table["group"] = [groups[frame.group] for frame in frames]
         table["size"] = [len(frame.content) for frame in frames]
+        table["mark"] = [frame.mark for frame in frames]
         table["offset"] = table["size"].cumsum() - table["size"]
         buckets = np.searchsorted([frame.digest[0] for frame in frames], range(BUCKETS + 1))
         name = f"{self._name}-{len(self._report.parts)}"

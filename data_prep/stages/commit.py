@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from data_prep import attempts
 from data_prep.scaling import warn_of_lost_detail
-from data_prep.shard_job import ShardJob, is_shard_file
+from data_prep.shard_job import ShardJob, is_shard_file, unpublished_files
+from data_prep.stages.append import check_unchanged, publish_append
 from data_prep.stages.check import OVERLAP, LeftOut, read_report
 from data_prep.stages.plan import ShardPlan
 from data_prep.stages.publish import discard_work, new_split, publish
@@ -17,6 +18,7 @@ from vitscale.errors import UserError
 
 def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
     attempts.own_attempt(job, plan.key)
+    existing = check_unchanged(job, plan.comparison) if plan.comparison else job.existing()
     splits, levels = {}, Counter[int]()
     for name, planned in plan.splits.items():
         found = [read_receipt(job, shard) for shard in plan.shards if shard.split == name]
@@ -27,7 +29,9 @@ def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
         for receipt in receipts:
             levels.update(receipt.levels)
         current = {file for shard in splits[name].shards for file in (shard.path, shard.index)}
-        for file in (job.root / name).entries():  # Leftovers of an attempt that was cut short.
+        for file in unpublished_files(
+            job.root, existing, name
+        ):  # Of an attempt that was cut short.
             if is_shard_file(name, file) and f"{name}/{file}" not in current:
                 (job.root / name / file).remove()
 
@@ -35,10 +39,13 @@ def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
     matched: Counter[str] = Counter()
     excluded = _excluded(job, plan, matched)
     warn_of_lost_detail(job, levels, plan.intensity)
-    attempts.record(job, publishing=list(splits))
-    manifest = publish(
-        job, plan.classes, plan.too_small, splits, rejected, excluded, plan.intensity
-    )
+    if plan.comparison:
+        manifest = publish_append(job, plan, splits, rejected, excluded)
+    else:
+        attempts.record(job, publishing=list(splits))
+        manifest = publish(
+            job, plan.classes, plan.too_small, splits, rejected, excluded, plan.intensity
+        )
     if job.exclude:
         copies, originals = counted(matched.total(), "file"), counted(len(matched), "image")
         log.info("Overlap: %s left out as copies of %s of --exclude.", copies, originals)

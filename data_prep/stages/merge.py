@@ -30,6 +30,7 @@ class Sample(NamedTuple):
     split: str
     labels: tuple[str, ...]
     frames: list[Frame]  # One for each copy.
+    mark: int = 0
 
 
 class Tables:
@@ -49,10 +50,15 @@ class Tables:
                 found = [numbers.setdefault(group, len(numbers)) for group in part.groups]
                 self._group_numbers.append(np.array(found, np.uint32))
         self.groups = list(numbers)
+        self.known: set[tuple[str, str]] = set()  # The split and key of samples to pass over.
         self.leaked = 0  # Training images that a held-out split has too, as of the last walk.
 
     def samples(self, without: Collection[str] = ()) -> Iterator[Sample]:
         """Copies are merged, except in held-out splits, whose counts must match published ones."""
+        found = self._samples(without)
+        return (s for s in found if (s.split, s.key) not in self.known) if self.known else found
+
+    def _samples(self, without: Collection[str]) -> Iterator[Sample]:
         groups = [
             (split, tuple(n for n in names if n not in without)) for split, names in self.groups
         ]
@@ -60,7 +66,7 @@ class Tables:
         for digest, copies in itertools.groupby(self._records(), key=lambda record: record[0]):
             merged: dict[str, Sample] = {}
             is_held_out = False
-            for number, (_, group, frame) in enumerate(copies):
+            for number, (_, group, frame, mark) in enumerate(copies):
                 if number >= MAX_COPIES:
                     raise UserError(
                         f"The source has over {MAX_COPIES:,} copies of one image, which is the "
@@ -71,16 +77,17 @@ class Tables:
                     continue
                 if split in HELD_OUT_SPLITS:
                     is_held_out = True
-                    yield Sample(f"{digest}-{number}" if number else digest, split, labels, [frame])
+                    key = f"{digest}-{number}" if number else digest
+                    yield Sample(key, split, labels, [frame], mark)
                 elif first := merged.get(split):
                     first.frames.append(frame)
                     merged[split] = first._replace(labels=tuple({*first.labels, *labels}))
                 else:
-                    merged[split] = Sample(digest, split, labels, [frame])
+                    merged[split] = Sample(digest, split, labels, [frame], mark)
             self.leaked += is_held_out and bool(merged)
             yield from merged.values()
 
-    def _records(self) -> Iterator[tuple[str, int, Frame]]:
+    def _records(self) -> Iterator[tuple[str, int, Frame, int]]:
         total = sum(int(buckets[-1]) for buckets in self._buckets)
         stride = max(1, BUCKETS // math.ceil(total / _RECORDS_IN_MEMORY)) if total else 0
         for low in range(0, BUCKETS, stride) if total else ():
@@ -92,9 +99,9 @@ class Tables:
             order = np.lexsort((table["hash"][:, 1], table["hash"][:, 0]))  # Ties keep their order.
             table, parts = table[order], parts[order]
             hashes = table["hash"].astype(">u8").tobytes().hex()
-            columns = (parts, table["offset"], table["size"], table["group"])
+            columns = (parts, table["offset"], table["size"], table["group"], table["mark"])
             for i, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-                yield hashes[32 * i : 32 * i + 32], row[3], (row[0], row[1], row[2])
+                yield hashes[32 * i : 32 * i + 32], row[3], (row[0], row[1], row[2]), row[4]
 
     def _read(self, part: int, low: int, high: int) -> np.ndarray:
         start, end = (int(self._buckets[part][n]) * TABLE.itemsize for n in (low, high))

@@ -1,5 +1,6 @@
 """Stage 3, one task: settle the classes, hold out validation images, and deal samples to shards."""
 
+import re
 from collections import Counter
 
 from pydantic import BaseModel
@@ -11,10 +12,12 @@ from data_prep.scaling import settled_range
 from data_prep.shard_job import TRAIN, VAL, ShardJob, content_key, read_json, write_json
 from data_prep.space import TAR_BYTES_A_SAMPLE
 from data_prep.stages.check import read_report, report_names
+from data_prep.stages.compare import Comparison, compare
 from data_prep.stages.merge import MAX_COPIES, Frame, Sample, Tables
 from data_prep.stages.scan import Scan
 from vitscale.console import counted, log
 from vitscale.data.intensity import Intensity
+from vitscale.data.manifest import Manifest
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
@@ -39,10 +42,12 @@ class ShardPlan(BaseModel):
     splits: dict[str, PlannedSplit] = {}
     shards: list[PlannedShard] = []
     intensity: Intensity | None = None
+    comparison: Comparison | None = None  # In an append.
 
     @property
     def key(self) -> str:
-        return content_key([self.classes, [(shard.name, shard.key) for shard in self.shards]])
+        shards = [(shard.name, shard.key) for shard in self.shards]
+        return content_key([self.classes, shards, self.comparison and self.comparison.base])
 
     @classmethod
     def read(cls, job: ShardJob) -> "ShardPlan":
@@ -66,9 +71,13 @@ def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
     )
     plan.intensity = settled_range(job, scan.scaling, tables.span, tables.has_scaled)
     plan.intensity = plan.intensity or scan.source_intensity
+    existing = job.existing() if job.append else None
+    plan.comparison = compare(job, existing, tables) if existing else None
     dealers = {
-        split: _Dealer(job, split, plan) for split in splits + [VAL] * bool(job.val_per_class)
+        split: _Dealer(job, split, plan, _next_shard(existing, split))
+        for split in splits + [VAL] * bool(job.val_per_class)
     }
+    had = {split for split, _ in tables.known}
     holdout = _Holdout(job.val_per_class, tables, too_small) if job.val_per_class else None
     for sample in tables.samples(without=too_small):
         dealers[VAL if holdout and holdout.takes(sample) else sample.split].add(sample)
@@ -79,6 +88,8 @@ def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
         dealer.flush()
         if any(dealer.totals.class_counts):
             plan.splits[split] = dealer.totals
+        elif split in had or (had and split not in splits):
+            continue  # The dataset has all that the source gives it.
         elif split == splits[0]:
             raise UserError(_why_empty(job, reports, split))
         elif split not in scan.layout.classless:  # The scan has warned of those.
@@ -92,6 +103,12 @@ def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
     write_json(job.work / "plan.json", plan.model_dump())
     attempts.record(job, plan=plan.key)
     return plan
+
+
+def _next_shard(existing: Manifest | None, split: str) -> int:
+    shards = existing.splits[split].shards if existing and split in existing.splits else []
+    names = (re.fullmatch(rf"{split}/{split}-(\d{{6}})\.tar", shard.path) for shard in shards)
+    return max((int(name[1]) + 1 for name in names if name), default=0)
 
 
 def _small_classes(job: ShardJob, tables: Tables, split: str, classes: list[str]) -> set[str]:
@@ -136,12 +153,12 @@ class _Holdout:
 class _Dealer:
     """Collects one split's samples, and writes a shard's list whenever it has enough."""
 
-    def __init__(self, job: ShardJob, split: str, plan: ShardPlan) -> None:
+    def __init__(self, job: ShardJob, split: str, plan: ShardPlan, first: int) -> None:
         self._job, self._split, self._plan = job, split, plan
         self._parts_key = content_key(plan.parts)
         self._numbers = {name: number for number, name in enumerate(plan.classes)}
         self._samples: list[tuple[str, list[int], list[Frame]]] = []
-        self._bytes = self._count = self._files = 0
+        self._bytes, self._count, self._files = 0, first, 0
         self.totals = PlannedSplit(class_counts=[0] * len(plan.classes))
 
     def add(self, sample: Sample) -> None:

@@ -32,7 +32,7 @@ _TIMEOUT_SECONDS = 1200
 _ENDLESS = "train.steps=1000000000"  # So the steps are all of the run's first phase.
 _FOR_ANY_IMAGES = (
     *("data.train_split=train", "data.val_split=null", "data.holdout=0", "data.subset=1"),
-    *("data.cache_dir=null", "transfer.head=linear", "transfer.classes=null"),
+    *("data.version=null", "data.cache_dir=null", "transfer.head=linear", "transfer.classes=null"),
 )
 
 
@@ -44,7 +44,7 @@ def bench(
     stage = stage_of(recipe)
     with tempfile.TemporaryDirectory(prefix="vitscale-bench-") as folder:
         fixed = [_ENDLESS, "train.epochs=null", "fewshot.data=null", "eval.evaluator=null"]
-        fixed.append(f"run.dir={folder}/run")
+        fixed += [f"run.dir={folder}/run", "fork=null", "spikes.action=warn"]
         if not recipe.data.root:  # Each rank makes the same images.
             root = generated_dataset(Path(folder), recipe.model.resolution or (224, 224))
             fixed += [f"data.root={root}", *_FOR_ANY_IMAGES]

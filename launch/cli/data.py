@@ -162,6 +162,13 @@ def shard(
             "channel. 'auto' uses the minimum and maximum over all such images.",
         ),
     ] = None,
+    append: Annotated[
+        bool,
+        Option(
+            "--append",
+            help="Add the images, and any new classes, to the splits that DATASET already has.",
+        ),
+    ] = False,
 ) -> None:
     """Check, deduplicate and shuffle images into WebDataset shards.
 
@@ -197,6 +204,7 @@ def shard(
         label_columns=tuple(label_column or ()),
         label_separator=label_separator,
         intensity=intensity,
+        append=append,
     )
     site = Site(partition, account, time, after or (), sbatch or (), setup or ())
     if slurm and dry_run:

@@ -1,14 +1,15 @@
-"""What `info` says of datasets and weights."""
+"""What `info` says of datasets, runs and weights."""
 
 from typing import Any
 
 from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS
-from vitscale.console import byte_size, counted
+from vitscale.console import byte_size, counted, duration
 from vitscale.data.intensity import intensity_text
 from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
-from vitscale.errors import UserError, first_few
-from vitscale.runs.folder import RunFolder
+from vitscale.errors import UserError, escaped, first_few
+from vitscale.runs.folder import RunFolder, RunRecord, whole_checkpoints
 from vitscale.runs.origin import locate_weights, origin_of
+from vitscale.runs.overview import Standing, standing
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description, ModelInfo, is_foreign
 
@@ -26,12 +27,54 @@ def describe(where: str) -> tuple[dict[str, Any], str]:
     if Description.FILE not in names and not RunFolder(target).holds_a_run():
         problem = "is not a dataset, a run or weights" if target.exists() else "does not exist"
         raise UserError(f"{target} {problem}.")
+    facts, text = dict[str, Any](), ""
+    if RunRecord.FILE in names:
+        run = standing(RunFolder(target))
+        facts = {
+            key: getattr(run, key)
+            for key in ("state", "steps", "seconds_left", "parent", "parent_step")
+        }
+        text = _run_text(run)
+        if run.state != "finished" and next(whole_checkpoints(target), None) is None:
+            return {"kind": "run", **run._asdict()}, f"{text}  It has no checkpoint yet."
     folder, description = locate_weights(target)
     info, progress = description.model, description.progress
-    text = f"{weights_text(folder, info)}\n  trained for {counted(progress.step, 'step')}"
+    text += f"{weights_text(folder, info)}\n  trained for {counted(progress.step, 'step')}"
     if progress.best_top1 is not None:
         text += f"; best validation top-1 {progress.best_top1:.2%} at step {progress.best_step}"
-    return {**weights_facts(folder, info), "step": progress.step}, text
+    return {**weights_facts(folder, info), "step": progress.step, **facts}, text
+
+
+def _run_text(run: Standing) -> str:
+    state = {"failed": "has failed", "finished": "has finished"}.get(run.state, f"is {run.state}")
+    left = f", with {duration(run.seconds_left)} left" if run.seconds_left else ""
+    parent = f"  forked from {run.parent} at step {run.parent_step:,}\n" if run.parent else ""
+    return f"{run.path} {state}, at step {run.step:,} of {run.steps:,}{left}\n{parent}"
+
+
+def runs_text(root: Location, runs: list[Standing]) -> str:
+    if not runs:
+        return f"There are no runs under {root}."
+
+    def short(path: str) -> str:
+        return escaped(path.removeprefix(f"{root}/"))
+
+    rows = [("run", "state", "step", "done", "time left", "best top-1", "parent")]
+    rows += [
+        (
+            short(run.path),
+            run.state,
+            f"{run.step:,}/{run.steps:,}",
+            f"{100 * run.step // run.steps}%",
+            duration(run.seconds_left) if run.seconds_left else "",
+            "" if run.best_top1 is None else f"{run.best_top1:.2%}",
+            f"{short(run.parent)} at {run.parent_step:,}" if run.parent else "",
+        )
+        for run in runs
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>>><", widths, strict=True))
+    return "\n".join(form.format(*row).rstrip() for row in rows)
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
@@ -48,6 +91,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
         "kind": "dataset",
         "classes": dataset.classes,
         **dataset.manifest.model_dump(mode="json", include={"intensity"}),
+        "version": dataset.manifest.appends,
         "splits": splits,
     }
 
@@ -55,6 +99,8 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
 def dataset_text(dataset: Dataset) -> str:
     classes = counted(len(dataset.classes), "class", "classes")
     lines = [f"{dataset.root}", f"  {classes}: {first_few(dataset.classes)}"]
+    if appends := dataset.manifest.appends:
+        lines.append(f"  version {appends}, after {counted(appends, 'append')}")
     if dataset.manifest.intensity:
         lines.append(f"  intensity range: {intensity_text(dataset.manifest.intensity)}")
     for name, split in dataset.manifest.splits.items():

@@ -46,6 +46,9 @@ def plan_facts(work: Workload, cluster: Cluster) -> dict[str, Any]:
         "loader_cores_per_gpu": math.ceil(rate / ranks * decoding),
         "storage_bytes_per_second": rate * work.sample_bytes,
         "storage_requests_per_second": requests * rate / train.batch_size,
+        "checkpoint_bytes": work.memory.checkpoint_bytes,
+        "milestones": work.milestones,
+        "milestone_bytes": work.milestones * work.memory.checkpoint_bytes,
         "scaling": [_speed(work, cluster.resized(size)) for size in sizes],
         "assumptions": _assumptions(work, cluster, decoding),
     }
@@ -152,6 +155,11 @@ def plan_text(facts: dict[str, Any]) -> str:
         f"The loader needs {counted(facts['loader_cores_per_gpu'], 'core')} for each GPU, and in "
         f"all {byte_size(facts['storage_bytes_per_second'])}/s in "
         f"{facts['storage_requests_per_second']:,.0f} requests a second from storage.",
+        f"A checkpoint takes {byte_size(facts['checkpoint_bytes'])}. The run keeps "
+        f"{counted(facts['milestones'], 'milestone')} for good, in "
+        f"{byte_size(facts['milestone_bytes'])}."
+        if facts["milestones"]
+        else f"A checkpoint takes {byte_size(facts['checkpoint_bytes'])}. There are no milestones.",
         "\n GPUs    images/s  efficiency       hours   GPU-hours",
     ]
     row_text = (

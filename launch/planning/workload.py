@@ -12,7 +12,8 @@ from vitscale.models.config import Architecture
 from vitscale.runs.origin import origin_of
 from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import Footprint
-from vitscale.training.job import micro_batch_size, open_dataset, parts_of_train
+from vitscale.training.datasets import mixed_with, open_dataset
+from vitscale.training.job import micro_batch_size, parts_of_train
 from vitscale.training.phases import phases
 
 # The name, training samples, classes, and mean bytes of a sample.
@@ -36,6 +37,13 @@ class Workload:
     @property
     def steps(self) -> int:
         return self.recipe.train.total_steps(self.samples)
+
+    @property
+    def milestones(self) -> int:
+        train = self.recipe.train
+        regular = range(0, self.steps + 1, train.keep_every)[1:] if train.keep_every else range(0)
+        cooldown = self.steps - train.cooldown_steps
+        return len(regular) + (0 < cooldown < self.steps and cooldown not in regular)
 
     @property
     def memory(self) -> Footprint:
@@ -83,7 +91,7 @@ def planned_dataset(recipe: Recipe) -> tuple[str, int, int, float]:
 
 def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None) -> Workload:
     """`samples` and `classes` replace the dataset's. The recipe's `name` does not matter."""
-    shuffled = True
+    shuffled, mixed_in = True, 0
     if recipe.data.root:
         dataset = open_dataset(recipe)
         split = dataset.split(recipe.data.train_split)
@@ -92,6 +100,7 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
             split.bytes / split.samples,
             split.shuffled,
         )
+        mixed_in = 0 if samples else sum(each.split.samples for each in mixed_with(dataset))
         samples, classes = samples or split.samples, classes or len(dataset.classes)
     elif samples and classes and not recipe.data.planned_for:
         data, sample_bytes = "Your dataset", KNOWN_DATASETS["imagenet-21k"][3]
@@ -105,4 +114,4 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         source = origin_of(finetuning.starting_weights(recipe)).info.architecture
         model = finetuning.architecture(recipe, source, classes)
     trained_on, _ = parts_of_train(samples, recipe.data)
-    return Workload(recipe, model, data, len(trained_on), sample_bytes, shuffled)
+    return Workload(recipe, model, data, len(trained_on) + mixed_in, sample_bytes, shuffled)

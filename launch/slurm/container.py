@@ -12,6 +12,7 @@ from launch.slurm.sbatch import ask_slurm, shell_array, shell_words
 from vitscale.config.schema import Recipe
 from vitscale.console import log
 from vitscale.errors import UserError
+from vitscale.runs.folder import RunFolder
 from vitscale.storage.locations import Location
 
 IMAGE_VITSCALE = ["python3", "-m", "vitscale"]  # Found on the image's PATH.
@@ -45,7 +46,10 @@ class Container:
             read.append(str(Path(recipe_name).parent))
         for recipe in recipes:
             inputs = recipe.data.root, recipe.fewshot.data, recipe.init, recipe.transfer.classes
-            read += filter(None, inputs)
+            read += [*filter(None, inputs), *(each.root for each in recipe.data.mix.values())]
+            if recipe.fork:  # A checkpoint's recipe is in its run's folder.
+                given = Location.of(recipe.fork)
+                read.append(run.root.url if (run := RunFolder.of_checkpoint(given)) else given.url)
             written += [recipe.data.cache_dir, _database_folder(recipe)]
         created = _local_paths(written)
         paths = _mount_points([*_local_paths(read), *created])

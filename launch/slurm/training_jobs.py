@@ -88,9 +88,10 @@ def check_dry_run(check: Callable[[], object], recipes: Sequence[Recipe]) -> Non
     except VitscaleError as error:
         try:
             datasets = {root for each in recipes for root in (each.data.root, each.fewshot.data)}
+            datasets |= {other.root for each in recipes for other in each.data.mix.values()}
             for root in filter(None, datasets):
                 Dataset.open(root)
-            for weights in filter(None, {recipe.init for recipe in recipes}):
+            for weights in filter(None, {x for each in recipes for x in (each.init, each.fork)}):
                 origin_of(weights)
         except VitscaleError:
             pass

@@ -3,9 +3,12 @@
 from pathlib import PurePosixPath
 from typing import Any
 
+from vitscale.config.keys import flatten
 from vitscale.errors import UserError
+from vitscale.runs.folder import RunFolder
 from vitscale.runs.origin import locate_weights
 from vitscale.storage.locations import Location
+from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
 from vitscale.weights.description import is_foreign
 
@@ -20,6 +23,24 @@ def check_fairness(jobs: list[Job]) -> None:
                 raise UserError(
                     f"{init} has not finished, so later trials would start from later weights. "
                     f"Copy {folder}, and give the copy as init."
+                )
+    seen: dict[object, int] = {}
+    for job in jobs:
+        parent = RunFolder(Location.of(job.recipe.fork)) if job.recipe.fork else None
+        if parent and parent.record() and not parent.is_finished():
+            raise UserError(
+                f"{parent.root} has not finished, so later trials could begin at a later step. "
+                "Give one of its checkpoints as fork."
+            )
+        for section, used in by_section(job.dataset).items():
+            asked, version = (
+                flatten(job.recipe.model_dump())[f"{section}.version"],
+                used.manifest.appends,
+            )
+            if asked is None and (first := seen.setdefault(used.root, version)) != version:
+                raise UserError(
+                    f"{used.root} has grown since some of the trials began. To train the rest on "
+                    f"the same images, add {section}.version={min(first, version)}."
                 )
     for job in jobs:
         if job.run.is_finished():

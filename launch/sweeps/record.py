@@ -8,7 +8,15 @@ from launch.sweeps.results import Results
 from launch.sweeps.trials import Sweep
 from vitscale.errors import UserError, first_few
 from vitscale.runs.metrics import read_metrics
-from vitscale.runs.tracking import PARENT_TAG, Tracker, ask_or_warn, find_run, log_files, mlflow_run
+from vitscale.runs.tracking import (
+    PARENT_TAG,
+    STOPPED,
+    Tracker,
+    ask_or_warn,
+    find_run,
+    log_files,
+    mlflow_run,
+)
 from vitscale.storage.documents import Document
 from vitscale.training.job import Job
 
@@ -51,7 +59,7 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
     identity, settings = _identity(sweep), sweep.recipe.tracking
     for name, data in files.items():
         (sweep.root / name).write(data)
-    finished = [job for job in jobs if job.run.is_finished()]
+    finished = [job for job in jobs if job.is_finished()]
 
     def list_unsent(client: Any) -> list[Job]:
         found = [(job, find_run(client, settings, job.run.id)) for job in finished]
@@ -65,7 +73,7 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
                 client.set_tag(child.info.run_id, PARENT_TAG, parent)
         client.log_metric(parent, f"best_{results.metric}", results.rows[0]["value"])
         client.set_tag(parent, "vitscale.best", results.rows[0]["runs"][0])
-        client.set_terminated(parent, "FINISHED" if len(finished) == len(jobs) else "KILLED")
+        client.set_terminated(parent, "FINISHED" if len(finished) == len(jobs) else STOPPED)
         log_files(client, parent, files)
 
     if (unsent := ask_or_warn(settings, list_unsent)) is not None:

@@ -111,7 +111,7 @@ class Results:
 
 def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
     trial, job = members[0]
-    lasts = [read_metrics(j.run.metrics)[-1] for _, j in members if j.run.is_finished()]
+    lasts = [read_metrics(j.run.metrics)[-1] for _, j in members if j.is_finished()]
     if lasts and _may_be_users(metric, job) and metric not in lasts[0]:
         raise UserError(
             f"sweep.metric is {metric}, which {trial.name} did not log."

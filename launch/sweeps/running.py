@@ -17,7 +17,7 @@ def run_here(sweep: Sweep, jobs: list[Job], ranks: int) -> None:
     """Each trial has processes of its own, so that none inherits another's GPU memory."""
     stop, nested = StopRequest(), open_parent(sweep)
     for number, (trial, job) in enumerate(zip(sweep.trials, jobs, strict=True), 1):
-        if job.run.is_finished():
+        if job.is_finished():
             continue
         if stop.signal:
             raise Stopped("Stopped between trials. Run the same command to resume.")

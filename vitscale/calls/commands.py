@@ -7,7 +7,7 @@ from typing import Any
 
 from vitscale.calls.process import run_command
 from vitscale.calls.results import ClassAccuracy, Confusion, Evaluation, ShardedDataset, TrainedRun
-from vitscale.config.recipes import TEXT_KEYS, load_recipe
+from vitscale.config.recipes import is_text_key, load_recipe
 from vitscale.data.manifest import Dataset, Manifest
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
@@ -24,6 +24,8 @@ def shard(
 
     With `exist_ok`, a finished dataset is returned as it is, and the source is not read.
     """
+    if exist_ok and options.get("append"):
+        raise UserError("exist_ok leaves a dataset as it is, and append adds to it. Keep one.")
     if exist_ok and Manifest.is_in(root := Location.of(os.fspath(dataset))):
         found = Dataset.open(root)
         if options.get("split") in (None, *found.manifest.splits):
@@ -108,7 +110,7 @@ def _overrides(settings: Settings, prefix: str = "") -> Iterator[str]:
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from _overrides(value, f"{prefix}{name}.")
-        elif (key := prefix + name) in TEXT_KEYS and value is not None:
+        elif is_text_key(key := prefix + name) and value is not None:
             yield f"{key}={_text(value)}"
         elif callable(value):
             if not hasattr(value, "__qualname__"):

@@ -27,6 +27,8 @@ def recipe_schema() -> dict[str, Any]:
             name: schema[name] for name in ("description", "default") if name in schema
         }
         value = {k: v for k, v in schema.items() if k not in (*notes, "title", "on_resume")}
+        if isinstance(each := value.get("additionalProperties"), dict):  # Named sections.
+            value["additionalProperties"] = key(each)
         empty = [{"type": "null"}] if value.get("type") == "object" else []
         return {**notes, "anyOf": [*value.get("anyOf", [value]), *empty, _INTERPOLATION]}
 

@@ -3,6 +3,7 @@
 import difflib
 import io
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -29,7 +30,8 @@ TEXT_KEYS = {
     key for key, field in declared_keys().items() if field.annotation in (str, str | None)
 } - {seam.key for seam in SEAMS.values()}
 # Sections whose keys are not ours to know.
-_OPEN_SECTIONS = ("deepspeed", *SEAMS)
+_OPEN_SECTIONS = ("deepspeed", "data.mix", *SEAMS)
+_MIXED_TEXT_KEY = re.compile(r"data\.mix\.[^.]+\.(root|split)")
 # Two ways to say one thing. Setting either replaces the other one in the layers below.
 _ALTERNATIVES = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_fraction")]
 # DeepSpeed settings that the loop must control, and the keys that do so.
@@ -48,7 +50,12 @@ _DEEPSPEED_KEYS = (
     *("zero_optimization", "communication_data_type", "gradient_clipping", "data_types"),
     *("wall_clock_breakdown", "flops_profiler", "comms_logger", "steps_per_print"),
 )
+_MIX_USAGE = "Each dataset of a mix needs data.mix.NAME.root and data.mix.NAME.weight."
 _MAX_RECIPE_BYTES = 1_000_000
+
+
+def is_text_key(key: str) -> bool:
+    return key in TEXT_KEYS or bool(_MIXED_TEXT_KEY.fullmatch(key))
 
 
 def recipe_names() -> list[str]:
@@ -72,9 +79,12 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     except ValidationError as error:
         problems = {}
         for problem in error.errors():
-            key = ".".join(str(part) for part in problem["loc"][:2])
+            is_mixed = problem["loc"][:2] == ("data", "mix")
+            key = ".".join(str(part) for part in problem["loc"][: 4 if is_mixed else 2])
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
             problems[key] = f"{key} cannot be {settings.get(key)!r}: {reason.rstrip('.')}."
+            if problem["type"] in ("missing", "extra_forbidden", "model_type") and is_mixed:
+                problems[key] = f"{key} is missing or not understood. {_MIX_USAGE}"
         raise UserError(redact("\n".join(problems.values()))) from None
 
 
@@ -89,6 +99,8 @@ def _with_settings_checked(recipe: Recipe) -> Recipe:
                 )
     if recipe.train.head_activation and not recipe.plugin("loss"):
         raise UserError("train.head_activation is for your own loss. Set train.loss instead.")
+    if recipe.train.timescale and recipe.train.schedule != "rsqrt":
+        raise UserError("train.timescale is for train.schedule=rsqrt. Set that, or set it to null.")
     return recipe
 
 
@@ -123,11 +135,11 @@ def _find(recipe: str, beside: Location | None = None) -> Location:
 def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
     if file in derived or len(derived) > 20:
         raise UserError(f"{file} is its own base.")
-    data = file.read(0, _MAX_RECIPE_BYTES + 1)
-    if len(data) > _MAX_RECIPE_BYTES:
+    text = file.read(0, _MAX_RECIPE_BYTES + 1)
+    if len(text) > _MAX_RECIPE_BYTES:
         raise UserError(f"{file} is too large to be a recipe: the limit is 1 MB.")
     try:
-        content = OmegaConf.load(io.BytesIO(data))
+        content = OmegaConf.load(io.BytesIO(text))
         if not isinstance(content, DictConfig):
             raise OSError("it must hold `key: value` lines")
         tree: Any = OmegaConf.to_container(content, resolve=True)
@@ -140,6 +152,8 @@ def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
     tree = {key: value for key, value in tree.items() if key not in sections or value is not None}
     if isinstance(sweep := tree.get("sweep"), dict) and sweep.get("grid", {}) is None:
         del sweep["grid"]
+    if isinstance(data := tree.get("data"), dict) and data.get("mix", {}) is None:
+        del data["mix"]
     return _overlay(below, flatten(tree), str(file))
 
 
@@ -152,7 +166,7 @@ def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
             raise UserError(
                 f"Expected key=value, with no spaces around the =, but got {redact(override)!r}."
             )
-        if key in TEXT_KEYS:
+        if is_text_key(key):
             parsed.append((key, None if text in ("", "null") else text))
             continue
         try:
@@ -171,6 +185,8 @@ def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[
         if key.startswith("deepspeed.") and (name := key.split(".")[1]) not in _DEEPSPEED_KEYS:
             for near in difflib.get_close_matches(name, _DEEPSPEED_KEYS, n=1, cutoff=0.85):
                 raise UserError(f"Unknown key {key} in {source}. Did you mean deepspeed.{near}?")
+        if key == "data.mix":
+            raise UserError(f"data.mix (in {source}) is a section. {_MIX_USAGE}")
         if key not in KEYS and not key.startswith(tuple(f"{name}." for name in _OPEN_SECTIONS)):
             raise UserError(f"Unknown key {key} in {source}.{_suggest(key)}")
     # Other code takes other settings.

@@ -47,6 +47,15 @@ Loss = Literal["softmax", "sigmoid"]
 KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
 
 
+class MixedSettings(Section):
+    """A dataset that is trained on beside `data.root`."""
+
+    root: str
+    weight: NonNegative
+    split: str = "train"
+    version: Whole | None = None
+
+
 class DataSettings(Section):
     root: str | None = setting(
         None,
@@ -54,6 +63,19 @@ class DataSettings(Section):
         "`$VITSCALE_DATA`.",
         "resolved",
     )
+    version: Whole | None = setting(
+        None,
+        "Train on the dataset as it was after this many appends. By default a new run takes the "
+        "newest version, and keeps to it.",
+        "resolved",
+    )
+    mix: dict[str, MixedSettings] = setting(
+        {},
+        "Further datasets to train on. Each has `data.mix.NAME.root` and `.weight`, and may have "
+        "`.split` and `.version`. A weight of 0 leaves it out.",
+        "resolved",
+    )
+    weight: Positive = setting(1, "The weight of `data.root` in that mix.", "resolved")
     train_split: str = setting("train", "The split to train on.", "resolved")
     val_split: str | None = setting(
         None,
@@ -159,6 +181,9 @@ class ModelSettings(Section):
     norm_eps: Positive | None = setting(
         None, "LayerNorm's epsilon. The default is 1e-6.", "resolved"
     )
+    qk_norm: bool | None = setting(
+        None, "Apply LayerNorm to each attention head's queries and keys.", "resolved"
+    )
     dropout: Rate = setting(0, "The dropout probability.", "resolved")
     drop_path: Rate = setting(
         0,
@@ -231,14 +256,23 @@ class TrainSettings(Section):
     )
     lr: Positive = setting(1e-3, "The peak learning rate.")
     betas: tuple[Rate, Rate] = setting((0.9, 0.999), "AdamW's betas.")
+    eps: Positive = setting(1e-8, "AdamW's epsilon.")
     momentum: Rate = setting(0.9, "The momentum of SGD and Muon.")
     weight_decay: NonNegative = setting(
         0,
         "Weight decay. It is multiplied by the learning rate, and applies only to weight matrices.",
     )
     clip: NonNegative = setting(0, "The limit of the global gradient norm. 0 turns clipping off.")
-    schedule: Annotated[Literal["cosine", "linear"], Word] = setting(
-        "cosine", "How the learning rate decays after the warm-up."
+    schedule: Annotated[Literal["cosine", "linear", "constant", "rsqrt"], Word] = setting(
+        "cosine",
+        "The learning rate after the warm-up. `rsqrt` is the inverse square root. It and "
+        "`constant` do not depend on the run's length.",
+    )
+    timescale: Count | None = setting(
+        None, "With `rsqrt`, the timescale of the decay in steps. The default is the warm-up's."
+    )
+    cooldown_steps: Whole = setting(
+        0, "The learning rate falls linearly over this many last steps.", "resolved"
     )
     final_lr: NonNegative = setting(0, "The learning rate that the schedule decays towards.")
     warmup_steps: Whole | None = setting(
@@ -307,6 +341,9 @@ class TrainSettings(Section):
         "free",
     )
     keep_checkpoints: Count = setting(3, "The number of recent checkpoints to keep.", "free")
+    keep_every: Count | None = setting(
+        None, "Steps between milestones, which are checkpoints that are never deleted.", "free"
+    )
     keep_best: bool = setting(
         True, "Also save and keep the checkpoint with the best validation top-1 accuracy.", "free"
     )
@@ -322,12 +359,30 @@ class TrainSettings(Section):
         """What turns logits into probabilities. Stored weights record this, and name no code."""
         return self.head_activation or ("sigmoid" if self.loss == "sigmoid" else "softmax")
 
-    def total_steps(self, samples: int) -> int:
+    def total_steps(self, samples: int, extra_images: int = 0) -> int:
+        """A fork's earlier steps may have had `extra_images` more than its own batch size gives."""
         if self.steps is not None:
             return self.steps
         if self.epochs is None:
             raise UserError("The recipe has no duration. Set train.steps or train.epochs.")
-        return math.ceil(self.epochs * samples / self.batch_size)
+        return math.ceil((self.epochs * samples - extra_images) / self.batch_size)
+
+
+class SpikeSettings(Section):
+    action: Annotated[Literal["warn", "skip", "rollback"], Word] = setting(
+        "warn",
+        "At a loss spike, only warn, or skip the step, or go back and pass over its batches.",
+        "free",
+    )
+    threshold: Positive = setting(
+        6, "The standard deviations by which a spike exceeds the recent steps.", "free"
+    )
+    window: Count = setting(
+        10, "The number of steps, ending with the spike, that may have caused it.", "free"
+    )
+    max_rollbacks: Count = setting(
+        3, "After this many rollbacks, a spike gives only a warning.", "free"
+    )
 
 
 class EvalSettings(Section):
@@ -410,11 +465,15 @@ class Recipe(Section):
         0, "The seed of the initial weights, the sample order, augmentation and dropout."
     )
     init: str | None = setting(None, "The weights to fine-tune.", "resolved")
+    fork: str | None = setting(
+        None, "A run or a checkpoint whose whole state this run begins with.", "resolved"
+    )
     data: DataSettings = DataSettings()
     augment: AugmentSettings = AugmentSettings()
     model: ModelSettings = ModelSettings()
     transfer: TransferSettings = TransferSettings()
     train: TrainSettings = TrainSettings()
+    spikes: SpikeSettings = SpikeSettings()
     eval: EvalSettings = EvalSettings()
     fewshot: FewshotSettings = FewshotSettings()
     sweep: SweepSettings = SweepSettings()

@@ -55,7 +55,7 @@ class ShardCache:
         with suppress(OSError):
             if hashlib.sha256(data := file.read_bytes()).hexdigest() == shard.index_sha256:
                 return data
-        data = (self._root / shard.index).read()
+        data = shard.index_file(self._root).read()
         with suppress(VitscaleError):  # A full disk only makes the cache miss.
             Location.of(file).write(data)
         return data

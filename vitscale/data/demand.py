@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vitscale.config.schema import AugmentSettings
+from vitscale.data.mixture import MixedOrder
 from vitscale.data.order import SampleOrder, Window, micro_batches
 from vitscale.data.views import View
 
@@ -29,7 +30,7 @@ def core_seconds(
     return own + sum(core_seconds(sample_bytes, *each) for each in extra)
 
 
-def read_window(order: SampleOrder, ranks: int, sample_bytes: float) -> Window | None:
+def read_window(order: SampleOrder | MixedOrder, ranks: int, sample_bytes: float) -> Window | None:
     """The steps that a rank reads at once. With a large share, it reads step by step."""
     window = order.window
     return window if window and window.size / ranks * sample_bytes <= _WINDOW_BYTES else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vitscale.data.index import pad_labels
+from vitscale.data.mixture import MixedReader
 from vitscale.data.order import Window, generator
 from vitscale.data.reader import Sample, SplitReader
 from vitscale.data.transforms import EvalTransform, TrainTransform
@@ -38,7 +39,7 @@ class Feed:
     so all rank layouts choose alike. In evaluation a damaged sample is blank and has no label.
     """
 
-    reader: SplitReader
+    reader: SplitReader | MixedReader
     order: Callable[[range], np.ndarray]
     transform: TrainTransform | ViewsTransform | EvalTransform
     window: Window | None = None  # The steps whose samples are fetched together.

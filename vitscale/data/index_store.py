@@ -17,7 +17,7 @@ _RECENT = 256
 
 
 def read_index(root: Location, shard: Shard, cache: ShardCache | None = None) -> bytes:
-    file = root / shard.index
+    file = shard.index_file(root)
     data = cache.index(shard) if cache and cache.holds(shard) else file.read()
     if hashlib.sha256(data).hexdigest() != shard.index_sha256:
         raise DamagedFileError(

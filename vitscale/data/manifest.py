@@ -17,6 +17,15 @@ WORK_FOLDER = "_work"
 UNLABELLED = "unlabelled"  # The only class of a dataset whose images came with none.
 
 
+def _inside(root: Location, path: str) -> Location:
+    return Location(path) if path.startswith("/") or "://" in path else root / path
+
+
+def version_folder(root: Location, version: int) -> Location:
+    """It has that version's manifest once a later one exists, and the indexes that it rewrote."""
+    return root / "_versions" / f"{version:06d}"
+
+
 class Shard(BaseModel):
     path: str  # Relative to the dataset, or the whole path or URL of an adopted shard.
     index: str
@@ -27,8 +36,10 @@ class Shard(BaseModel):
     index_sha256: str
 
     def tar(self, root: Location) -> Location:
-        elsewhere = self.path.startswith("/") or "://" in self.path
-        return Location(self.path) if elsewhere else root / self.path
+        return _inside(root, self.path)
+
+    def index_file(self, root: Location) -> Location:
+        return _inside(root, self.index)
 
     @property
     def index_bytes(self) -> int:
@@ -45,6 +56,8 @@ class Split(BaseModel):
     long_sides: tuple[int, int, int]
     class_counts: list[int]
     shards: list[Shard]
+    # The samples that each append added, in order. Each part is shuffled only within itself.
+    appended: list[int] = Field(default=[], exclude_if=lambda value: not value)
 
     @property
     def bytes(self) -> int:
@@ -63,10 +76,20 @@ class Manifest(Document):
     intensity: tuple[float, float] | None = Field(
         default=None, exclude_if=lambda value: value is None
     )
+    appends: int = Field(default=0, exclude_if=lambda value: not value)
 
     @property
     def oldest_version(self) -> int:
-        return 2 if self.intensity else 1
+        return 2 if self.intensity or self.appends else 1
+
+    def with_classes(self, classes: list[str]) -> Self:
+        """`classes` begins with the present ones, which so keep their numbers."""
+        zeros = [0] * (len(classes) - len(self.classes))
+        splits = {
+            name: split.model_copy(update={"class_counts": split.class_counts + zeros})
+            for name, split in self.splits.items()
+        }
+        return self.model_copy(update={"classes": classes, "splits": splits})
 
 
 @dataclass(frozen=True)
@@ -86,6 +109,14 @@ class Dataset:
             f"There is no dataset at {root}: it {problem}.\n"
             "Make one from class folders with: vitscale shard SOURCE DATASET"
         )
+
+    def at(self, version: int) -> "Dataset":
+        """As it was after that many appends."""
+        if version > (newest := self.manifest.appends):
+            raise UserError(f"{self.root} has no version {version}. Its newest is {newest}.")
+        if version == newest:
+            return self
+        return Dataset(self.root, Manifest.read(version_folder(self.root, version)))
 
     @property
     def classes(self) -> list[str]:

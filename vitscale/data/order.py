@@ -1,12 +1,14 @@
 """The order of training samples, as a pure function of the seed and a position.
 
-Positions count through all epochs: step s trains on positions [s * batch, (s + 1) * batch).
+Positions count through all epochs. Step s trains on positions [s * batch, (s + 1) * batch), unless
+a fork or a rollback has moved them.
 Nothing here knows of ranks or workers, and there is no state to save.
 """
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,13 @@ class Window(NamedTuple):
     @property
     def size(self) -> int:
         return self.steps * self.batch_size
+
+    def slots(self, positions: np.ndarray) -> np.ndarray:
+        """Where positions fall when each lane's block is laid after the last."""
+        window, inside = np.divmod(positions, self.size)
+        step, place = np.divmod(inside, self.batch_size)
+        lane, in_lane = 2 * (place // (2 * _LANE)) + place % 2, place // 2 % _LANE
+        return window * self.size + (lane * self.steps + step) * _LANE + in_lane
 
 
 @dataclass(frozen=True)
@@ -73,11 +82,16 @@ class SampleOrder:
 
     def __call__(self, positions: range) -> np.ndarray:
         """The numbers of the samples at these positions."""
-        epochs, within = np.divmod(np.arange(positions.start, positions.stop), self.size)
+        return self.at(np.arange(positions.start, positions.stop))
+
+    def at(self, positions: np.ndarray, block_by_block: bool = False) -> np.ndarray:
+        """With `block_by_block`, consecutive positions are those of one block."""
+        epochs, within = np.divmod(positions, self.size)
         samples = np.empty_like(within)
         for epoch in np.unique(epochs).tolist():
-            shift, blocks = _shuffle(self, epoch)
-            block, offset = np.divmod(self._slots(epoch, within[epochs == epoch]), self.block)
+            (shift, blocks), slots = _shuffles(self)(epoch), within[epochs == epoch]
+            slots = slots if block_by_block else self._slots(epoch, slots)
+            block, offset = np.divmod(slots, self.block)
             samples[epochs == epoch] = (shift + blocks[block] * self.block + offset) % self.size
         return samples
 
@@ -88,10 +102,7 @@ class SampleOrder:
         # Whole windows take the first blocks. What the epoch has before and after takes the rest.
         before = min(self.size, -epoch * self.size % self.window.size)
         laned = (self.size - before) // self.window.size * self.window.size
-        window, inside = np.divmod(within - before, self.window.size)
-        step, place = np.divmod(inside, self.window.batch_size)
-        lane, in_lane = 2 * (place // (2 * _LANE)) + place % 2, place // 2 % _LANE
-        in_lanes = window * self.window.size + lane * self.block + step * _LANE + in_lane
+        in_lanes = self.window.slots(within - before)
         rest = laned + _alternating(within - laned * (within >= before), self.size - laned)
         return np.where((before <= within) & (within < before + laned), in_lanes, rest)
 
@@ -101,7 +112,12 @@ def _alternating(numbers: np.ndarray, count: int) -> np.ndarray:
     return numbers // 2 + (numbers % 2) * ((count + 1) // 2)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)
+def _shuffles(order: SampleOrder) -> Callable[[int], tuple[int, np.ndarray]]:
+    """Each dataset of a mix remembers its own latest epochs."""
+    return lru_cache(maxsize=2)(partial(_shuffle, order))
+
+
 def _shuffle(order: SampleOrder, epoch: int) -> tuple[int, np.ndarray]:
     """Where an epoch's first block starts, and its block permutation. A short block goes last."""
     whole = order.size // order.block
@@ -115,10 +131,12 @@ def stored_order(positions: range) -> np.ndarray:
     return np.arange(positions.start, positions.stop)
 
 
-def micro_batches(step: int, batch_size: int, micro: int, rank: int, ranks: int) -> list[range]:
+def micro_batches(
+    step: int, batch_size: int, micro: int, rank: int, ranks: int, offset: int = 0
+) -> list[range]:
     """The positions that one rank trains on in a step (counted from 0), by micro-batch."""
     share = batch_size // ranks
-    first = step * batch_size + rank * share
+    first = offset + step * batch_size + rank * share
     return [range(start, start + micro) for start in range(first, first + share, micro)]
 
 

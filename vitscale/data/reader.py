@@ -36,7 +36,8 @@ class SplitReader:
     """Numbers the samples of a split, or `only` some of them, from 0.
 
     An array picks samples as they are stored. A range picks a random share, since shards are
-    shuffled; in shards that are sorted by class, it is spread evenly over the split.
+    shuffled; in shards that are sorted by class, it is spread evenly over the split. Each
+    appended part gives its own share.
     """
 
     def __init__(
@@ -56,9 +57,14 @@ class SplitReader:
         self.starts = np.cumsum([0, *(shard.samples for shard in self.shards)])
         self._size = int(self.starts[-1])
         self._only, self._stride = range(self._size) if only is None else only, 1
-        if not dataset.split(split).shuffled and len(self._only) < self._size:
-            golden = itertools.count(round(self._size * 0.618034))
-            self._stride = next(n for n in golden if math.gcd(n, self._size) == 1)
+        self._stretches: list[range] = []
+        if isinstance(self._only, range) and len(self._only) < self._size:
+            appended = dataset.split(split).appended
+            if not dataset.split(split).shuffled:
+                golden = itertools.count(round(self._size * 0.618034))
+                self._stride = next(n for n in golden if math.gcd(n, self._size) == 1)
+            elif appended:
+                self._stretches = _shares(self._only, [self._size - sum(appended), *appended])
 
     def __len__(self) -> int:
         return len(self._only)
@@ -95,6 +101,10 @@ class SplitReader:
         return np.concatenate(list(_requests(os.getpid()).map(read, self.shards)))
 
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
+        if self._stretches:
+            ends = np.cumsum([len(stretch) for stretch in self._stretches])
+            shifts = np.array([stretch.stop for stretch in self._stretches]) - ends
+            return numbers + shifts[np.searchsorted(ends, numbers, side="right")]
         if isinstance(self._only, range):
             return (self._only.start + numbers) * self._stride % self._size
         return self._only[numbers]
@@ -128,6 +138,16 @@ class SplitReader:
         start, end = (n * record_type(shard.max_labels).itemsize for n in (first, first + count))
         data = self._indexes.read(shard, start, end)
         return dict(enumerate(unpack_index(data, shard.max_labels)))
+
+
+def _shares(wanted: range, parts: list[int]) -> list[range]:
+    """The stretch of each part that is to it as `wanted` is to the whole."""
+    (low, high), first, rest, found = (wanted.start, wanted.stop), 0, sum(parts), []
+    for size in parts:
+        start, stop = low * size // rest, high * size // rest
+        found.append(range(first + start, first + stop))
+        low, high, first, rest = low - start, high - stop, first + size, rest - size
+    return found
 
 
 def _converted(image: bytes) -> bytes:

@@ -77,12 +77,13 @@ class Group:
 def gather_rows(
     values: Sequence[float], device: torch.device, group: Any, last: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """A row for each rank, on the host: its values, and then `last`, a scalar on the device."""
-    rows = torch.zeros(group.size(), len(values) + (last is not None), dtype=torch.float64)
+    """A row for each rank, on the host: its values, and then `last`, which is on the device."""
+    width = len(values) + (0 if last is None else last.numel())
+    rows = torch.zeros(group.size(), width, dtype=torch.float64)
     rows.numpy()[group.rank(), : len(values)] = values
     rows = rows.to(device, non_blocking=True)
     if last is not None:
-        rows[group.rank(), -1] = last
+        rows[group.rank(), len(values) :] = last
     if group.size() > 1:  # A sum, because NCCL's tree takes far fewer hops than a ring's gather.
         dist.all_reduce(rows, group=group)
     return rows.cpu()

@@ -114,6 +114,7 @@ class ViTConfig:
     dropout: float = 0.0
     drop_path: float = 0.0
     kind: Literal["vit"] = "vit"
+    qk_norm: bool = False
 
     def __post_init__(self) -> None:
         if self.step > self.patch:
@@ -201,6 +202,7 @@ class ViTConfig:
         d = self.width
         resnet = sum(c.weights + 2 * c.outputs for c in self.convolutions)
         block = 4 * d * d + 2 * d * self.mlp + 9 * d + self.mlp
+        block += self.qk_norm * 4 * d // self.heads
         stem = resnet + (self._patch_values + 1) * d + (self.pool == "token") * d
         top = 2 * d + self.pre_logits * (d + 1) * d + (d + 1) * self.classes
         return stem + math.prod(self.position_shape or [0]) + self.depth * block + top

@@ -43,6 +43,8 @@ class Attention(nn.Module):
         super().__init__()
         self.width, self.channels = config.width, config.width // config.heads
         self.qkv = nn.Linear(config.width, 3 * config.width)
+        norm = nn.LayerNorm if config.qk_norm else nn.Identity  # arXiv 2302.05442
+        self.q_norm, self.k_norm = (norm(self.channels, config.norm_eps) for _ in "qk")
         self.proj = nn.Linear(config.width, config.width)
         self.drop = nn.Dropout(config.dropout)
         # Xavier for each square matrix: on the fused one the range would be too narrow.
@@ -59,7 +61,8 @@ class Attention(nn.Module):
             parts = F.linear(z[:, :1], u_q, b_q), *F.linear(z, u_kv, b_kv).chunk(2, dim=-1)
         else:
             parts = self.qkv(z).chunk(3, dim=-1)
-        return [part.unflatten(-1, (-1, self.channels)).transpose(1, 2) for part in parts]
+        q, k, v = (part.unflatten(-1, (-1, self.channels)) for part in parts)
+        return [part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v)]
 
     def forward(self, z: Tensor, offsets: Offsets | None, first_only: bool) -> Tensor:
         q, k, v = self.project(z, first_only)

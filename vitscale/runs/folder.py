@@ -3,8 +3,11 @@
 import hashlib
 import re
 import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Self
+
+from pydantic import Field
 
 from vitscale.config.keys import flatten
 from vitscale.config.recipes import dump_recipe, load_recipe
@@ -12,6 +15,7 @@ from vitscale.config.schema import Recipe, TrackingSettings
 from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.models.config import ViTConfig
+from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
@@ -22,6 +26,11 @@ _DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
     for field in fields(ViTConfig)
     if field.default is not MISSING
 }
+_DEFAULTS["data.mix"] = None
+
+
+class DifferentExperimentError(UserError):
+    """The run folder holds another experiment than the one that was asked for."""
 
 
 class RunRecord(Document):
@@ -34,6 +43,19 @@ class RunRecord(Document):
     id: str
     experiment: dict[str, Any]
     version: int = VERSION
+    parent: Parent | None = None
+    course: Course = Course()
+    data_versions: dict[str, int] = Field(default={})  # By the recipe's section. The default is 0.
+
+    def setting(self, key: str) -> Any:
+        """A key that a later release added is not in the record, and was at its default."""
+        return self.experiment.get(key, _DEFAULTS.get(key))
+
+    def changes(self, experiment: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The recorded and the given value of each key in which they differ."""
+        known = (key for key in experiment if key in self.experiment or key in _DEFAULTS)
+        pairs = {key: (self.setting(key), experiment[key]) for key in known}
+        return {key: (then, now) for key, (then, now) in pairs.items() if then != now}
 
 
 @dataclass(frozen=True)
@@ -55,8 +77,12 @@ class RunFolder:
     @classmethod
     def around(cls, weights: Location) -> Self:
         """The folder that would be the run of a checkpoint, or of final or averaged weights."""
-        is_checkpoint = weights.parent.name == "checkpoints"
-        return cls(weights.parent.parent if is_checkpoint else weights.parent)
+        return cls.of_checkpoint(weights) or cls(weights.parent)
+
+    @classmethod
+    def of_checkpoint(cls, folder: Location) -> Self | None:
+        """None unless the folder is named as a run's checkpoint is."""
+        return cls(folder.parent.parent) if folder.parent.name == "checkpoints" else None
 
     def profile(self, step: int) -> Location:
         return self.root / "profiles" / f"step-{step:08d}.json"
@@ -68,13 +94,23 @@ class RunFolder:
     def id(self) -> str:
         return RunRecord.read(self.root).id
 
+    def record(self) -> RunRecord | None:
+        return RunRecord.read(self.root) if RunRecord.is_in(self.root) else None
+
     def version(self) -> int:
-        begun = RunRecord.is_in(self.root)
-        return RunRecord.read(self.root).version if begun else RunRecord.VERSION
+        return record.version if (record := self.record()) else RunRecord.VERSION
+
+    def amend(self, **changes: Any) -> None:
+        """Only for the holder of the lock."""
+        RunRecord.read(self.root).model_copy(update=changes).write(self.root)
+
+    @property
+    def config(self) -> Location:
+        return self.root / "config.yaml"
 
     def recipe(self) -> Recipe:
         """As of its latest start."""
-        return load_recipe((self.root / "config.yaml").url)
+        return load_recipe(self.config.url)
 
     def tracking(self, uri: str | None) -> TrackingSettings:
         """Where the run was tracked, or `uri`. config.yaml keeps no URI that has credentials."""
@@ -85,6 +121,11 @@ class RunFolder:
 
     def is_finished(self) -> bool:
         return Description.is_in(self.final)
+
+    def reopen(self) -> None:
+        """Make a finished run an unfinished one. Its last checkpoint still has the weights."""
+        for folder in (self.final, self.averaged):
+            delete_weights(folder)
 
     def check(self, experiment: dict[str, Any]) -> RunRecord | None:
         """The record of an earlier start of this experiment, if any. Anything else is refused."""
@@ -99,15 +140,12 @@ class RunFolder:
                 )
             return None
         record = RunRecord.read(self.root)
-        # Keys that a later release added are not in the record: they must be at their defaults.
-        before = {**_DEFAULTS, **record.experiment}
         changes = [
-            f"  {key}: {before[key]} there, {value} now"
-            for key, value in experiment.items()
-            if before.get(key, value) != value
+            f"  {key}: {then} there, {now} now"
+            for key, (then, now) in record.changes(experiment).items()
         ]
         if changes:
-            raise UserError(
+            raise DifferentExperimentError(
                 "\n".join([f"{self.root} holds a different experiment:", *changes])
                 + "\nRestore these settings to resume it, or choose another run.dir."
             )
@@ -123,14 +161,17 @@ class RunFolder:
                 f"Not every node sees the same {self.root}. Put run.dir on a shared disk or on S3."
             )
 
-    def claim(self, experiment: dict[str, Any], recipe: Recipe) -> str:
-        """Start or continue the experiment here, and return the run's id."""
+    def claim(self, experiment: dict[str, Any], recipe: Recipe, **origins: Any) -> str:
+        """Start or continue the experiment here, and return the run's id.
+
+        `origins` are further fields of a new run's record.
+        """
         record = self.check(experiment)
         if record is None:
-            record = RunRecord(id=uuid.uuid4().hex, experiment=experiment)
+            record = RunRecord(id=uuid.uuid4().hex, experiment=experiment, **origins)
             record.write(self.root)
         if not self.is_finished():
-            (self.root / "config.yaml").write(dump_recipe(recipe).encode())
+            self.config.write(dump_recipe(recipe).encode())
         return record.id
 
     def record_code(self, sources: dict[str, bytes]) -> None:
@@ -156,3 +197,13 @@ def checkpoint_steps(run: Location) -> list[int]:
     """The steps that have a folder, committed or not, newest first."""
     names = (re.fullmatch(r"step-(\d{8,})", name) for name in (run / "checkpoints").entries())
     return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def whole_checkpoints(run: Location) -> Iterator[int]:
+    """The steps that have been committed, newest first."""
+    return (s for s in checkpoint_steps(run) if Description.is_in(checkpoint_folder(run, s)))
+
+
+def delete_weights(folder: Location) -> None:
+    (folder / Description.FILE).remove()  # First, so that what remains is never taken as whole.
+    folder.remove()

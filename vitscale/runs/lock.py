@@ -13,12 +13,14 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 from vitscale.console import log
 from vitscale.errors import UserError, VitscaleError
+from vitscale.runs.folder import RunFolder
+from vitscale.runs.metrics import last_row
 from vitscale.storage.locations import Location, MissingFileError
 
 BEAT_SECONDS = 3.0
@@ -29,6 +31,7 @@ class RunLock:
     def __init__(self, run: Location) -> None:
         self._run, self._folder = run, run / "locks"
         self.lost, self._loss = False, ""
+        self.failed = False  # Whether the holder ended with an error. It is left in the lock.
         self._me = _identity()
         self._releasing = threading.Event()
         self.number = self._acquire()  # How many times the run has been started.
@@ -87,10 +90,7 @@ class RunLock:
         if holder.get("released"):
             return True
         if holder.get("processes") == self._me["processes"]:
-            try:
-                return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
+            return _has_ended(holder["pid"])
         job, restarts = holder.get("slurm") or (None, 0)
         return job is not None and job == self._me["slurm"][0] and restarts < self._me["slurm"][1]
 
@@ -104,10 +104,31 @@ class RunLock:
 
     def _state(self) -> bytes:
         state = {**self._me, "beat": uuid.uuid4().hex, "released": self._releasing.is_set()}
-        return json.dumps(state).encode()
+        return json.dumps(state | {"failed": self.failed, "time": time.time()}).encode()
 
     def _numbers(self) -> list[int]:
         return [int(name) for name in self._folder.entries() if name.isdecimal()]
+
+
+def state_of_holder(run: Location) -> Literal["running", "stopped", "failed"]:
+    """At a glance, and so by the clock. A holder that was killed has failed."""
+    numbers = [int(name) for name in (run / "locks").entries() if name.isdecimal()]
+    holder = _read(run / "locks" / str(max(numbers))) if numbers else {"released": True}
+    if holder.get("released"):
+        return "failed" if holder.get("failed") else "stopped"
+    if holder.get("processes") == _identity()["processes"] and _has_ended(holder["pid"]):
+        return "failed"
+    beat = holder.get("time") or last_row(RunFolder(run).metrics).get(
+        "time", 0
+    )  # An older release's.
+    return "failed" if time.time() - beat > 2 * SILENCE_SECONDS else "running"
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _identity() -> dict[str, Any]:

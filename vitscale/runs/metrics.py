@@ -13,6 +13,7 @@ from vitscale.storage.locations import Location, MissingFileError
 
 Row = dict[str, Any]
 _UPLOAD_SECONDS = 30
+_TAIL_BYTES = 8192
 _ROW_START = b'{"step": '
 
 
@@ -20,9 +21,23 @@ def read_metrics(file: Location) -> list[Row]:
     return _rows_and_other_lines(file)[0]
 
 
+def last_row(file: Location) -> Row:
+    """Or an empty one. Only the end of the file is read."""
+    try:
+        size = file.size()
+        rows, _ = _parsed(file.read(max(0, size - _TAIL_BYTES), size) if size else b"")
+    except MissingFileError:
+        return {}
+    return rows[-1] if rows else {}
+
+
 def _rows_and_other_lines(file: Location) -> tuple[list[Row], list[bytes]]:
+    return _parsed(file.read() if file.exists() else b"")
+
+
+def _parsed(text: bytes) -> tuple[list[Row], list[bytes]]:
     rows, others = [], []
-    for line in file.read().splitlines() if file.exists() else []:
+    for line in text.splitlines():
         try:
             row = json.loads(line)
         except ValueError:

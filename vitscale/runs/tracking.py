@@ -35,6 +35,7 @@ from vitscale.runs.mlflow_store import (
 
 T = TypeVar("T")
 PARENT_TAG = "mlflow.parentRunId"
+STOPPED = "SCHEDULED"  # Of the statuses in MLflow, only this one is neither a failure nor an end.
 _REQUEST_SECONDS = 15
 _POLL_SECONDS = 2.0
 _MAX_PAUSE_SECONDS = 60.0
@@ -154,7 +155,10 @@ def code_version() -> str:
 
 
 class Tracker:
-    """Follows `rows`, a list that grows, into the one MLflow run that belongs to `run_id`."""
+    """Follows `rows`, a list that grows, into the one MLflow run that belongs to `run_id`.
+
+    It also follows changes to `tags`.
+    """
 
     def __init__(
         self,
@@ -178,7 +182,7 @@ class Tracker:
             self._thread.start()
 
     def close(self, status: str) -> None:
-        """Send the rest and the status (FINISHED, KILLED or FAILED), within a time limit."""
+        """Send the rest and the status (FINISHED, STOPPED or FAILED), within a time limit."""
         if not self._thread.is_alive():
             return
         self._status = status
@@ -214,7 +218,7 @@ class Tracker:
 
     def _follow(self) -> None:
         client = connect(self._settings)
-        run = self._open_run(client)
+        sent_tags, run = dict(self._tags), self._open_run(client)
         known = _latest_values(client, run)
         sent, closing = 0, False
         while True:
@@ -222,6 +226,9 @@ class Tracker:
                 if metrics := [metric for row in rows for metric in _news(row, known)]:
                     client.log_batch(run.info.run_id, metrics=metrics)
                 sent += len(rows)
+            for key, value in dict(self._tags).items() - sent_tags.items():
+                client.set_tag(run.info.run_id, key, value)
+                sent_tags[key] = value
             if self._failure:
                 log.info("MLflow has caught up.")
                 self._failure = None

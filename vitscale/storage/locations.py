@@ -70,6 +70,10 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.url
 
+    def resolved(self) -> "Location":
+        """On a disk, without links and `..`, so that two names of one place are equal."""
+        return Location(os.path.realpath(self.url)) if self.is_local else self
+
     def exists(self) -> bool:
         return self._kind() is not None
 

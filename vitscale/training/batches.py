@@ -53,7 +53,7 @@ def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
 def _spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
     sizes = job.recipe.train.batch_size, job.micro_batch_size
     for step in phase.steps:
-        yield from micro_batches(step, *sizes, rank, job.ranks)
+        yield from micro_batches(step, *sizes, rank, job.ranks, job.course.shift(step, sizes[0]))
 
 
 def _mixes(job: Job) -> bool:
@@ -67,12 +67,12 @@ def _of_phase(
     feed, loaded = training_feed(job, phase), loaded_spans(job, phase, rank)
     batches = device_batches(feed, loaded, largest, workers, job.model.preprocessing, device)
     with closing(batches):
-        for positions, batch in zip(_spans(job, phase, rank), batches, strict=True):
+        steps = (step for step in phase.steps for _ in range(job.accumulation))
+        for step, positions, batch in zip(steps, _spans(job, phase, rank), batches, strict=True):
             if isinstance(feed.transform, ViewsTransform):
                 images, *views = feed.transform.unpack(batch.images)
                 batch = batch._replace(images=images, views=tuple(views))
             if _mixes(job):
-                step = positions.start // recipe.train.batch_size
                 mix = Mix.draw(recipe.augment, recipe.seed, step, phase.resolution)
                 batch = mix.apply(batch, positions)
             if phase.kept < phase.patches:

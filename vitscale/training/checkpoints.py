@@ -9,22 +9,21 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from vitscale.console import log
 from vitscale.distributed.group import Group
-from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError, first_few
-from vitscale.runs.folder import checkpoint_folder, checkpoint_steps
+from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError
+from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_weights
+from vitscale.runs.retention import is_milestone, keep_for_good, prune
 from vitscale.storage.locations import Location, StorageError
 from vitscale.training.job import Job
+from vitscale.training.loading import Loader
 from vitscale.training.replicated import BUFFERS, OBJECTIVE_STATE
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
-from vitscale.weights.tensors import TensorBuffer, read_tensors
+from vitscale.weights.tensors import TensorBuffer
 
 FILE_BYTES = 100_000_000  # One S3 request each: a killed multipart upload would leave parts.
 FILES_IN_MEMORY = 50  # For each rank.
@@ -46,9 +45,11 @@ class Checkpoints:
         self._layout = _layout(state)
         self._buffers: dict[str, TensorBuffer] = {}
         self._unconfirmed: Progress | None = None
+        self._loader = Loader(job, state, group)
+        self.saved_step: int | None = None  # Of the checkpoint that was last loaded or saved.
 
     def restore(self) -> Progress:
-        """Load the newest checkpoint that is whole, if the run has any."""
+        """Load the run's newest whole checkpoint. A fork that has none loads its parent's."""
         damaged = []
         for step in self._group.lead(lambda: checkpoint_steps(self._run)):
             folder = checkpoint_folder(self._run, step)
@@ -56,20 +57,21 @@ class Checkpoints:
                 self._warn(f"The checkpoint at step {step} was never completed: ignoring it.")
                 continue
             try:
-                self._unconfirmed = self._load(folder, step)
+                self._unconfirmed = self._loader.load(folder, step)
             except DamagedFileError as error:
                 self._warn(f"{error} Falling back to the checkpoint before step {step}.")
                 damaged.append(folder)
                 continue
             for marker in (bad / Description.FILE for bad in damaged):
                 self._group.lead(marker.remove)  # Or it would be kept in place of a good one.
+            self.saved_step = step
             return self._unconfirmed.model_copy()
         if damaged:
             raise UserError(
                 f"Every checkpoint of {self._run} is damaged. Restore one from a copy, or move "
                 "the checkpoints folder away to start again from step 0."
             )
-        return Progress()
+        return self._loader.load_parent() if self._job.parent else Progress()
 
     def reserve_memory(self) -> None:
         """Touching new memory is most of a first save's pause, and may fail: do it at the start."""
@@ -77,8 +79,13 @@ class Checkpoints:
             self._buffers_for(self._layout)
 
     def save(self, progress: Progress) -> None:
-        self._start(checkpoint_folder(self._run, progress.step), self._layout, progress)
-        self._unconfirmed = progress.model_copy()
+        job, step = self._job, progress.step
+        # A milestone's own step may have been skipped, and then this save stands for it.
+        began = job.parent.step - 1 if job.parent else 0
+        since = range((began if self.saved_step is None else self.saved_step) + 1, step + 1)
+        keep = any(is_milestone(each, job.steps, job.recipe.train) for each in since)
+        self._start(checkpoint_folder(self._run, step), self._layout, progress, keep=keep)
+        self._unconfirmed, self.saved_step = progress.model_copy(), step
 
     def save_final(self, progress: Progress) -> None:
         """The weights alone, in one file. `final` goes last, as it marks the run as finished."""
@@ -111,7 +118,12 @@ class Checkpoints:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _start(
-        self, folder: Location, layout: Layout, progress: Progress, weights: str = MODEL
+        self,
+        folder: Location,
+        layout: Layout,
+        progress: Progress,
+        weights: str = MODEL,
+        keep: bool = False,
     ) -> None:
         progress = progress.model_copy(update={"loss_scaler": self._state.loss_scaler()})
         rounds, written = self._rounds(layout), list[TensorFile]()
@@ -123,7 +135,7 @@ class Checkpoints:
                     tensor = self._state.get(weights if kind == MODEL else kind, name)
                     if file in mine:
                         mine[file].tensors[name].copy_(tensor)
-            write = partial(self._write, folder, progress, written, last=number == len(rounds))
+            write = partial(self._write, folder, progress, written, number == len(rounds), keep)
             self._pending.append(self._thread.submit(write))
 
     def _rounds(self, layout: Layout) -> list[Layout]:
@@ -141,11 +153,16 @@ class Checkpoints:
         return self._buffers
 
     def _write(
-        self, folder: Location, progress: Progress, written: list[TensorFile], last: bool
+        self,
+        folder: Location,
+        progress: Progress,
+        written: list[TensorFile],
+        last: bool,
+        keep: bool,
     ) -> None:
         def clear() -> None:
             self._before_write()
-            _delete(folder)  # What a torn or damaged save of this step left.
+            delete_weights(folder)  # What a torn or damaged save of this step left.
 
         def write() -> list[TensorFile]:
             for buffer in self._buffers.values():
@@ -159,6 +176,8 @@ class Checkpoints:
 
         def commit() -> None:
             self._before_write()
+            if keep:
+                keep_for_good(folder)
             files = sorted(written, key=lambda file: file.name)
             Description(progress=progress, files=files, model=self._job.model).write(folder)
 
@@ -170,7 +189,9 @@ class Checkpoints:
                 self._writers.lead(commit)
         except StorageError as error:
             if folder.is_local:
-                self._writers.lead(lambda: _delete(folder))  # Give a full disk its space back.
+                self._writers.lead(
+                    lambda: delete_weights(folder)
+                )  # Give a full disk its space back.
             failure = StorageError(
                 f"The save at step {progress.step} failed. {error}\n"
                 "Earlier checkpoints are untouched: mend this and run the same command again."
@@ -178,61 +199,12 @@ class Checkpoints:
             failure.on_all_ranks = True
             raise failure from None
 
-    def _load(self, folder: Location, step: int) -> Progress:
-        """Each file is read and checked by one rank. Only when all are whole are they shared."""
-        world = self._group.world
-        description = self._group.lead(lambda: Description.read(folder))
-        stored = {(file.kind, name) for file in description.files for name in file.tensors}
-        needed = {(kind, name) for kind, names in self._state.kinds.items() for name in names}
-        if unsaved := {each for each in needed - stored if each[0] == BUFFERS}:
-            names = first_few(sorted(name for _, name in unsaved))
-            self._warn(
-                f"{folder} lacks the buffers {names}, which start from their initial values."
-            )
-        if odd := sorted(name for _, name in stored ^ (needed - unsaved)):
-            # With users' code the checkpoint is more likely right, and must not be discarded.
-            error = UserError if self._job.recipe.plugins else DamagedFileError
-            raise error(
-                f"{folder} does not hold this run's state: they differ in {first_few(odd, 3)}."
-            )
-        if description.progress.step != step:
-            raise DamagedFileError(f"{folder} does not hold this run's state at step {step}.")
-        mine: dict[str, dict[str, Tensor]] = {}
-        files = description.files[world.rank :: world.size]
-        self._group.each(lambda: mine.update({f.name: self._read(folder, f) for f in files}))
-        for number, file in enumerate(description.files):
-            tensors = mine.pop(file.name, {})
-            for name in file.tensors:
-                value = tensors[name] if tensors else torch.empty(**self._form(name))
-                self._state.set(file.kind, name, self._state.broadcast(value, number % world.size))
-        self._state.restore_counters(description.progress)
-        return description.progress
-
-    def _read(self, folder: Location, file: TensorFile) -> dict[str, Tensor]:
-        tensors = read_tensors(folder, file)
-        for name, tensor in tensors.items():
-            if (stored := {"size": tuple(tensor.shape), "dtype": tensor.dtype}) != self._form(name):
-                raise UserError(
-                    f"{name} has {stored} in {folder}, but {self._form(name)} now. Restore the "
-                    "code that began the run, or choose another run.dir."
-                )
-        return tensors
-
-    def _form(self, name: str) -> dict[str, Any]:
-        state = self._state
-        return {"size": state.shapes[name], "dtype": state.dtypes.get(name, torch.float32)}
-
     def _prune(self, newest: Progress, saves: list[Future[None]]) -> None:
         if any(save.exception() for save in saves):
             return
-        train, folder = self._job.recipe.train, partial(checkpoint_folder, self._run)
         try:
             self._before_write()
-            steps = [step for step in checkpoint_steps(self._run) if step <= newest.step]
-            whole = [step for step in steps if Description.is_in(folder(step))]
-            keep = {*whole[: train.keep_checkpoints], newest.best_step if train.keep_best else None}
-            for step in set(steps) - keep:
-                _delete(folder(step))
+            prune(self._run, newest, self._job.recipe)
         except VitscaleError as error:
             log.warning("Old checkpoints were not deleted. %s", error)
 
@@ -252,8 +224,3 @@ def _layout(state: TrainingState) -> Layout:
             parts[-1][name] = shape
         layout += [(kind, f"{kind}-{n:03d}.safetensors", shapes) for n, shapes in enumerate(parts)]
     return layout
-
-
-def _delete(folder: Location) -> None:
-    (folder / Description.FILE).remove()  # First, so that what remains is never taken as whole.
-    folder.remove()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +11,23 @@ from vitscale.config.schema import DataSettings, Recipe, declared_keys
 from vitscale.config.setting import on_resume
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
-from vitscale.data.manifest import UNLABELLED, Dataset, Shard
+from vitscale.data.manifest import Dataset, Shard
+from vitscale.data.mixture import MixedOrder, MixedReader, whole_weights
 from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.locations import Location
 from vitscale.training.cost.layout import Layout
+from vitscale.training.datasets import Mixed, check_labels, mixed_with
 from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
 from vitscale.training.phases import Phase, phases
+from vitscale.training.steering import check_resume, with_lineage
 from vitscale.weights.description import ModelInfo
 
-_FIXED_KEYS = {key for key, field in declared_keys().items() if on_resume(field) == "fixed"}
+_FIXED_KEYS = {key for key, each in declared_keys().items() if on_resume(each) == "fixed"}
 
 # What a stage hands its job to: `session.train`, or anything that takes the same arguments.
 Trainer = Callable[..., None]
@@ -39,6 +43,8 @@ class Job:
     init_fingerprint: str | None = None
     fitting: int = 1  # The largest micro-batch that the devices hold, once they are known.
     indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
+    parent: Parent | None = None  # These two come from the run's record, or from `fork`.
+    course: Course = field(default_factory=Course)
 
     @property
     def setup(self) -> Setup:
@@ -51,16 +57,42 @@ class Job:
 
     @property
     def samples(self) -> int:
-        return len(self._parts[0])
+        """Of an epoch: with a mix, those of all its datasets."""
+        return sum(size for size, *_ in self.sources)
+
+    @property
+    def mixed(self) -> tuple[Mixed, ...]:
+        return mixed_with(self.dataset)
+
+    @cached_property
+    def sources(self) -> list[tuple[int, bool, float]]:
+        """Each dataset's samples, whether its shards are shuffled, and its share of a batch."""
+        data = self.recipe.data
+        total = data.weight + sum(each.weight for each in self.mixed)
+        own = (
+            len(self._parts[0]),
+            self.dataset.split(data.train_split).shuffled,
+            data.weight / total,
+        )
+        return [own, *((m.split.samples, m.split.shuffled, m.weight / total) for m in self.mixed)]
 
     @cached_property
     def _parts(self) -> tuple[range, range]:
         data = self.recipe.data
         return parts_of_train(self.dataset.split(data.train_split).samples, data)
 
-    def training_samples(self) -> SplitReader:
+    def training_samples(self) -> SplitReader | MixedReader:
         split = self.recipe.data.train_split
-        return SplitReader(self.dataset, split, self.cache, self._parts[0], self.indexes)
+        readers = [SplitReader(self.dataset, split, self.cache, self._parts[0], self.indexes)]
+        if not self.mixed:
+            return readers[0]
+        readers += [
+            SplitReader(each.dataset, each.split_name, self.cache, indexes=self.indexes)
+            for each in self.mixed
+        ]
+        numbers = {name: number for number, name in enumerate(self.dataset.classes)}
+        others = ([numbers[name] for name in each.dataset.classes] for each in self.mixed)
+        return MixedReader(readers, [range(len(self.dataset.classes)), *others])
 
     def validation_samples(self) -> SplitReader:
         assert self.val_split
@@ -71,20 +103,43 @@ class Job:
     def shards(self) -> list[Shard]:
         """Those that are trained on, and then those that are validated on."""
         splits = dict.fromkeys(filter(None, (self.recipe.data.train_split, self.val_split)))
-        return [shard for split in splits for shard in self.dataset.split(split).shards]
+        first, *rest = map(self.dataset.split, splits)
+        ordered = (first, *(each.split for each in self.mixed), *rest)
+        return [shard for split in ordered for shard in split.shards]
 
     @cached_property
     def sample_bytes(self) -> float:
-        split = self.dataset.split(self.recipe.data.train_split)
-        return split.bytes / split.samples
+        splits = self.dataset.split(self.recipe.data.train_split), *(m.split for m in self.mixed)
+        shares = zip(splits, self.sources, strict=True)
+        return sum(share * split.bytes / split.samples for split, (*_, share) in shares)
 
     @cached_property
-    def order(self) -> SampleOrder:
-        recipe, lanes = self.recipe, self.run_version > 1
-        shuffled = self.dataset.split(recipe.data.train_split).shuffled
-        return SampleOrder.for_training(
-            self.samples, recipe.seed, recipe.train.batch_size, shuffled, lanes
-        )
+    def order(self) -> SampleOrder | MixedOrder:
+        seed, lanes = self.recipe.seed, self.run_version > 1
+        batch_size = self.course.order_batch_size or self.recipe.train.batch_size
+        if self.mixed:
+            return MixedOrder.for_training(self.sources, seed, batch_size, lanes)
+        ((size, shuffled, _),) = self.sources
+        return SampleOrder.for_training(size, seed, batch_size, shuffled, lanes)
+
+    @property
+    def order_identity(self) -> dict[str, Any]:
+        """The part of the experiment that decides the sequence of samples."""
+        data, weights = self.recipe.data, whole_weights([share for *_, share in self.sources])
+        mix = [
+            f"{each.dataset.fingerprint(each.split_name)} at {weight / sum(weights):.6f}"
+            for each, weight in zip(self.mixed, weights[1:], strict=True)
+        ]
+        return {
+            "dataset": self.dataset.fingerprint(data.train_split),
+            "data.mix": ", ".join(mix) or None,
+            "data.holdout": data.holdout,
+            "data.subset": data.subset,
+            "seed": self.recipe.seed,
+        }
+
+    def images_after(self, steps: int) -> int:
+        return steps * self.recipe.train.batch_size + self.course.extra_images
 
     @property
     def validation_identity(self) -> str | None:
@@ -95,7 +150,7 @@ class Job:
 
     @cached_property
     def steps(self) -> int:
-        return self.recipe.train.total_steps(self.samples)
+        return self.recipe.train.total_steps(self.samples, self.course.extra_images)
 
     @property
     def warmup_steps(self) -> int:
@@ -126,6 +181,8 @@ class Job:
     @cached_property
     def run_version(self) -> int:
         """Of the format that the run was begun in, which decides its samples and random draws."""
+        if self.parent:
+            return self.parent.version
         return self.run.version() if self.recipe.run.dir else RunRecord.VERSION
 
     @property
@@ -154,7 +211,10 @@ class Job:
         wanted = self.recipe.fewshot
         if wanted.data is None:
             return None
-        return FewshotTask.of(Dataset.open(wanted.data), wanted.split, wanted.shots, wanted.seeds)
+        dataset = Dataset.open(wanted.data)
+        if dataset.root == self.dataset.root:
+            dataset = dataset.at(self.dataset.manifest.appends)
+        return FewshotTask.of(dataset, wanted.split, wanted.shots, wanted.seeds)
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -196,7 +256,7 @@ class Job:
         ]
         return {
             "stage": self.stage,
-            "dataset": self.dataset.fingerprint(recipe.data.train_split),
+            **self.order_identity,
             "init": self.init_fingerprint,
             **flatten(self.model.model_dump(mode="json")["architecture"], "model."),
             **{key: value for key, value in settings.items() if key in _FIXED_KEYS},
@@ -206,19 +266,34 @@ class Job:
                 for name, value in plugin.fixed_settings().items()
             },
             "train.steps": self.steps,
+            "train.cooldown_steps": recipe.train.cooldown_steps,
             "train.warmup_steps": self.warmup_steps,
             "train.clip": recipe.deepspeed.get("gradient_clipping", recipe.train.clip),
         }
+
+    def is_finished(self) -> bool:
+        """Not so if it lengthens a run that had finished."""
+        record = self.run.is_finished() and self.run.record()
+        return bool(record and record.setting("train.steps") == self.steps)
 
     def tracked(self, recipe: Recipe) -> tuple[dict[str, Any], dict[str, str]]:
         """Its parameters and tags in MLflow, when it is started with `recipe`."""
         params = flatten(recipe.model_dump(mode="json", exclude={"sweep"}))
         params |= {key: value for key, value in self.experiment.items() if key != "init"}
         tags = {"vitscale.dataset": self.experiment["dataset"], "vitscale.run": str(self.run.root)}
+        if parent := self.parent:
+            tags |= {"vitscale.parent": parent.path, "vitscale.parent_step": str(parent.step)}
+            tags |= {"vitscale.parent_id": parent.id} if parent.id else {}
         return params, tags
 
     def checked(self) -> "Job":
         """Raise a UserError unless the job can start. Nothing is written."""
+        job = with_lineage(self)
+        job._check_settings()
+        check_resume(job)
+        return job
+
+    def _check_settings(self) -> None:
         recipe = self.recipe
         micro_batch_size(recipe.train.batch_size, self.ranks, 1)
         if recipe.data.holdout and recipe.data.val_split:
@@ -226,10 +301,12 @@ class Job:
                 "Both data.holdout and data.val_split say what to validate on. Keep one: "
                 "add data.holdout=0 to use the split."
             )
-        if self.objective.uses_labels and self.dataset.classes == [UNLABELLED]:
+        if self.objective.uses_labels:
+            check_labels(self.dataset)
+        if recipe.train.cooldown_steps > self.steps:
             raise UserError(
-                f"{self.dataset.root} has no labels. Pretrain on it with "
-                "train.objective=masked_patch, or shard the images with their classes."
+                f"train.cooldown_steps={recipe.train.cooldown_steps} is longer than the run, "
+                f"which has {self.steps} steps."
             )
         shape = self.model.architecture
         if shape.kind != "vit" and (recipe.train.fp8 or recipe.train.attention != "auto"):
@@ -250,8 +327,6 @@ class Job:
         if recipe.eval.evaluator:
             self.evaluator_samples()
         _ = self.probe, self.phases  # Each refuses what cannot work.
-        self.run.check(self.experiment)
-        return self
 
 
 def micro_batch_size(batch_size: int, ranks: int, at_most: int) -> int:
@@ -272,16 +347,3 @@ def parts_of_train(samples: int, data: DataSettings) -> tuple[range, range]:
     if rest < 1:
         raise UserError(f"data.holdout={data.holdout} leaves no image to train on.")
     return range(max(1, round(data.subset * rest))), range(rest, samples)
-
-
-def open_dataset(recipe: Recipe) -> Dataset:
-    if not recipe.data.root:
-        raise UserError(
-            "No dataset is set. Shard one from class folders, then name it:\n"
-            "  vitscale shard /path/to/class-folders /path/to/dataset\n"
-            "  add data.root=/path/to/dataset to the command\n"
-            "The ImageNet-21k recipes also read the variable VITSCALE_DATA."
-        )
-    dataset = Dataset.open(recipe.data.root)
-    dataset.split(recipe.data.train_split)
-    return dataset

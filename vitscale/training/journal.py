@@ -1,6 +1,5 @@
 """What the leader keeps of a run: its lock, its folder, metrics.jsonl, MLflow and the log."""
 
-import logging
 import time
 from contextlib import ExitStack, closing
 
@@ -13,7 +12,10 @@ from vitscale.runs.lock import RunLock
 from vitscale.runs.metrics import MetricsFile, Row
 from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
+from vitscale.training.announcement import announce
+from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
+from vitscale.training.steering import lengthen
 from vitscale.training.steps import Steps
 from vitscale.weights.description import Description
 from vitscale.weights.tensors import read_tensors
@@ -27,7 +29,8 @@ class Journal:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._resources = ExitStack()
+        self._resources, self._records = ExitStack(), ExitStack()
+        self._tags: dict[str, str] = {}
         self._lock: RunLock | None = None
         self._metrics: MetricsFile | None = None
         self._fed_at: float | None = None
@@ -38,54 +41,43 @@ class Journal:
         """Take the run folder. Returns whether the run has already finished."""
         job = self._job
         self._lock = self._resources.enter_context(closing(RunLock(job.run.root)))
-        self._run_id = job.run.claim(job.experiment, job.recipe)
+        lengthen(job)
+        versions = {key: each.manifest.appends for key, each in by_section(job.dataset).items()}
+        self._run_id = job.run.claim(
+            job.experiment, job.recipe, parent=job.parent, course=job.course, data_versions=versions
+        )
         if not job.run.is_finished():
             job.run.record_code(dict(filter(None, (each.source() for each in job.recipe.plugins))))
         return job.run.is_finished() and _results_are_whole(job)
 
     def start(self, step: int) -> None:
-        """Continue the records after `step`."""
+        """Continue the records after `step`, also if they had gone further."""
         job = self._job
         assert self._lock
+        status, self.status = self.status, "RUNNING"
+        self._records.close()
+        self.status = status
         self._metrics = MetricsFile(job.run.metrics, step, self._lock.check)
-        self._resources.callback(self._metrics.close)
+        self._records.callback(self._metrics.close)
         params, tags = job.tracked(job.recipe)
         params["ranks"] = job.ranks
-        tracker = Tracker(
-            job.recipe.tracking, self._run_id, job.run.root.name, params, tags, self._metrics.rows
-        )
-        self._resources.callback(lambda: tracker.close(self.status))
+        self._tags |= tags
+        names = self._run_id, job.run.root.name
+        tracker = Tracker(job.recipe.tracking, *names, params, self._tags, self._metrics.rows)
+        self._records.callback(lambda: tracker.close(self.status))
         bar = progress(job.stage, job.steps, step, plain_lines=False)
-        self._advance = self._resources.enter_context(bar)
+        self._advance = self._records.enter_context(bar)
 
     def announce(self, step: int, precision: str, device: str) -> None:
-        job, train, model = self._job, self._job.recipe.train, self._job.model.architecture
-        classes = f" in {counted(model.classes, 'class', 'classes')}" if model.classes else ""
-        log.info(
-            f"{model.name} at {model.resolution[0]}x{model.resolution[1]} px, "
-            f"{counted(model.parameters, 'parameter')}, on {counted(job.samples, 'image')}"
-            f"{classes} from {job.dataset.root}"
-        )
-        log.info(
-            f"{counted(job.steps, 'step')} of {train.batch_size} images = "
-            f"{counted(job.ranks, 'rank')} x {job.accumulation} x {job.micro_batch_size}; "
-            f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
-            f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
-        )
-        if job.ranks > 1 or job.layout.settings_for_deepspeed_alone:
-            log.info("%s", job.layout.describe_communication())
-        if job.layout.compiles(device == "cuda") and not job.compiles(device == "cuda"):
-            log.info(
-                "This run began without compiling, and compiled dropout draws other random "
-                "numbers. Add train.compile=true if you accept that for the speed."
-            )
-        log.info(f"Resuming {job.run.root} after step {step}" if step else f"Run: {job.run.root}")
-        if job.warmup_steps >= job.steps > 1 and log.isEnabledFor(logging.INFO):
-            log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
-        if held := job.recipe.data.holdout and job.val_split and len(job.validation_samples()):
-            log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
-        if not job.val_split and job.objective.uses_labels:
-            log.info("The dataset has no held-out split, so there is no validation.")
+        announce(self._job, step, precision, device)
+
+    def warn(self, message: str) -> None:
+        if self._lock:
+            log.warning("%s", message)
+
+    def tag(self, key: str, value: str) -> None:
+        """In MLflow."""
+        self._tags[key] = value
 
     def advise(self, steps: Steps, world: World, device: str) -> None:
         """Warn of whatever will make this job slow."""
@@ -99,7 +91,7 @@ class Journal:
                 f"{steps.cores_needed}. Give each rank more cores (--cpus-per-gpu, data.workers), "
                 "or shard with --short-side."
             )
-        epochs = job.steps * job.recipe.train.batch_size / job.samples
+        epochs = job.images_after(job.steps) / job.samples
         if job.cache and (doubt := cache_doubt(job.cache.held_share, world.nodes, epochs)):
             doubts.append(doubt)
         for doubt in doubts:
@@ -127,7 +119,10 @@ class Journal:
             self._metrics.flush()
 
     def close(self) -> None:
-        self._resources.close()
+        if self._lock:
+            self._lock.failed = self.status == "FAILED"
+        with self._resources:
+            self._records.close()
 
     def _line(self, row: Row) -> str:
         steps, rate = self._job.steps, row["images_per_second"]

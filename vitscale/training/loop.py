@@ -12,12 +12,14 @@ from vitscale.data.workers import Workers
 from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.errors import Stopped
+from vitscale.runs.retention import is_milestone
 from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.objective import LossFunction, Objective
 from vitscale.training.profiler import Profiler
+from vitscale.training.spikes import SpikeWatch
 from vitscale.training.steps import Steps
 from vitscale.training.validation import Validation
 from vitscale.training.zero.engine import Engine
@@ -41,6 +43,7 @@ class Loop:
         job, train, engine = self.job, self.job.recipe.train, self.engine
         world, device = self.group.world, self.group.device
         guards = Guards(job, progress, world.is_leader)
+        spikes = SpikeWatch(job, progress, engine, self.journal)
         saved_step, saved_at, save_due = progress.step, time.monotonic(), False
 
         with ExitStack() as stack:
@@ -68,15 +71,18 @@ class Loop:
 
                 guards.name_damaged(damaged)
                 stop_signal, overdue = self._agree_on(news)
-                guards.check(engine.step_was_applied, damaged_count, engine.precision == "fp16")
+                scaling = engine.precision == "fp16"
+                guards.check(engine.step_was_applied, damaged_count, scaling, engine.declined)
+                spiked = spikes.check()
                 if engine.step_was_applied:
                     self.checkpoints.confirm()
                     if train.average:
                         self.state.update_average(train.average, step - progress.skipped_steps)
 
                 validate = validation.is_due(step)
-                if validate or last or step == 1 or step % train.log_every == 0:
+                if validate or spiked or last or step == 1 or step % train.log_every == 0:
                     row = {"step": step, **steps.report(step, loss), **self._row(progress, lr)}
+                    row["spikes"] = spikes.count
                     if validate:
                         row |= validation.run(progress, partial(self._between_batches, last))
                         news = self.group.gather(self._news(saved_at)).numpy()
@@ -87,6 +93,7 @@ class Loop:
                 on_schedule = train.checkpoint_every and step % train.checkpoint_every == 0
                 is_best = train.keep_best and progress.best_step == step
                 save_due |= bool(on_schedule or overdue or is_best or stop_signal or last)
+                save_due |= is_milestone(step, job.steps, train)
                 # After a skipped step the weights are suspect: wait for one that works.
                 if save_due and (engine.step_was_applied or last):
                     self.checkpoints.save(progress)
@@ -116,7 +123,7 @@ class Loop:
 
     def _row(self, progress: Progress, lr: float) -> dict[str, float]:
         return {
-            "epoch": progress.step * self.job.recipe.train.batch_size / self.job.samples,
+            "epoch": self.job.images_after(progress.step) / self.job.samples,
             "lr": lr,
             "grad_norm": self.engine.grad_norm,
             "skipped_steps": progress.skipped_steps,

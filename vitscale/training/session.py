@@ -17,15 +17,20 @@ from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError, VitscaleError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
+from vitscale.runs.folder import RunRecord
+from vitscale.runs.rollback import roll_back
+from vitscale.runs.tracking import STOPPED
 from vitscale.storage.locations import PATIENCE_VARIABLE
 from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job, Trainer
 from vitscale.training.journal import Journal
+from vitscale.training.loading import check_parent
 from vitscale.training.loop import Loop
 from vitscale.training.node_indexes import held_indexes
 from vitscale.training.objective import LossFunction, Objective, as_objective, new_objective
 from vitscale.training.replicated import move_state
+from vitscale.training.spikes import RollBack
 from vitscale.training.zero.engine import Engine, choose_precision
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import OBJECTIVE, Progress
@@ -68,6 +73,10 @@ def train(
         group = Group(world, pick_device(world), timeout_seconds=max(timeout, _START_SECONDS) + 60)
         precision = choose_precision(job.recipe.train.precision, group.device)
         job = fitted_to_devices(job, group)
+        watchdog.feed(_START_SECONDS)
+        _check_agreement(job, group)
+        if job.parent and not group.lead(job.run.holds_a_run):
+            check_parent(job, group)
 
         journal = stack.enter_context(closing(Journal(job)))
         stack.callback(watchdog.close)  # Closing the journal has a time limit of its own.
@@ -83,6 +92,7 @@ def train(
             # The stores have answered once, so a failure is now an outage and not a typing error.
             os.environ[PATIENCE_VARIABLE] = str(timeout / 2)
             stack.callback(os.environ.pop, PATIENCE_VARIABLE)
+        job = replace(job, course=group.lead(lambda: RunRecord.read(job.run.root).course))
         job = stack.enter_context(with_node_data(job, group))
         watchdog.feed(_START_SECONDS)
         engine, state = stack.enter_context(started_engine(job, build_model, group, objective))
@@ -98,7 +108,13 @@ def train(
         group.lead(lambda: journal.start(progress.step))
         loop = Loop(job, engine, state, objective, group, checkpoints, journal, stop, watchdog)
         try:
-            loop.run(progress)
+            if checkpoints.saved_step is None and (
+                job.parent or job.recipe.spikes.action == "rollback"
+            ):
+                checkpoints.save(progress)  # The parent may delete its own, and a spike come early.
+            while spike := _until_rollback(loop, progress):
+                watchdog.feed(_START_SECONDS)
+                loop, progress = _rolled_back(loop, spike)
         except torch.OutOfMemoryError:
             starts = [first_step, *(phase.steps.start for phase in job.phases)]
             if not any(0 <= progress.step - start <= 1 for start in starts):
@@ -109,7 +125,7 @@ def train(
                 "The run resumes with either."
             ) from None
         except VitscaleError as error:
-            journal.status = "KILLED" if isinstance(error, Stopped) else "FAILED"
+            journal.status = STOPPED if isinstance(error, Stopped) else "FAILED"
             if error.on_all_ranks:
                 # Launchers end every rank once one has left, so none leaves before the leader.
                 group.lead(journal.close)
@@ -118,6 +134,38 @@ def train(
         log.info("Finished. The weights are in %s", job.run.final)
         if job.recipe.train.average:
             log.info("Their average is in %s", job.run.averaged)
+
+
+def _check_agreement(job: Job, group: Group) -> None:
+    """Each rank has opened the data and the parent for itself, and either may just have grown."""
+    mine = job.dataset.manifest.appends, job.order_identity, job.parent and job.parent.step
+    if any(other != mine for other in group.each(lambda: mine)):
+        error = VitscaleError(
+            "The ranks found different datasets, or different checkpoints to fork. If one was just "
+            "being written, run the command again. Otherwise make the nodes' copies the same."
+        )
+        error.on_all_ranks = True
+        raise error
+
+
+def _until_rollback(loop: Loop, progress: Progress) -> int | None:
+    """Train to the end, or to a spike that is to be rolled back, whose step is returned."""
+    try:
+        loop.run(progress)
+    except RollBack as found:
+        return found.spike
+    return None
+
+
+def _rolled_back(loop: Loop, spike: int) -> tuple[Loop, Progress]:
+    job, group, journal = loop.job, loop.group, loop.journal
+    group.each(loop.checkpoints.wait)
+    group.lead(journal.before_write)
+    course = group.lead(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
+    progress = loop.checkpoints.restore()
+    _forget_incomparable_best(progress, job)
+    group.lead(lambda: journal.start(progress.step))
+    return replace(loop, job=replace(job, course=course)), progress
 
 
 @contextmanager

@@ -90,6 +90,9 @@ class Progress(BaseModel):
     best_step: int | None = None
     loss_scaler: dict[str, float] = {}
     validated_on: str | None = None  # What `best_top1` was measured on.
+    # These two are replaced and never changed in place, since a save holds a shallow copy.
+    spikes: list[int] = []  # The step at which each began.
+    spike_baseline: dict[str, float] = {}
 
 
 class Description(Document):
@@ -118,7 +121,9 @@ class Description(Document):
 
     @property
     def oldest_version(self) -> int:
-        return 2 if self.model.preprocessing.intensity else 1
+        shape = self.model.architecture
+        has_qk_norm = shape.kind == "vit" and shape.qk_norm
+        return 2 if self.model.preprocessing.intensity or has_qk_norm else 1
 
     @property
     def weight_files(self) -> list[TensorFile]:

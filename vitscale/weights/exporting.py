@@ -79,6 +79,7 @@ def _expressible(shape: Architecture, format: Format) -> ViTConfig:
         "overlapping patches": shape.step != shape.patch,
         "relative positions": shape.position == "relative",
         "positions added at every layer": shape.position_at != "stem",
+        "QK-norm": format == "hf" and shape.qk_norm,
         "average pooling": format == "hf" and shape.pool == "mean",
         f"a LayerNorm epsilon of {shape.norm_eps:g} (fine-tune with model.norm_eps=1e-6)": (
             format == "timm" and shape.norm_eps != 1e-6

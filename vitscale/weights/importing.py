@@ -115,6 +115,7 @@ def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
         depth=depth,
         mlp=len(tensors["blocks.0.mlp.fc1.weight"]),
         pool="token" if has_token else "mean",
+        qk_norm="blocks.0.attn.q_norm.bias" in tensors,
         **{"resolution": (side, side), **stem, **stated},
     )
 

@@ -51,7 +51,6 @@ class Footprint:
     def state_bytes(self, stage: int, ranks: int) -> dict[str, int]:
         """What one GPU holds whatever the batch."""
         train, model, count = self.recipe.train, self.model, self.model.parameters
-        moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
         # The backward pass keeps each filter centred and standardised, on every rank.
         filters = (
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
@@ -60,9 +59,19 @@ class Footprint:
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
             "gradients": self._gradient_bytes(stage, ranks),
-            # With the fp32 master weights, and their average.
-            "optimizer": 4 * (1 + moments + (train.average > 0)) * count // ranks,
+            "optimizer": self._optimizer_bytes // ranks,
         }
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._optimizer_bytes + self.objective.state_bytes()
+
+    @property
+    def _optimizer_bytes(self) -> int:
+        """With the fp32 master weights, and their average."""
+        train = self.recipe.train
+        moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
+        return 4 * (1 + moments + (train.average > 0)) * self.model.parameters
 
     def _gradient_bytes(self, stage: int, ranks: int) -> int:
         """What is kept between micro-batches, as tests/support/memory.py finds it."""
@@ -92,6 +101,7 @@ class Footprint:
             return kept
         masks = (2 * model.width + model.mlp) * (model.dropout > 0)
         block = model.tokens * ((8 * model.width + 2 * model.mlp) * size + masks)
+        block += model.qk_norm * model.tokens * 4 * model.width * size
         if model.position == "relative" or self.recipe.train.attention == "math":
             block += 7 * model.heads * model.tokens**2 * size
         recompute = self.recipe.train.activation_checkpointing

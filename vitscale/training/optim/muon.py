@@ -29,9 +29,14 @@ class Muon(torch.optim.Optimizer):
     whole: WholeTensors
 
     def __init__(
-        self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], momentum: float
+        self,
+        groups: list[dict[str, Any]],
+        lr: float,
+        betas: tuple[float, float],
+        momentum: float,
+        eps: float = 1e-8,
     ) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "momentum": momentum})
+        super().__init__(groups, {"lr": lr, "betas": betas, "momentum": momentum, "eps": eps})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -57,7 +62,7 @@ class Muon(torch.optim.Optimizer):
             lr=group["lr"],
             beta1=beta1,
             beta2=beta2,
-            eps=1e-8,
+            eps=group["eps"],
             weight_decay=group["weight_decay"],
             fused=True,
             amsgrad=False,

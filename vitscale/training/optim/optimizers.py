@@ -66,5 +66,5 @@ def build_optimizer(
     if train.optimizer == "sgd":
         return torch.optim.SGD(listed, lr=train.lr, momentum=train.momentum, fused=True)
     if train.optimizer == "muon":
-        return Muon(listed, train.lr, train.betas, train.momentum)
-    return torch.optim.AdamW(listed, lr=train.lr, betas=train.betas, fused=True)
+        return Muon(listed, train.lr, train.betas, train.momentum, train.eps)
+    return torch.optim.AdamW(listed, lr=train.lr, betas=train.betas, eps=train.eps, fused=True)

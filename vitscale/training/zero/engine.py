@@ -111,6 +111,7 @@ class Engine:
     """Steps a model under ZeRO. A step whose loss or gradient is not finite changes nothing."""
 
     all_news: np.ndarray
+    loss: float  # Of the last step, over all ranks.
 
     def __init__(self, model: Classifier, job: Job, device: torch.device) -> None:
         deepspeed, train, layout = import_deepspeed(), job.recipe.train, job.layout
@@ -150,6 +151,11 @@ class Engine:
         self.process_group = self.deepspeed.seq_data_parallel_group
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
         self._is_lean, self._news = layout.is_lean, _no_news
+        self._accumulation, self._update, self.declined = (
+            job.accumulation,
+            self.optimizer.step,
+            False,
+        )
         if layout.is_lean:
             traffic = DTYPES[train.gradient_dtype]
             LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
@@ -172,18 +178,31 @@ class Engine:
             self.deepspeed.train()
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["scale"]
-        seen, self._news = [], news
+        seen, self._news, self.declined = [], news, False
         with self._attention():
             for loss in losses:
                 seen.append(loss.detach())
                 # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
                 self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
                 self.clock("backward")
+                if len(seen) == self._accumulation:
+                    self._own_loss = torch.stack(seen).mean()
+                    if not self._is_lean:
+                        self._pool(self._own_loss.new_zeros(()))
                 self.deepspeed.step()
                 self.clock("update")
-        if not self._is_lean:
-            self.all_news = gather_rows(news(), self.device, self.process_group).numpy()
-        return torch.stack(seen).mean()
+        return self._own_loss
+
+    def decline_steps(self, is_bad: Callable[[float, float], bool]) -> None:
+        """From now on a step changes nothing if `is_bad` of its loss and its gradient's norm."""
+
+        def update(*arguments: Any, **options: Any) -> None:
+            # Every ZeRO optimizer has the norm by now. Some call this once for each group.
+            self.declined = is_bad(self.loss, float(self.deepspeed.optimizer._global_grad_norm))
+            if not self.declined:
+                self._update(*arguments, **options)
+
+        vars(self.optimizer)["step"] = update
 
     def eval(self) -> None:
         """Until the next step."""
@@ -196,18 +215,21 @@ class Engine:
             return parameter.detach().clone()
 
     def _pool(self, scalar: Tensor) -> float:
-        rows = gather_rows(self._news(), self.device, self.process_group, scalar).numpy()
-        self.all_news = rows[:, :-1]
-        return float(rows[:, -1].sum())
+        scalars = torch.stack([self._own_loss.reshape(()).to(scalar.dtype), scalar])
+        rows = gather_rows(self._news(), self.device, self.process_group, scalars).numpy()
+        self.all_news, (losses, total) = rows[:, :-2], rows[:, -2:].sum(0).tolist()
+        self.loss = losses / len(rows)
+        return float(total)
 
     @property
     def step_was_applied(self) -> bool:
-        return self.deepspeed.was_step_applied()
+        return self.deepspeed.was_step_applied() and not self.declined
 
     @property
     def grad_norm(self) -> float:
         """Of the last step's whole gradient, before clipping."""
-        return float(self.deepspeed.get_global_grad_norm()) if self.step_was_applied else torch.nan
+        is_finite = self.deepspeed.was_step_applied()
+        return float(self.deepspeed.get_global_grad_norm()) if is_finite else torch.nan
 
     def close(self) -> None:
         self.deepspeed.destroy()

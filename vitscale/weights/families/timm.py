@@ -91,6 +91,7 @@ def export_settings(shape: ViTConfig, info: ModelInfo) -> dict[str, Any]:
         "class_token": shape.pool == "token",
         "global_pool": "token" if shape.pool == "token" else "avg",
         "fc_norm": False,
+        "qk_norm": shape.qk_norm,
     }
     data = {
         "input_size": [3, *shape.resolution],

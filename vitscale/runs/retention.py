@@ -1,0 +1,38 @@
+"""Which of a run's checkpoints are kept."""
+
+from vitscale.config.schema import Recipe, TrainSettings
+from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_weights
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description, Progress
+
+_MARK = "keep"  # A checkpoint that holds a file of this name is never deleted.
+_SPIKES = 10  # Only the latest so many protect checkpoints, or a rough run would fill the disk.
+
+
+def is_milestone(step: int, steps: int, train: TrainSettings) -> bool:
+    starts_cooldown = 0 < step == steps - train.cooldown_steps < steps
+    return starts_cooldown or bool(train.keep_every and step and step % train.keep_every == 0)
+
+
+def keep_for_good(checkpoint: Location) -> None:
+    (checkpoint / _MARK).write(b"vitscale does not delete a checkpoint that holds this file.\n")
+
+
+def prune(run: Location, newest: Progress, recipe: Recipe) -> None:
+    steps = [step for step in checkpoint_steps(run) if step <= newest.step]
+    whole = [step for step in steps if Description.is_in(checkpoint_folder(run, step))]
+    window, spikes = recipe.spikes.window, newest.spikes[-_SPIKES:]
+    limits = [spike - before for spike in spikes for before in (1, window)]
+    if recipe.spikes.action == "rollback":  # For a spike in the very next step.
+        limits.append(newest.step - window)
+    keep = {
+        *whole[: recipe.train.keep_checkpoints],
+        *(next((step for step in whole if step <= limit), None) for limit in limits),
+        newest.best_step if recipe.train.keep_best else None,
+    }
+    if recipe.spikes.action == "rollback" and whole and whole[-1] > newest.step - window:
+        keep.add(whole[-1])
+    for step in set(steps) - keep:
+        folder = checkpoint_folder(run, step)
+        if not (step in whole and (folder / _MARK).exists()):
+            delete_weights(folder)

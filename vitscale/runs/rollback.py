@@ -1,0 +1,38 @@
+"""Takes a run's folder back to before a loss spike."""
+
+from vitscale.console import counted, log
+from vitscale.runs.folder import (
+    RunFolder,
+    RunRecord,
+    checkpoint_folder,
+    checkpoint_steps,
+    delete_weights,
+    whole_checkpoints,
+)
+from vitscale.runs.lineage import Course
+
+
+def roll_back(run: RunFolder, spike: int, window: int) -> Course:
+    """Pass over the batches of the `window` steps up to `spike`. Only for the holder of the lock.
+
+    Which batches those are does not depend on when checkpoints were saved. The later checkpoints
+    go first and the record is written last, so after a kill in between, the run meets the same
+    spike again.
+    """
+    course = RunRecord.read(run.root).course
+    oldest = min(whole_checkpoints(run.root))
+    last_good = max(spike - window, oldest, *(at for at, _ in course.passed if at < spike))
+    for step in checkpoint_steps(run.root):
+        if step > last_good:
+            delete_weights(checkpoint_folder(run.root, step))
+    course = course.rolled_back(spike, last_good)
+    run.amend(course=course)
+    log.warning(
+        "Rolling back to step %d. The run will pass over %s after step %d.",
+        *(
+            next(whole_checkpoints(run.root)),
+            counted(spike - last_good, "batch", "batches"),
+            last_good,
+        ),
+    )
+    return course

@@ -1,0 +1,77 @@
+"""What the log says of a job as it starts."""
+
+import logging
+
+from vitscale.console import counted, log
+from vitscale.training.datasets import outdated
+from vitscale.training.job import Job
+from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.steering import fork_command
+
+
+def announce(job: Job, step: int, precision: str, device: str) -> None:
+    train, model = job.recipe.train, job.model.architecture
+    classes = f" in {counted(model.classes, 'class', 'classes')}" if model.classes else ""
+    log.info(
+        f"{model.name} at {model.resolution[0]}x{model.resolution[1]} px, "
+        f"{counted(model.parameters, 'parameter')}, on {counted(job.samples, 'image')}"
+        f"{classes} from {job.dataset.root}"
+    )
+    log.info(
+        f"{counted(job.steps, 'step')} of {train.batch_size} images = "
+        f"{counted(job.ranks, 'rank')} x {job.accumulation} x {job.micro_batch_size}; "
+        f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
+        f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
+    )
+    if job.ranks > 1 or job.layout.settings_for_deepspeed_alone:
+        log.info("%s", job.layout.describe_communication())
+    if job.layout.compiles(device == "cuda") and not job.compiles(device == "cuda"):
+        log.info(
+            "This run began without compiling, and compiled dropout draws other random "
+            "numbers. Add train.compile=true if you accept that for the speed."
+        )
+    is_new = step == (job.parent.step if job.parent else 0)
+    log.info(f"Run: {job.run.root}" if is_new else f"Resuming {job.run.root} after step {step}")
+    if job.parent and is_new:
+        _announce_fork(job)
+    if log.isEnabledFor(logging.INFO):
+        _announce_data(job, step)
+    if job.warmup_steps >= job.steps > 1 and log.isEnabledFor(logging.INFO):
+        log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
+    if held := job.recipe.data.holdout and job.val_split and len(job.validation_samples()):
+        log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
+    if not job.val_split and job.objective.uses_labels:
+        log.info("The dataset has no held-out split, so there is no validation.")
+
+
+def _announce_fork(job: Job) -> None:
+    assert job.parent
+    parent = job.parent
+    lines = [f"\n  {key}: {change}" for key, change in parent.changes.items()]
+    changes = f"with these changes:{''.join(lines)}" if lines else "with no change."
+    if parent.id:
+        log.info("Forked from %s at step %d, %s", parent.path, parent.step, changes)
+    elif log.isEnabledFor(logging.INFO):
+        log.warning(
+            "%s is not in its run's folder, so its recipe is unknown. The place in the data is "
+            "that of step %d of this recipe.",
+            *(parent.path, parent.step),
+        )
+    rate = learning_rate(parent.step + 1, job.steps, job.warmup_steps, job.recipe.train)
+    log.info("Its first step has a learning rate of %.3g.", rate)
+
+
+def _announce_data(job: Job, step: int) -> None:
+    roots = [job.dataset.root, *(each.dataset.root for each in job.mixed)]
+    for root, (size, _, share) in zip(roots, job.sources, strict=True) if job.mixed else ():
+        epochs = share * job.images_after(job.steps) / size
+        log.info(
+            f"{share:.1%} of each batch is from {root}: {epochs:.3g} epochs of "
+            f"{counted(size, 'image')}"
+        )
+    grown = outdated(job.dataset)
+    for used in grown.values():
+        log.info("%s has grown. This run keeps to version %d.", used.root, used.manifest.appends)
+    newest = dict.fromkeys(f"{section}.version" for section in grown)
+    if grown and (command := fork_command(job, step, newest)):
+        log.info("To go on with the new images, fork it:\n  %s", command)

@@ -1,0 +1,112 @@
+"""What a recipe trains on: its dataset and those mixed with it, each in the run's own version."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vitscale.config.schema import Recipe
+from vitscale.data.manifest import UNLABELLED, Dataset, Split
+from vitscale.errors import UserError, first_few
+from vitscale.runs.folder import RunFolder
+from vitscale.storage.locations import Location
+
+MAIN = "data"
+
+
+class Mixed(NamedTuple):
+    section: str  # Of the recipe: data.mix.NAME.
+    dataset: Dataset
+    split_name: str
+    weight: float
+
+    @property
+    def split(self) -> Split:
+        return self.dataset.split(self.split_name)
+
+
+@dataclass(frozen=True)
+class Mixture(Dataset):
+    """The main dataset, with the classes that only the others have after its own."""
+
+    others: tuple[Mixed, ...]
+    own_classes: int
+
+
+def open_dataset(recipe: Recipe) -> Dataset:
+    data = recipe.data
+    if not data.root:
+        raise UserError(
+            "No dataset is set. Shard one from class folders, then name it:\n"
+            "  vitscale shard /path/to/class-folders /path/to/dataset\n"
+            "  add data.root=/path/to/dataset to the command\n"
+            "The ImageNet-21k recipes also read the variable VITSCALE_DATA."
+        )
+    main = _opened(recipe, MAIN, data.root, data.train_split, data.version)
+    others = []
+    for name, each in sorted(data.mix.items()):
+        if each.weight:
+            dataset = _opened(recipe, f"data.mix.{name}", each.root, each.split, each.version)
+            others.append(Mixed(f"data.mix.{name}", _anchored(dataset), each.split, each.weight))
+    if not others:
+        return main
+    names = [name for each in (main, *(other.dataset for other in others)) for name in each.classes]
+    manifest = main.manifest.with_classes(list(dict.fromkeys(names)))
+    return Mixture(main.root, manifest, tuple(others), len(main.classes))
+
+
+def mixed_with(dataset: Dataset) -> tuple[Mixed, ...]:
+    return dataset.others if isinstance(dataset, Mixture) else ()
+
+
+def by_section(dataset: Dataset) -> dict[str, Dataset]:
+    return {MAIN: dataset, **{other.section: other.dataset for other in mixed_with(dataset)}}
+
+
+def outdated(dataset: Dataset) -> dict[str, Dataset]:
+    """Those that have had an append since the version that is used."""
+    return {
+        section: used
+        for section, used in by_section(dataset).items()
+        if Dataset.open(used.root).manifest.appends > used.manifest.appends
+    }
+
+
+def check_labels(dataset: Dataset) -> None:
+    """For an objective that learns from them."""
+    own = dataset.classes[: dataset.own_classes if isinstance(dataset, Mixture) else None]
+    sources = [
+        (dataset.root, own),
+        *((o.dataset.root, o.dataset.classes) for o in mixed_with(dataset)),
+    ]
+    spellings: dict[str, set[str]] = {}
+    for root, classes in sources:
+        if classes == [UNLABELLED]:
+            raise UserError(
+                f"{root} has no labels. Pretrain on it with train.objective=masked_patch, or "
+                "shard the images with their classes."
+            )
+        if near := [n for n in classes if n not in spellings.get(n.casefold(), (n,))]:
+            raise UserError(
+                f"A mix matches classes by name, and {first_few(near)} of {root} would differ "
+                "from another dataset's only in letter case. Shard it with the same names."
+            )
+        for name in classes:
+            spellings.setdefault(name.casefold(), set()).add(name)
+
+
+def _opened(recipe: Recipe, section: str, root: str, split: str, version: int | None) -> Dataset:
+    dataset = Dataset.open(root)
+    could_be_older = version is None and dataset.manifest.appends and recipe.run.dir
+    if could_be_older and (record := RunFolder(Location.of(str(recipe.run.dir))).record()):
+        # If this is another dataset, its fingerprint says so.
+        version = min(record.data_versions.get(section, 0), dataset.manifest.appends)
+    dataset = dataset if version is None else dataset.at(version)
+    dataset.split(split)
+    return dataset
+
+
+def _anchored(dataset: Dataset) -> Dataset:
+    """With whole paths, so that one cache and one copy of the indexes serve every dataset."""
+    root, manifest = dataset.root, dataset.manifest.model_copy(deep=True)
+    for shard in (shard for split in manifest.splits.values() for shard in split.shards):
+        shard.path, shard.index = shard.tar(root).url, shard.index_file(root).url
+    return Dataset(root, manifest)

@@ -1,0 +1,128 @@
+"""Finds the checkpoint that a fork begins from, and settles what the fork may change."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vitscale.config.keys import flatten
+from vitscale.console.redaction import redact
+from vitscale.errors import DamagedFileError, UserError, first_few
+from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, whole_checkpoints
+from vitscale.runs.lineage import Course, Parent
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description, ModelInfo
+
+# With another value of one of these, the checkpoint's tensors would mean something else.
+_INHERITED = re.compile(
+    r"stage|init|transfer\..*|train\.(objective|optimizer)|model\.(?!(dropout|drop_path|classes)$).*"
+)
+
+
+class ForkPoint(NamedTuple):
+    folder: Location
+    description: Description
+    run: RunFolder
+    record: RunRecord | None  # None if the checkpoint has been taken out of its run's folder.
+
+    @property
+    def step(self) -> int:
+        return self.description.progress.step
+
+
+def unforkable(changes: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Any, Any]]:
+    """Which outputs of a kept head a fine-tune began with does not matter to its fork."""
+    return {
+        key: pair
+        for key, pair in changes.items()
+        if _INHERITED.fullmatch(key)
+        and (key != "init" or len({str(each).partition(", outputs")[0] for each in pair}) > 1)
+    }
+
+
+def fork_point(where: str, step: int | None = None) -> ForkPoint:
+    """`where` is a checkpoint, or a run, of which `step` or else the newest checkpoint is taken."""
+    given = Location.of(where)
+    folder, run = given, RunFolder.around(given)
+    if RunRecord.is_in(given):
+        steps, run = list(whole_checkpoints(given)), RunFolder(given)
+        if step is not None and step not in steps:
+            raise UserError(
+                f"This fork was to begin at step {step} of {given}, but that checkpoint was "
+                "deleted before the fork had copied it. Choose another run.dir."
+            )
+        if not steps:
+            raise UserError(f"{given} has no checkpoint to fork yet.")
+        folder = checkpoint_folder(given, steps[0] if step is None else step)
+    if not Description.is_in(folder):
+        problem = "is not a run or a complete checkpoint" if given.exists() else "does not exist"
+        steps = list(whole_checkpoints(run.root)) if RunFolder.of_checkpoint(given) else []
+        listed = f" The run has checkpoints at steps {first_few(map(str, steps), 20)}."
+        raise UserError(f"Cannot fork {given}: it {problem}.{listed * bool(steps)}")
+    description, sizes = Description.read(folder), folder.entries()
+    if [file.name for file in description.files] == ["model.safetensors"]:
+        raise UserError(
+            f"Cannot fork {folder}: it holds only weights, and no optimizer state. Give fork= the "
+            "run or one of its checkpoints, or fine-tune the weights with init=."
+        )
+    if missing := [file.name for file in description.files if not sizes.get(file.name)]:
+        raise DamagedFileError(f"Cannot fork {folder}: it has lost {first_few(missing)}.")
+    return ForkPoint(folder, description, run, run.record())
+
+
+def names_parent(where: str, parent: Parent) -> bool:
+    """Whether fork=`where` still means what it did. The parent may have gone on, moved or gone."""
+    given = Location.of(where)
+    run = RunFolder.of_checkpoint(given) or RunFolder(given)
+    if given not in (run.root, checkpoint_folder(run.root, parent.step)):
+        return False
+    if parent.id and (record := run.record()):
+        return record.id == parent.id
+    return parent.path in (redact(run.root.url), redact(given.url))
+
+
+def inherited_course(point: ForkPoint, data: Mapping[str, Any], batch_size: int) -> Course:
+    """`data` is what decides the fork's sample order. In another order the parent has no place."""
+    if point.record is None:
+        return Course()
+    before, same_order = point.record.setting("train.batch_size"), not point.record.changes(data)
+    return point.record.course.forked(point.step, before, batch_size, same_order)
+
+
+def parent_of(
+    point: ForkPoint, run: RunFolder, experiment: Mapping[str, Any], model: ModelInfo
+) -> Parent:
+    """Raises a UserError unless a new run in `run` can go on from `point`."""
+    stored, record = point.description.model, point.record
+    home = point.run.root if record else point.folder
+    if f"{run.root.resolved().url}/".startswith(f"{home.resolved().url}/"):
+        raise UserError(
+            f"A fork is a new run, and never writes to {home}. Set run.dir to another folder."
+        )
+    shape = flatten(stored.model_dump(mode="json")["architecture"], "model.")
+    known = record or RunRecord(id="", experiment=dict(experiment) | shape)
+    changes = known.changes(experiment)
+    if refused := unforkable(changes):
+        lines = [f"  {key}: {then} there, {now} now" for key, (then, now) in refused.items()]
+        recipe = f"Use its own recipe, {point.run.config}" if record else "Restore them"
+        raise UserError(
+            "\n".join([f"A fork of {point.folder} cannot change these settings:", *lines])
+            + f"\n{recipe}. To start from its weights alone, fine-tune them with init=."
+        )
+    if model.classes and set(model.classes).isdisjoint(stored.classes):
+        raise UserError(
+            f"The data has none of the classes of {point.folder}, which are "
+            f"{first_few(stored.classes)}. To give its weights a new head, fine-tune with init=."
+        )
+    if experiment["train.steps"] <= point.step:
+        raise UserError(
+            f"{point.folder} is at step {point.step}, and this recipe ends at step "
+            f"{experiment['train.steps']}. A fork counts on from its parent: raise train.steps or "
+            "train.epochs, or fork an earlier checkpoint."
+        )
+    return Parent(
+        id=record.id if record else None,
+        path=redact(home.url),
+        step=point.step,
+        version=known.parent.version if known.parent else known.version,
+        changes={key: f"{then} to {now}" for key, (then, now) in changes.items()},
+    )

@@ -1,0 +1,155 @@
+"""Sets a job against its run folder: it starts, forks, resumes or lengthens a run, or is refused.
+
+A refusal offers the fork that does what was asked.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vitscale.config.keys import flatten
+from vitscale.config.recipes import is_text_key
+from vitscale.config.schema import Recipe, TrainSettings
+from vitscale.console import log
+from vitscale.errors import UserError
+from vitscale.runs.folder import (
+    DifferentExperimentError,
+    RunFolder,
+    RunRecord,
+    checkpoint_folder,
+    whole_checkpoints,
+)
+from vitscale.runs.retention import is_milestone, keep_for_good
+from vitscale.storage.locations import Location
+from vitscale.training import forks
+from vitscale.training.datasets import outdated
+from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.phases import phases
+
+if TYPE_CHECKING:
+    from vitscale.training.job import Job
+
+LENGTH_KEYS = ("train.steps", "train.cooldown_steps")
+
+
+def with_lineage(job: Job) -> Job:
+    """With the parent and the course that its run has, or would begin with."""
+    wanted, record = job.recipe.fork, job.run.record()
+    if record:
+        parent = record.parent
+        if not (
+            forks.names_parent(wanted, parent) if wanted and parent else not (wanted or parent)
+        ):
+            there = f"{parent.path} at step {parent.step}" if parent else None
+            raise UserError(
+                f"{job.run.root} holds a different run:\n  fork: {there} there, {wanted} now\n"
+                "A fork is a new run, so set run.dir to another folder. To resume this one, give "
+                f"it its own recipe, {job.run.config}."
+            )
+        return replace(job, parent=parent, course=record.course)
+    if not wanted:
+        return job
+    point = forks.fork_point(wanted)
+    course = forks.inherited_course(point, job.order_identity, job.recipe.train.batch_size)
+    job = replace(job, course=course)
+    return replace(job, parent=forks.parent_of(point, job.run, job.experiment, job.model))
+
+
+def check_resume(job: Job) -> RunRecord | None:
+    """The record of an earlier start, if there was one and the job can go on from it."""
+    try:
+        return job.run.check(job.experiment)
+    except DifferentExperimentError as error:
+        record, refusal = RunRecord.read(job.run.root), str(error)
+    changes, limit = record.changes(job.experiment), job.steps - 1
+    if changes.keys() <= set(LENGTH_KEYS):
+        shared, done = _shared_steps(job, record), _steps_done(job.run, record)
+        is_saved = not job.run.is_finished() or done in whole_checkpoints(job.run.root)
+        if job.steps >= record.setting("train.steps") and shared >= done and is_saved:
+            return record
+        if shared < done:
+            refusal += (
+                f"\nThe run has taken {done:,} steps, and from step {shared + 1:,} on they would "
+                "have had other learning rates or images."
+            )
+        if job.recipe.train.schedule in ("constant", "rsqrt"):
+            limit = min(limit, shared)
+    elif changes.keys() - set(LENGTH_KEYS) == {"train.warmup_steps"} and len(changes) > 1:
+        warmup = record.setting("train.warmup_steps")
+        refusal += f"\nTo keep the warm-up as it was, add train.warmup_steps={warmup}."
+    if not forks.unforkable(changes) and (command := fork_command(job, limit)):
+        refusal += f"\nTo go on from its state with the new settings, fork it:\n  {command}"
+    raise DifferentExperimentError(refusal)
+
+
+def lengthen(job: Job) -> None:
+    """Record the job's length, if it is new. Only for the holder of the run's lock."""
+    run, record = job.run, check_resume(job)
+    if not (record and (changes := record.changes(job.experiment))):
+        return
+    done = _steps_done(run, record)
+    if run.is_finished() or is_milestone(done, job.steps, job.recipe.train):
+        keep_for_good(checkpoint_folder(run.root, done))
+    run.reopen()
+    run.amend(experiment=record.experiment | {key: now for key, (_, now) in changes.items()})
+    for key, (then, now) in changes.items():
+        log.info("%s changes from %s to %s, after step %d.", key, then, now, done)
+    if job.recipe.plugin("objective") and "train.steps" in changes:
+        log.warning("If your objective reads the run's length, its earlier steps had the old one.")
+
+
+def fork_command(job: Job, at_most: int, more: Mapping[str, Any] | None = None) -> str | None:
+    """Forks the run's newest checkpoint up to that step, with the job's recipe and `more`."""
+    run = job.run
+    step = next((step for step in whole_checkpoints(run.root) if step <= at_most), None)
+    if step is None or not run.config.exists():
+        return None
+    versions = {
+        f"{key}.version": used.manifest.appends for key, used in outdated(job.dataset).items()
+    }
+    suffixes = (f"-fork{n if n > 1 else ''}" for n in itertools.count(1))
+    settings = {
+        **_overrides(run.recipe(), job.recipe),
+        **versions,
+        **(more or {}),
+        "fork": checkpoint_folder(run.root, step).url,
+        "run.dir": next(url for s in suffixes if not Location(url := run.root.url + s).exists()),
+    }
+    words = [
+        f"{key}={value if is_text_key(key) and value is not None else json.dumps(value)}"
+        for key, value in settings.items()
+    ]
+    return shlex.join(["vitscale", job.stage, run.config.url, *words])
+
+
+def _overrides(base: Recipe, wanted: Recipe) -> dict[str, Any]:
+    then, now = (flatten(each.model_dump(mode="json")) for each in (base, wanted))
+    unmixed = {f"data.mix.{name}.weight": 0 for name in base.data.mix.keys() - wanted.data.mix}
+    return unmixed | {key: new for key, new in now.items() if key not in then or then[key] != new}
+
+
+def _shared_steps(job: Job, record: RunRecord) -> int:
+    """How many first steps the job has in common with a run that differs only in its length."""
+    old_steps, cooldown = map(record.setting, LENGTH_KEYS)
+    old = job.recipe.train.model_copy(update={"cooldown_steps": cooldown})
+
+    def steps(train: TrainSettings, length: int) -> Iterator[object]:
+        warmup = job.warmup_steps
+        for phase in phases(train, job.model.architecture, length):
+            for done in phase.steps:
+                yield learning_rate(done + 1, length, warmup, train), phase.resolution, phase.kept
+
+    pairs = zip(steps(old, old_steps), steps(job.recipe.train, job.steps), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _steps_done(run: RunFolder, record: RunRecord) -> int:
+    """Those that a resume would not take again."""
+    if run.is_finished():
+        return int(record.setting("train.steps"))
+    return next(whole_checkpoints(run.root), record.parent.step if record.parent else 0)
