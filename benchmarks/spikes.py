@@ -1,6 +1,7 @@
 """Loss spikes on CIFAR-10: false alarms in the recipes, and a rollback after a planted batch.
 
-IMAGES has train/ and test/. It takes about an hour of one core.
+IMAGES has train/ and test/. The two slowest recipes run for one epoch. It takes about 40
+minutes of one core.
 """
 
 import os
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
+from torch import Tensor
 
 from vitscale import api
 from vitscale.training.supervised import classification
@@ -23,7 +25,7 @@ class Planted(api.Objective):
         super().__init__(setup)
         self.step = PLANTED_STEP if planted else None
 
-    def loss(self, model, batch):
+    def loss(self, model: api.Model, batch: api.Batch) -> Tensor:
         if 1 + batch.positions.start // BATCH != self.step:
             return classification("softmax")(model, batch)
         return 1e4 * classification("softmax")(
@@ -43,7 +45,9 @@ def measure(images: Path, folder: Path) -> list[harness.Row]:
         places = {"init": tiny, "data": data, "run": folder / "tiny_finetune"}
         return {
             "tiny": tiny,
-            "tiny_finetune": api.finetune("tiny_finetune", *common, **places, quiet=True),
+            "tiny_finetune": api.finetune(
+                "tiny_finetune", *common, "train.epochs=1", **places, quiet=True
+            ),
         }
 
     def others() -> dict[str, api.TrainedRun]:
@@ -53,7 +57,8 @@ def measure(images: Path, folder: Path) -> list[harness.Row]:
         planted = "objective.planted=true", f"fork={folder}/clean/checkpoints/step-00000480"
         for action in ("warn", "rollback"):  # The learning rate and the data are the clean run's.
             runs[action] = pretrain(action, *unclipped, *planted, f"spikes.action={action}")
-        return runs | {name: pretrain(name, name) for name in ("tiny_fast", "micro", "tiny_masked")}
+        runs["tiny_masked"] = pretrain("tiny_masked", "tiny_masked", "train.epochs=1")
+        return runs | {name: pretrain(name, name) for name in ("tiny_fast", "micro")}
 
     with ThreadPoolExecutor(2) as pool:
         halves = [pool.submit(half) for half in (paper, others)]
@@ -75,7 +80,7 @@ if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--keep", type=Path, help="keep the runs in this folder")
     options = parser.parse_args()
-    os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(Path(__file__).resolve().parent))
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         harness.show(
             measure(options.images, (options.keep or Path(scratch)).resolve()), options.json

@@ -8,6 +8,7 @@ from data_prep.layout.pattern import Layout
 from data_prep.layout.survey import Survey
 from data_prep.shard_job import TRAIN, VAL, ShardJob
 from data_prep.sources.source import Piece, Source
+from vitscale.console import log
 from vitscale.data.class_list import read_class_list
 from vitscale.errors import UserError
 
@@ -45,6 +46,13 @@ class Reading:
             raise UserError("--label-column needs --labels, or a source of parquet files.")
         if job.label_separator and not (job.labels or survey.has_labelled_shards):
             raise UserError("--label-separator needs --labels, or a source that carries labels.")
+        own = self.source.manifest
+        if own and any(s.was_relabelled for split in own.splits.values() for s in split.shards):
+            log.warning(
+                "Appends have added labels to some samples of %s. Its tars do not have them, so "
+                "they will be lost. To keep them, shard the original sources.",
+                self.source.given,
+            )
         layout, found = survey.conclude()
         if self.numbering.is_filter and not (survey.has_labelled_shards or job.existing()):
             self.numbering = self.numbering.for_folders(set().union(*found.values()))

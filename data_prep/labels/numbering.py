@@ -22,6 +22,7 @@ class Numbering(BaseModel):
     label_names: list[str] | None = None  # What the source's numbered labels mean.
     numbered: bool = False  # Whether labels that are numbers keep their place.
     grows: bool = False  # Whether training images may bring new classes.
+    wanted: list[str] | None = None  # In an append, those of `classes` that a list has.
 
     @classmethod
     def of(cls, job: ShardJob, listed: list[str] | None) -> Self:
@@ -31,7 +32,7 @@ class Numbering(BaseModel):
         dropped = set(map(_id, existing.dropped_classes))
         if job.append and job.unlabelled and existing.classes != [UNLABELLED]:
             raise UserError(f"{job.root} has classes, so the new images need labels too.")
-        classes = existing.classes
+        classes, ids = existing.classes, set(map(_id, listed or ()))
         if job.append:
             known = dropped | set(map(_id, classes))
             classes = classes + [name for name in listed or () if _id(name) not in known]
@@ -46,6 +47,7 @@ class Numbering(BaseModel):
             is_filter=bool(listed),
             dropped=existing.dropped_classes,
             grows=job.append and not listed,
+            wanted=[name for name in classes if _id(name) in ids] if ids and job.append else None,
         )
 
     def for_shards(self, own_names: list[str] | None, listed: list[str] | None) -> Self:
@@ -105,7 +107,8 @@ class Numbering(BaseModel):
         return sorted(found)
 
     def _added(self, found: Collection[str]) -> list[str]:
-        return sorted(set(found) - {*(self.classes or ()), *self.dropped}) if self.grows else []
+        new = sorted(set(found) - {*(self.classes or ()), *self.dropped}) if self.grows else []
+        return sorted(new, key=int) if self.numbered and all(map(str.isdecimal, new)) else new
 
     def _check_added(self, job: ShardJob, added: list[str]) -> None:
         """Refuse a new class that may be an old one under another name."""

@@ -125,7 +125,9 @@ class _Mapper:
         self._job, self._scan, self._name, self._report = job, scan, name, Report()
         self._exclusions = Exclusions(job, scan.exclusions) if scan.exclusions else None
         numbering = scan.numbering
-        self._listed = set(numbering.classes or ()) if numbering.is_filter else None
+        self._listed = (
+            set(numbering.wanted or numbering.classes or ()) if numbering.is_filter else None
+        )
         self._dropped = set(numbering.dropped)
 
     def run(self, number: int) -> Report:

@@ -82,7 +82,8 @@ def evaluate(
     split = split or opened.held_out_split() or "val"
     reader = SplitReader(opened, split)
     info = _framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
-    info.outputs_for(opened.classes)
+    names = opened.classes_up_to(split)
+    info.outputs_for(names)
     _start_ranks(context, devices)
 
     from vitscale.evaluation.accuracy import judge
@@ -92,7 +93,7 @@ def evaluate(
     model, info = load_model(weights, resolution, classes)
     info = _framed(info, crop, squash)
     inference = Inference.on_devices(model, info, batch_size, workers, precision)
-    verdicts = judge(inference, reader, info.outputs_for(opened.classes))
+    verdicts = judge(inference, reader, info.outputs_for(names))
     scores, by_class = verdicts.scores(), verdicts.per_class(info.classes)
     pairs = verdicts.most_confused(info.classes, confused)
 

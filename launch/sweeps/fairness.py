@@ -6,7 +6,7 @@ from typing import Any
 from vitscale.config.keys import flatten
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
-from vitscale.runs.origin import locate_weights
+from vitscale.runs.origin import locate_weights, step_of
 from vitscale.storage.locations import Location
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
@@ -24,6 +24,7 @@ def check_fairness(jobs: list[Job]) -> None:
                     f"{init} has not finished, so later trials would start from later weights. "
                     f"Copy {folder}, and give the copy as init."
                 )
+    _check_starts(jobs)
     seen: dict[object, int] = {}
     for job in jobs:
         parent = RunFolder(Location.of(job.recipe.fork)) if job.recipe.fork else None
@@ -51,6 +52,19 @@ def check_fairness(jobs: list[Job]) -> None:
                     f"{job.run.root} was scored with {key} {then[key]}, which is {now[key]} now. "
                     "Restore that setting, or choose another run.dir."
                 )
+
+
+def _check_starts(jobs: list[Job]) -> None:
+    """A finished run goes on if it is lengthened."""
+    steps: dict[str, int] = {}
+    for job in jobs:
+        record, source = job.run.record(), job.recipe.fork or job.recipe.init
+        step = job.parent.step if job.parent else record.init_step if record else step_of(source)
+        if source and step is not None and (other := steps.setdefault(source, step)) != step:
+            raise UserError(
+                f"Some trials would start from step {other} of {source}, and others from step "
+                f"{step}. Name its checkpoint at step {min(step, other)} instead, in a new run.dir."
+            )
 
 
 def _scoring(job: Job, recorded: bool) -> dict[str, Any]:

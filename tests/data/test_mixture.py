@@ -99,6 +99,10 @@ def test_a_resume_keeps_the_mix_and_its_config_holds_it(cli, dataset, other):
     ("settings", "message"),
     [
         (["data.mix.lab.root=007"], "data.mix.lab.weight is missing"),
+        (
+            ["data.mix.a.root=Red", "data.mix.a.weight=1", "data.root=Red", "data.holdout=0.4"],
+            "validates on",
+        ),
         (["data.mix=lab"], "needs data.mix.NAME.root"),
         (["data.mix.lab=somewhere"], "needs data.mix.NAME.root"),
         (["data.mix.lab.root=007", "data.mix.lab.weight=1"], "/007: it does not exist"),

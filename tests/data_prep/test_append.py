@@ -102,16 +102,20 @@ def test_images_that_were_held_out_stay_out_of_training(cli, tmp_path):
     assert list(rejects(tmp_path / "data", "excluded").values()) == ["in a held-out split"] * 6
 
 
-def test_a_holdout_and_a_subset_take_their_share_of_each_part(base, more):
-    held_before = plan(small(base, "run", "data.holdout=0.2")).validation_samples()
+@pytest.mark.parametrize("shuffled", [True, False])
+def test_a_holdout_takes_its_share_of_each_part(base, more, shuffled):
+    manifest = Dataset.open(base).manifest
+    manifest.splits["train"].shuffled = shuffled
+    manifest.write(Location.of(base))
+    held_before = plan(small(base, "run", "data.holdout=0.171")).validation_samples()
     old = {image for image, _ in content(base)}
     shard(job(more, base, append=True))
-    grown = plan(small(base, "run", "data.holdout=0.2"))
+    grown = plan(small(base, "run", "data.holdout=0.171"))
     held, rest, before = (
         {sample.image for sample in reader.read(np.arange(len(reader)))}
         for reader in (grown.validation_samples(), grown.training_samples(), held_before)
     )
-    assert (len(held), len(rest), len(held | rest)) == (24, 96, 120)
+    assert (len(held), len(rest), len(held | rest)) == (18 + 4, 98, 120)
     assert held & old == before
 
 
@@ -211,3 +215,29 @@ def test_a_run_keeps_to_its_data_and_a_fork_takes_the_new(cli, base, more, tmp_p
         assert torch.equal(new[kind, "head.weight"][:3], old[kind, "head.weight"])
         assert not new[kind, "head.weight"][3].any()
     assert json.loads(cli("info", "run-fork", "--json").out)["classes"][3] == "amber"
+
+
+def test_a_run_pins_no_version_of_a_dataset_that_it_has_not_used(cli, base, more, trained):
+    shard(job(more, base, append=True, split="extra"))
+    shard(job(more, base, append=True))
+    words = small(base, trained, "train.steps=30", "data.train_split=extra")
+    refusal = cli(
+        "pretrain", *words, f"data.mix.a.root={base}", "data.mix.a.weight=1", expect=2
+    ).err
+    assert "fork=" in refusal
+    assert ".version=" not in refusal
+
+
+def test_older_weights_are_still_evaluated_and_added_labels_are_not_lost_unsaid(
+    cli, base, more, trained
+):
+    before = cli("evaluate", trained, base, "--json").out
+    shard(job(more, base, append=True))
+    assert cli("evaluate", trained, base, "--json").out == before
+    assert "they will be lost" in cli("shard", base, "again").err
+
+
+def test_a_class_list_chooses_among_the_new_images(cli, base, more, tmp_path):
+    (tmp_path / "classes.txt").write_text("red\namber\n")
+    cli("shard", more, base, "--append", "--classes", "classes.txt")
+    assert Dataset.open(base).split("train").class_counts == [34, 33, 33 + 2, 12]

@@ -25,6 +25,7 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
         "model.position=none",
         "model.position=relative",
         "model.pool=mean",
+        "model.qk_norm=true",
         "model.pool=mean model.position=relative",
         "model.stride=8",
         "model.stages=[1,1,1]",

@@ -70,8 +70,14 @@ def test_the_flop_formula_agrees_with_torchs_counter():
 
 @pytest.mark.parametrize(
     "config",
-    [SMALL, replace(SMALL, pool="mean"), replace(SMALL, activation="gelu"), named("Ti/16")],
-    ids=["token", "mean", "exact-gelu", "Ti/16"],
+    [
+        SMALL,
+        replace(SMALL, pool="mean"),
+        replace(SMALL, activation="gelu"),
+        named("Ti/16"),
+        replace(SMALL, qk_norm=True),
+    ],
+    ids=["token", "mean", "exact-gelu", "Ti/16", "qk-norm"],
 )
 def test_logits_and_gradients_match_timm(config):
     ours = scrambled(config)
@@ -87,8 +93,10 @@ def test_logits_and_gradients_match_timm(config):
         class_token=config.pool == "token",
         global_pool="token" if config.pool == "token" else "avg",
         fc_norm=False,
+        qk_norm=config.qk_norm,
     )
     theirs.load_state_dict(ours.state_dict())
+    assert config.parameters == count(config)
     images, labels = torch.randn(2, 3, *config.resolution), torch.tensor([1, 4])
     results = []
     for model in (ours, theirs):

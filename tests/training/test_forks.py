@@ -164,3 +164,25 @@ def test_it_is_resumed_only_as_the_same_fork(cli, dataset, parent, trained):
     train([*words, f"fork={at(parent, 8)}"])
     for other in (at(parent, 6), trained, "null"):
         assert "at step 8 there" in cli("pretrain", *words, f"fork={other}", expect=2).err
+
+
+def test_only_a_fork_that_can_start_is_offered(cli, dataset, tmp_path):
+    words = [word for word in small(dataset, "run", *BASE) if word != "train.steps=10"]
+    train([*words, "train.epochs=2"])
+    refusal = cli("pretrain", *words, "train.epochs=2", "train.batch_size=6", expect=2).err
+    cli(*shlex.split(refusal.splitlines()[-1])[1:])
+    assert column("run-fork", "step") == [9, 10]
+
+
+@pytest.mark.parametrize("key", ["fork", "init"])
+def test_a_sweep_refuses_trials_from_a_run_that_has_since_grown(cli, dataset, key):
+    flat = "train.schedule=constant", "train.warmup_steps=1"
+    train(small(dataset, "source", *flat, "train.steps=2"))
+    words = (
+        small(dataset, "sweep", "fork=source")
+        if key == "fork"
+        else tune("source", dataset, "sweep")
+    )
+    train([*words, "run.dir=sweep/lr-0.1", "train.lr=0.1"])
+    train(small(dataset, "source", *flat, "train.steps=4"))
+    assert "from step 2 of source" in cli("sweep", *words, "train.lr=0.1,0.2", expect=2).err

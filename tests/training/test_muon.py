@@ -15,6 +15,7 @@ from vitscale.training.optim.schedule import learning_rate
 pytestmark = pytest.mark.slow
 
 MUON = ["train.optimizer=muon", "train.lr=0.003", "train.steps=6", "train.checkpoint_every=3"]
+MUON += ["train.eps=1e-5"]
 
 
 def newton_schulz(matrix):
@@ -37,7 +38,7 @@ def plain_pytorch(dataset):
         for name, p in named.items()
         if name not in matrices
     ]
-    adamw = torch.optim.AdamW(rest, betas=(0.9, 0.95))
+    adamw = torch.optim.AdamW(rest, betas=(0.9, 0.95), eps=job.recipe.train.eps)
     for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
         model.zero_grad()
         F.cross_entropy(model(batch.images), batch.labels[:, 0]).backward()

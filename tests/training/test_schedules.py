@@ -126,3 +126,13 @@ def test_milestones_outlive_the_setting_and_plan_counts_them(cli, dataset, tmp_p
     size = sum(file.stat().st_size for file in kept[0].glob("*.safetensors"))
     assert facts["milestones"] == 4
     assert facts["milestone_bytes"] == pytest.approx(4 * size, rel=0.05)
+
+
+def test_a_run_that_cannot_go_on_keeps_its_results(cli, dataset, tmp_path):
+    words = small(
+        dataset, "run", "train.schedule=constant", "train.warmup_steps=1", "train.steps=4"
+    )
+    train([*words, "train.checkpoint_every=2"])
+    (tmp_path / "run/checkpoints/step-00000004/exp_avg-000.safetensors").unlink()
+    assert "at step 2 instead" in cli("pretrain", *words, "train.steps=8", expect=2).err
+    assert "already finished" in cli("pretrain", *words).err

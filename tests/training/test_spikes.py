@@ -146,6 +146,8 @@ def test_rollbacks_are_bounded_and_tagged(cli, dataset, tmp_path):
     client = MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name("vitscale").experiment_id])
     assert (run.info.status, run.data.tags["vitscale.spikes"]) == ("FINISHED", "26, 33, 37")
+    history = sorted(client.get_metric_history(run.info.run_id, "loss"), key=lambda p: p.timestamp)
+    assert {p.step: p.value for p in history} == dict(enumerate(column("run"), 1))
 
 
 @pytest.mark.slow
@@ -179,3 +181,19 @@ def test_the_advice_after_a_divergence_can_be_followed(cli, dataset, tmp_path):
     cli(*shlex.split(str(end.value).splitlines()[-1])[1:])
     assert column("run-fork", "step") == list(range(5, 11))
     assert stored(tmp_path / "run-fork/final")
+
+
+def test_a_lengthened_run_finds_an_early_spike_and_does_not_undo_its_old_end(dataset, tmp_path):
+    words = "spikes.action=rollback", "train.schedule=constant", "train.warmup_steps=2"
+    train(spiky(dataset, "run", *words, "train.steps=30"))
+    (tmp_path / "run/final").rename(tmp_path / "old")
+    train(spiky(dataset, "run", *words, "train.steps=30"))
+    train(spiky(dataset, "run", *words, "train.steps=36"))
+    assert json.loads((tmp_path / "run/run.json").read_text())["course"]["passed"] == [[30, 3]]
+    kept_end = stored(tmp_path / "run/checkpoints/step-00000030")
+    assert all(kept_end[key].equal(old) for key, old in stored(tmp_path / "old").items())
+
+
+def test_an_offered_fork_drops_a_setting_that_was_left_out(cli, dataset, rolled_back):
+    words = [word for word in spiky(dataset, rolled_back) if "positions" not in word]
+    assert "'objective.positions=[]'" in cli("pretrain", *words, expect=2).err

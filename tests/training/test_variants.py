@@ -28,6 +28,7 @@ VARIANTS = {
     "2d-every": ["model.position=learned_2d", "model.position_at=every"],
     "2d-shared": ["model.position=learned_2d", "model.position_at=shared"],
     "relative": ["model.position=relative"],
+    "qk-norm": ["model.qk_norm=true"],
     "sincos-mean": ["model.position=sincos", "model.position_at=every", "model.pool=mean"],
     "overlapping": ["model.stride=4"],
     "hybrid": ["model.stages=[1,1]", "model.channels=32"],

@@ -16,7 +16,7 @@ from vitscale.training.zero.engine import import_deepspeed
 
 RECIPES = {
     # Clipping is active. Adam would hide a wrongly scaled gradient, which SGD shows.
-    "adamw": ["train.loss=sigmoid", "train.clip=0.5", "train.weight_decay=0.3", "train.lr=0.01"],
+    "adamw": ["train.loss=sigmoid", "train.clip=0.5", "train.weight_decay=0.3", "train.eps=1e-6"],
     "sgd": ["train.optimizer=sgd", "train.clip=0", "train.lr=0.05", "augment.mixup=0.5"],
 }
 LAYOUTS = list(itertools.product(RECIPES, (1, 2, 3), (24, 3), ("fp32", "bf16")))
@@ -44,7 +44,9 @@ def plain_pytorch(dataset, recipe):
     if recipe == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=0.9)
     else:
-        optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=0)
+        optimizer = torch.optim.AdamW(
+            groups, betas=settings.betas, eps=settings.eps, weight_decay=0
+        )
     losses, norms = [], []
     for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
         logits = model(batch.images)

@@ -80,6 +80,15 @@ def test_average_pooling_and_fixed_positions_reach_timm_only(cli, dataset, tmp_p
     close(theirs(tmp_path / "out", "timm")[0](images), load_model("run")[0](images))
 
 
+def test_qk_norm_reaches_timm_only_and_comes_back(cli, dataset):
+    train(small(dataset, "run", "model.pre_logits=false", "model.qk_norm=true"))
+    assert "QK-norm" in cli("export", "run", "out", "--format=hf", expect=2).err
+    cli("export", "run", "out", "--format=timm")
+    images = torch.randn(2, 3, 16, 16)
+    close(theirs("out", "timm")[0](images), load_model("run")[0](images))
+    close(load_model("out")[0](images), load_model("run")[0](images))
+
+
 @pytest.mark.parametrize("format", ["hf", "timm"])
 def test_a_pretrained_model_goes_out_as_a_backbone(cli, trained, format):
     said = cli("export", trained, "out", "--format", format, "--no-head").err

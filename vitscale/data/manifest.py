@@ -14,6 +14,7 @@ from vitscale.storage.locations import Location
 
 HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
 WORK_FOLDER = "_work"
+_VERSIONS = "_versions"
 UNLABELLED = "unlabelled"  # The only class of a dataset whose images came with none.
 
 
@@ -23,7 +24,7 @@ def _inside(root: Location, path: str) -> Location:
 
 def version_folder(root: Location, version: int) -> Location:
     """It has that version's manifest once a later one exists, and the indexes that it rewrote."""
-    return root / "_versions" / f"{version:06d}"
+    return root / _VERSIONS / f"{version:06d}"
 
 
 class Shard(BaseModel):
@@ -40,6 +41,10 @@ class Shard(BaseModel):
 
     def index_file(self, root: Location) -> Location:
         return _inside(root, self.index)
+
+    @property
+    def was_relabelled(self) -> bool:
+        return self.index.startswith(f"{_VERSIONS}/")
 
     @property
     def index_bytes(self) -> int:
@@ -62,6 +67,11 @@ class Split(BaseModel):
     @property
     def bytes(self) -> int:
         return sum(shard.bytes for shard in self.shards)
+
+    @property
+    def parts(self) -> list[int]:
+        """The samples that were sharded first, and then those of each append."""
+        return [self.samples - sum(self.appended), *self.appended]
 
 
 class Manifest(Document):
@@ -129,6 +139,12 @@ class Dataset:
         if not self.manifest.splits[name].samples:
             raise UserError(f"The split {name!r} of {self.root} is empty.")
         return self.manifest.splits[name]
+
+    def classes_up_to(self, split: str) -> list[str]:
+        """Without the last ones if appends may have added them, and the split has none of them."""
+        counts = self.split(split).class_counts
+        last = max(number for number, count in enumerate(counts) if count)
+        return self.classes[: last + 1] if self.manifest.appends else self.classes
 
     def held_out_split(self) -> str | None:
         return next((name for name in HELD_OUT_SPLITS if name in self.manifest.splits), None)

@@ -36,8 +36,8 @@ class SplitReader:
     """Numbers the samples of a split, or `only` some of them, from 0.
 
     An array picks samples as they are stored. A range picks a random share, since shards are
-    shuffled; in shards that are sorted by class, it is spread evenly over the split. Each
-    appended part gives its own share.
+    shuffled; in shards that are sorted by class, it is spread evenly over the split. A list has
+    such a range for each of the split's `parts`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class SplitReader:
         dataset: Dataset,
         split: str,
         cache: ShardCache | None = None,
-        only: range | np.ndarray | None = None,
+        only: range | list[range] | np.ndarray | None = None,
         indexes: HeldIndexes | None = None,
     ) -> None:
         self.root, self.cache = dataset.root, cache
@@ -55,19 +55,22 @@ class SplitReader:
         self._files = OpenShards()
         self._is_local = all(shard.tar(self.root).is_local for shard in self.shards)
         self.starts = np.cumsum([0, *(shard.samples for shard in self.shards)])
-        self._size = int(self.starts[-1])
-        self._only, self._stride = range(self._size) if only is None else only, 1
-        self._stretches: list[range] = []
-        if isinstance(self._only, range) and len(self._only) < self._size:
-            appended = dataset.split(split).appended
-            if not dataset.split(split).shuffled:
-                golden = itertools.count(round(self._size * 0.618034))
-                self._stride = next(n for n in golden if math.gcd(n, self._size) == 1)
-            elif appended:
-                self._stretches = _shares(self._only, [self._size - sum(appended), *appended])
+        whole, size = dataset.split(split), int(self.starts[-1])
+        self._picked = only if isinstance(only, np.ndarray) else None
+        ranges = (
+            only if isinstance(only, list) else [only if isinstance(only, range) else range(size)]
+        )
+        self._sizes = np.array(whole.parts if isinstance(only, list) else [size])
+        self._firsts = np.cumsum(self._sizes) - self._sizes
+        self._ends = np.cumsum([len(each) for each in ranges])
+        self._shifts = np.array([each.start + len(each) for each in ranges]) - self._ends
+        self._strides = np.ones_like(self._sizes)
+        if not whole.shuffled and len(ranges[0]) < (first := int(self._sizes[0])):
+            golden = itertools.count(round(first * 0.618034))
+            self._strides[0] = next(n for n in golden if math.gcd(n, first) == 1)
 
     def __len__(self) -> int:
-        return len(self._only)
+        return int(self._ends[-1]) if self._picked is None else len(self._picked)
 
     def read(self, numbers: np.ndarray) -> list[Sample | None]:
         """The samples in the order asked for, with None for one that fails its checksum."""
@@ -101,13 +104,11 @@ class SplitReader:
         return np.concatenate(list(_requests(os.getpid()).map(read, self.shards)))
 
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
-        if self._stretches:
-            ends = np.cumsum([len(stretch) for stretch in self._stretches])
-            shifts = np.array([stretch.stop for stretch in self._stretches]) - ends
-            return numbers + shifts[np.searchsorted(ends, numbers, side="right")]
-        if isinstance(self._only, range):
-            return (self._only.start + numbers) * self._stride % self._size
-        return self._only[numbers]
+        if self._picked is not None:
+            return self._picked[numbers]
+        part = np.searchsorted(self._ends[:-1], numbers, side="right")
+        within = (numbers + self._shifts[part]) * self._strides[part] % self._sizes[part]
+        return self._firsts[part] + within
 
     def _shard_of(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, numbers, side="right") - 1
@@ -138,16 +139,6 @@ class SplitReader:
         start, end = (n * record_type(shard.max_labels).itemsize for n in (first, first + count))
         data = self._indexes.read(shard, start, end)
         return dict(enumerate(unpack_index(data, shard.max_labels)))
-
-
-def _shares(wanted: range, parts: list[int]) -> list[range]:
-    """The stretch of each part that is to it as `wanted` is to the whole."""
-    (low, high), first, rest, found = (wanted.start, wanted.stop), 0, sum(parts), []
-    for size in parts:
-        start, stop = low * size // rest, high * size // rest
-        found.append(range(first + start, first + stop))
-        low, high, first, rest = low - start, high - stop, first + size, rest - size
-    return found
 
 
 def _converted(image: bytes) -> bytes:

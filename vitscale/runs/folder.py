@@ -44,6 +44,7 @@ class RunRecord(Document):
     experiment: dict[str, Any]
     version: int = VERSION
     parent: Parent | None = None
+    init_step: int | None = None  # How far the starting weights had been trained.
     course: Course = Course()
     data_versions: dict[str, int] = Field(default={})  # By the recipe's section. The default is 0.
 

@@ -22,6 +22,11 @@ def run_of(weights: str) -> RunFolder | None:
     return run if RunRecord.is_in(run.root) else None
 
 
+def step_of(weights: str | None) -> int | None:
+    """How far vitscale's own WEIGHTS have been trained. A run's go further if it is lengthened."""
+    return locate_weights(weights)[1].progress.step if weights and not is_foreign(weights) else None
+
+
 def origin_of(weights: str) -> Origin:
     if is_foreign(weights):
         from vitscale.weights.importing import import_weights

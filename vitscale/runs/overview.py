@@ -33,7 +33,8 @@ def standing(run: RunFolder) -> Standing:
     state = "finished" if is_finished else state_of_holder(run.root)
     saved = Description.read(run.final).progress if is_finished else _newest_progress(run)
     row, parent = {} if is_finished else last_row(run.metrics), record.parent
-    step = max(saved.step, row.get("step", 0), parent.step if parent else 0)
+    logged = 0 if state == "stopped" else row.get("step", 0)
+    step = max(saved.step, logged, parent.step if parent else 0)
     steps, rate = record.setting("train.steps"), row.get("images_per_second")
     left = (steps - step) * record.setting("train.batch_size") / rate if rate else None
     origin = (parent.path, parent.step) if parent else (None, None)

@@ -18,6 +18,10 @@ def keep_for_good(checkpoint: Location) -> None:
     (checkpoint / _MARK).write(b"vitscale does not delete a checkpoint that holds this file.\n")
 
 
+def is_kept_for_good(checkpoint: Location) -> bool:
+    return (checkpoint / _MARK).exists()
+
+
 def prune(run: Location, newest: Progress, recipe: Recipe) -> None:
     steps = [step for step in checkpoint_steps(run) if step <= newest.step]
     whole = [step for step in steps if Description.is_in(checkpoint_folder(run, step))]
@@ -30,9 +34,9 @@ def prune(run: Location, newest: Progress, recipe: Recipe) -> None:
         *(next((step for step in whole if step <= limit), None) for limit in limits),
         newest.best_step if recipe.train.keep_best else None,
     }
-    if recipe.spikes.action == "rollback" and whole and whole[-1] > newest.step - window:
-        keep.add(whole[-1])
+    if recipe.spikes.action == "rollback":  # For spikes a little later.
+        keep.update(step for step in whole if step > newest.step - window)
     for step in set(steps) - keep:
         folder = checkpoint_folder(run, step)
-        if not (step in whole and (folder / _MARK).exists()):
+        if not (step in whole and is_kept_for_good(folder)):
             delete_weights(folder)

@@ -10,18 +10,21 @@ from vitscale.runs.folder import (
     whole_checkpoints,
 )
 from vitscale.runs.lineage import Course
+from vitscale.runs.retention import is_kept_for_good
 
 
 def roll_back(run: RunFolder, spike: int, window: int) -> Course:
     """Pass over the batches of the `window` steps up to `spike`. Only for the holder of the lock.
 
-    Which batches those are does not depend on when checkpoints were saved. The later checkpoints
-    go first and the record is written last, so after a kill in between, the run meets the same
-    spike again.
+    Which batches those are does not depend on when checkpoints were saved, except that no
+    milestone is undone. The later checkpoints go first and the record is written last, so after a
+    kill in between, the run meets the same spike again.
     """
     course = RunRecord.read(run.root).course
-    oldest = min(whole_checkpoints(run.root))
-    last_good = max(spike - window, oldest, *(at for at, _ in course.passed if at < spike))
+    whole = list(whole_checkpoints(run.root))
+    kept = (step for step in whole if is_kept_for_good(checkpoint_folder(run.root, step)))
+    passed = (at for at, _ in course.passed if at < spike)
+    last_good = max(spike - window, next(kept, whole[-1]), *passed)
     for step in checkpoint_steps(run.root):
         if step > last_good:
             delete_weights(checkpoint_folder(run.root, step))

@@ -181,6 +181,10 @@ class Tracker:
             log.info("Tracking in MLflow at %s", redact(tracking_uri(settings)))
             self._thread.start()
 
+    def follow_instead(self, rows: list[dict[str, Any]]) -> None:
+        """After a rollback. Values of the steps that are taken again supersede the old ones."""
+        self._rows = rows
+
     def close(self, status: str) -> None:
         """Send the rest and the status (FINISHED, STOPPED or FAILED), within a time limit."""
         if not self._thread.is_alive():
@@ -220,9 +224,15 @@ class Tracker:
         client = connect(self._settings)
         sent_tags, run = dict(self._tags), self._open_run(client)
         known = _latest_values(client, run)
-        sent, closing = 0, False
+        followed, sent, closing = self._rows, 0, False
         while True:
-            while rows := self._rows[sent : sent + _ROWS_A_REQUEST]:
+            if followed is not self._rows:
+                followed, sent, known = (
+                    self._rows,
+                    0,
+                    _latest_values(client, client.get_run(run.info.run_id)),
+                )
+            while rows := followed[sent : sent + _ROWS_A_REQUEST]:
                 if metrics := [metric for row in rows for metric in _news(row, known)]:
                     client.log_batch(run.info.run_id, metrics=metrics)
                 sent += len(rows)

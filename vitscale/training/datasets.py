@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vitscale.config.schema import Recipe
 from vitscale.data.manifest import UNLABELLED, Dataset, Split
 from vitscale.errors import UserError, first_few
-from vitscale.runs.folder import RunFolder
+from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.storage.locations import Location
 
 MAIN = "data"
@@ -28,7 +28,10 @@ class Mixture(Dataset):
     """The main dataset, with the classes that only the others have after its own."""
 
     others: tuple[Mixed, ...]
-    own_classes: int
+    own: Dataset
+
+    def fingerprint(self, split: str) -> str:
+        return self.own.fingerprint(split)
 
 
 def open_dataset(recipe: Recipe) -> Dataset:
@@ -50,7 +53,7 @@ def open_dataset(recipe: Recipe) -> Dataset:
         return main
     names = [name for each in (main, *(other.dataset for other in others)) for name in each.classes]
     manifest = main.manifest.with_classes(list(dict.fromkeys(names)))
-    return Mixture(main.root, manifest, tuple(others), len(main.classes))
+    return Mixture(main.root, manifest, tuple(others), main)
 
 
 def mixed_with(dataset: Dataset) -> tuple[Mixed, ...]:
@@ -72,7 +75,7 @@ def outdated(dataset: Dataset) -> dict[str, Dataset]:
 
 def check_labels(dataset: Dataset) -> None:
     """For an objective that learns from them."""
-    own = dataset.classes[: dataset.own_classes if isinstance(dataset, Mixture) else None]
+    own = (dataset.own if isinstance(dataset, Mixture) else dataset).classes
     sources = [
         (dataset.root, own),
         *((o.dataset.root, o.dataset.classes) for o in mixed_with(dataset)),
@@ -95,13 +98,20 @@ def check_labels(dataset: Dataset) -> None:
 
 def _opened(recipe: Recipe, section: str, root: str, split: str, version: int | None) -> Dataset:
     dataset = Dataset.open(root)
-    could_be_older = version is None and dataset.manifest.appends and recipe.run.dir
-    if could_be_older and (record := RunFolder(Location.of(str(recipe.run.dir))).record()):
-        # If this is another dataset, its fingerprint says so.
-        version = min(record.data_versions.get(section, 0), dataset.manifest.appends)
-    dataset = dataset if version is None else dataset.at(version)
+    if version is not None:
+        dataset = dataset.at(version)
+    elif dataset.manifest.appends and recipe.run.dir:
+        record = RunFolder(Location.of(recipe.run.dir)).record()
+        dataset = _as_recorded(dataset, section, split, record) if record else dataset
     dataset.split(split)
     return dataset
+
+
+def _as_recorded(newest: Dataset, section: str, split: str, record: RunRecord) -> Dataset:
+    """The version that the run began with, unless it began with another dataset."""
+    then = newest.at(min(record.data_versions.get(section, 0), newest.manifest.appends))
+    recorded = record.setting("dataset" if section == MAIN else "data.mix") or ""
+    return then if split in then.manifest.splits and then.fingerprint(split) in recorded else newest
 
 
 def _anchored(dataset: Dataset) -> Dataset:

@@ -70,16 +70,23 @@ class Job:
         data = self.recipe.data
         total = data.weight + sum(each.weight for each in self.mixed)
         own = (
-            len(self._parts[0]),
+            sum(map(len, self._parts[0])),
             self.dataset.split(data.train_split).shuffled,
             data.weight / total,
         )
         return [own, *((m.split.samples, m.split.shuffled, m.weight / total) for m in self.mixed)]
 
     @cached_property
-    def _parts(self) -> tuple[range, range]:
+    def _parts(self) -> tuple[list[range], list[range]]:
+        """Each append is divided on its own, so that it moves no earlier image in or out."""
         data = self.recipe.data
-        return parts_of_train(self.dataset.split(data.train_split).samples, data)
+        first, *later = self.dataset.split(data.train_split).parts
+        divided = [parts_of_train(first, data), *(_divided(size, data) for size in later)]
+        return [trained for trained, _ in divided], [held for _, held in divided]
+
+    @property
+    def _holdout(self) -> list[range] | None:
+        return self._parts[1] if self.recipe.data.holdout else None
 
     def training_samples(self) -> SplitReader | MixedReader:
         split = self.recipe.data.train_split
@@ -96,7 +103,7 @@ class Job:
 
     def validation_samples(self) -> SplitReader:
         assert self.val_split
-        only = self._parts[1] or None
+        only = self._holdout
         return SplitReader(self.dataset, self.val_split, self.cache, only, self.indexes)
 
     @property
@@ -203,7 +210,7 @@ class Job:
                 f"eval.evaluator needs images to evaluate on, and {self.dataset.root} has no "
                 "held-out split. Set data.val_split or data.holdout."
             )
-        return SplitReader(self.dataset, self._held_out_split, only=self._parts[1] or None)
+        return SplitReader(self.dataset, self._held_out_split, only=self._holdout)
 
     @cached_property
     def probe(self) -> FewshotTask | None:
@@ -314,7 +321,13 @@ class Job:
         if recipe.train.fp8 and shape.width % 16:
             raise UserError(f"train.fp8 needs a width divisible by 16, not {shape.width}.")
         if self.val_split:
-            self.dataset.split(self.val_split)
+            validated = {shard.sha256 for shard in self.dataset.split(self.val_split).shards}
+            for each in self.mixed:
+                if any(shard.sha256 in validated for shard in each.split.shards):
+                    raise UserError(
+                        f"{each.section} would train on the images that the run validates on. "
+                        "Leave it out, or validate on another split."
+                    )
         if self.objective.extra_views() and (recipe.augment.mixup or recipe.augment.cutmix):
             raise UserError(
                 "The objective takes several views of an image, which cannot be mixed. Set "
@@ -343,7 +356,12 @@ def micro_batch_size(batch_size: int, ranks: int, at_most: int) -> int:
 
 def parts_of_train(samples: int, data: DataSettings) -> tuple[range, range]:
     """What is trained on, and what is held out. Each subset contains the smaller ones."""
-    rest = samples - math.ceil(round(data.holdout * samples, 6))
-    if rest < 1:
+    trained, held = _divided(samples, data)
+    if not trained:
         raise UserError(f"data.holdout={data.holdout} leaves no image to train on.")
-    return range(max(1, round(data.subset * rest))), range(rest, samples)
+    return trained, held
+
+
+def _divided(samples: int, data: DataSettings) -> tuple[range, range]:
+    rest = samples - math.ceil(round(data.holdout * samples, 6))
+    return range(min(rest, max(1, round(data.subset * rest)))), range(rest, samples)

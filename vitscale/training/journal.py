@@ -7,15 +7,16 @@ from vitscale.console import counted, duration, log, progress
 from vitscale.data.demand import cache_doubt
 from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
-from vitscale.runs.folder import checkpoint_folder
+from vitscale.runs.folder import RunRecord, checkpoint_folder
 from vitscale.runs.lock import RunLock
 from vitscale.runs.metrics import MetricsFile, Row
+from vitscale.runs.origin import step_of
 from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
 from vitscale.training.announcement import announce
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
-from vitscale.training.steering import lengthen
+from vitscale.training.steering import check_resume, lengthen
 from vitscale.training.steps import Steps
 from vitscale.weights.description import Description
 from vitscale.weights.tensors import read_tensors
@@ -41,32 +42,29 @@ class Journal:
         """Take the run folder. Returns whether the run has already finished."""
         job = self._job
         self._lock = self._resources.enter_context(closing(RunLock(job.run.root)))
-        lengthen(job)
-        versions = {key: each.manifest.appends for key, each in by_section(job.dataset).items()}
-        self._run_id = job.run.claim(
-            job.experiment, job.recipe, parent=job.parent, course=job.course, data_versions=versions
-        )
-        if not job.run.is_finished():
-            job.run.record_code(dict(filter(None, (each.source() for each in job.recipe.plugins))))
-        return job.run.is_finished() and _results_are_whole(job)
+        self._claim(check_resume(job))
+        return job.is_finished() and _results_are_whole(job)
+
+    def settle_length(self, step: int) -> None:
+        """Only now that the run can go on may a new length replace its results."""
+        if lengthen(self._job, step):
+            self._claim(None)
 
     def start(self, step: int) -> None:
-        """Continue the records after `step`, also if they had gone further."""
+        """Continue the records after `step`."""
         job = self._job
-        assert self._lock
-        status, self.status = self.status, "RUNNING"
-        self._records.close()
-        self.status = status
-        self._metrics = MetricsFile(job.run.metrics, step, self._lock.check)
-        self._records.callback(self._metrics.close)
+        rows = self._open_records(step)
         params, tags = job.tracked(job.recipe)
         params["ranks"] = job.ranks
         self._tags |= tags
         names = self._run_id, job.run.root.name
-        tracker = Tracker(job.recipe.tracking, *names, params, self._tags, self._metrics.rows)
-        self._records.callback(lambda: tracker.close(self.status))
-        bar = progress(job.stage, job.steps, step, plain_lines=False)
-        self._advance = self._records.enter_context(bar)
+        self._tracker = Tracker(job.recipe.tracking, *names, params, self._tags, rows)
+        self._resources.callback(lambda: self._tracker.close(self.status))
+
+    def rewind(self, step: int) -> None:
+        """Drop the records after `step`."""
+        self._records.close()
+        self._tracker.follow_instead(self._open_records(step))
 
     def announce(self, step: int, precision: str, device: str) -> None:
         announce(self._job, step, precision, device)
@@ -123,6 +121,30 @@ class Journal:
             self._lock.failed = self.status == "FAILED"
         with self._resources:
             self._records.close()
+
+    def _claim(self, record: RunRecord | None) -> None:
+        job = self._job
+        self._run_id = job.run.claim(
+            record.experiment if record else job.experiment,
+            job.recipe,
+            parent=job.parent,
+            course=job.course,
+            data_versions={
+                key: each.manifest.appends for key, each in by_section(job.dataset).items()
+            },
+            init_step=None if record else step_of(job.recipe.init),
+        )
+        if not job.run.is_finished():
+            job.run.record_code(dict(filter(None, (each.source() for each in job.recipe.plugins))))
+
+    def _open_records(self, step: int) -> list[Row]:
+        job = self._job
+        assert self._lock
+        self._metrics = MetricsFile(job.run.metrics, step, self._lock.check)
+        self._records.callback(self._metrics.close)
+        bar = progress(job.stage, job.steps, step, plain_lines=False)
+        self._advance = self._records.enter_context(bar)
+        return self._metrics.rows
 
     def _line(self, row: Row) -> str:
         steps, rate = self._job.steps, row["images_per_second"]

@@ -100,6 +100,7 @@ def train(
         stack.enter_context(closing(checkpoints))
         watchdog.feed(_START_SECONDS)
         progress = checkpoints.restore()
+        group.lead(lambda: journal.settle_length(progress.step))
         checkpoints.reserve_memory()
         _forget_incomparable_best(progress, job)
 
@@ -164,7 +165,7 @@ def _rolled_back(loop: Loop, spike: int) -> tuple[Loop, Progress]:
     course = group.lead(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
     progress = loop.checkpoints.restore()
     _forget_incomparable_best(progress, job)
-    group.lead(lambda: journal.start(progress.step))
+    group.lead(lambda: journal.rewind(progress.step))
     return replace(loop, job=replace(job, course=course)), progress
 
 

@@ -66,7 +66,7 @@ class SpikeWatch:
     def __init__(self, job: Job, progress: Progress, engine: Engine, journal: Journal) -> None:
         self._progress, self._engine, self._journal = progress, engine, journal
         self._settings, self._rollbacks = job.recipe.spikes, job.course.rollbacks
-        self._phase_ends = {phase.steps.stop for phase in job.phases}
+        self._phase_ends = {phase.steps.stop for phase in job.phases[:-1]}
         self._tag()
         if self._settings.action == "skip":
             engine.decline_steps(self._is_spike)

@@ -13,8 +13,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vitscale.config.keys import flatten
+from vitscale.config.plugins import SEAMS
 from vitscale.config.recipes import is_text_key
-from vitscale.config.schema import Recipe, TrainSettings
+from vitscale.config.schema import Recipe, RunSettings, TrainSettings
 from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.runs.folder import (
@@ -66,7 +67,7 @@ def check_resume(job: Job) -> RunRecord | None:
         return job.run.check(job.experiment)
     except DifferentExperimentError as error:
         record, refusal = RunRecord.read(job.run.root), str(error)
-    changes, limit = record.changes(job.experiment), job.steps - 1
+    changes, limit = record.changes(job.experiment), record.setting("train.steps")
     if changes.keys() <= set(LENGTH_KEYS):
         shared, done = _shared_steps(job, record), _steps_done(job.run, record)
         is_saved = not job.run.is_finished() or done in whole_checkpoints(job.run.root)
@@ -82,18 +83,22 @@ def check_resume(job: Job) -> RunRecord | None:
     elif changes.keys() - set(LENGTH_KEYS) == {"train.warmup_steps"} and len(changes) > 1:
         warmup = record.setting("train.warmup_steps")
         refusal += f"\nTo keep the warm-up as it was, add train.warmup_steps={warmup}."
-    if not forks.unforkable(changes) and (command := fork_command(job, limit)):
+    if command := fork_command(job, limit):
         refusal += f"\nTo go on from its state with the new settings, fork it:\n  {command}"
     raise DifferentExperimentError(refusal)
 
 
-def lengthen(job: Job) -> None:
-    """Record the job's length, if it is new. Only for the holder of the run's lock."""
-    run, record = job.run, check_resume(job)
-    if not (record and (changes := record.changes(job.experiment))):
-        return
-    done = _steps_done(run, record)
-    if run.is_finished() or is_milestone(done, job.steps, job.recipe.train):
+def lengthen(job: Job, done: int) -> bool:
+    """Record the job's length, if it is new. For the lock's holder, once step `done` is loaded."""
+    run, record = job.run, RunRecord.read(job.run.root)
+    if not (changes := record.changes(job.experiment)):
+        return False
+    if run.is_finished() and done != record.setting("train.steps"):
+        raise UserError(
+            f"{run.root} cannot be lengthened, because its last checkpoint is damaged. Fork its "
+            f"checkpoint at step {done} instead."
+        )
+    if run.is_finished() or (done and is_milestone(done, job.steps, job.recipe.train)):
         keep_for_good(checkpoint_folder(run.root, done))
     run.reopen()
     run.amend(experiment=record.experiment | {key: now for key, (_, now) in changes.items()})
@@ -101,24 +106,25 @@ def lengthen(job: Job) -> None:
         log.info("%s changes from %s to %s, after step %d.", key, then, now, done)
     if job.recipe.plugin("objective") and "train.steps" in changes:
         log.warning("If your objective reads the run's length, its earlier steps had the old one.")
+    return True
 
 
 def fork_command(job: Job, at_most: int, more: Mapping[str, Any] | None = None) -> str | None:
-    """Forks the run's newest checkpoint up to that step, with the job's recipe and `more`."""
-    run = job.run
-    step = next((step for step in whole_checkpoints(run.root) if step <= at_most), None)
-    if step is None or not run.config.exists():
+    """Forks the newest checkpoint up to that step that can be, with the job's recipe and `more`."""
+    run, suffixes = job.run, (f"-fork{n if n > 1 else ''}" for n in itertools.count(1))
+    free = next(url for s in suffixes if not Location(url := run.root.url + s).exists())
+    steps = (step for step in whole_checkpoints(run.root) if step <= at_most)
+    folders = (checkpoint_folder(run.root, step).url for step in steps)
+    source = next((folder for folder in folders if _can_fork(job, folder, free)), None)
+    if source is None or not run.config.exists():
         return None
-    versions = {
-        f"{key}.version": used.manifest.appends for key, used in outdated(job.dataset).items()
-    }
-    suffixes = (f"-fork{n if n > 1 else ''}" for n in itertools.count(1))
+    grown = outdated(job.dataset).items()
     settings = {
-        **_overrides(run.recipe(), job.recipe),
-        **versions,
+        **_overrides(run.recipe(), job),
+        **{f"{section}.version": used.manifest.appends for section, used in grown},
         **(more or {}),
-        "fork": checkpoint_folder(run.root, step).url,
-        "run.dir": next(url for s in suffixes if not Location(url := run.root.url + s).exists()),
+        "fork": source,
+        "run.dir": free,
     }
     words = [
         f"{key}={value if is_text_key(key) and value is not None else json.dumps(value)}"
@@ -127,10 +133,25 @@ def fork_command(job: Job, at_most: int, more: Mapping[str, Any] | None = None) 
     return shlex.join(["vitscale", job.stage, run.config.url, *words])
 
 
-def _overrides(base: Recipe, wanted: Recipe) -> dict[str, Any]:
+def _can_fork(job: Job, checkpoint: str, folder: str) -> bool:
+    places = {"fork": checkpoint, "run": RunSettings(dir=folder)}
+    try:
+        with_lineage(replace(job, recipe=job.recipe.model_copy(update=places), parent=None))
+    except UserError:
+        return False
+    return True
+
+
+def _overrides(base: Recipe, job: Job) -> dict[str, Any]:
+    """What makes the job's recipe of `base`."""
+    wanted = job.recipe
     then, now = (flatten(each.model_dump(mode="json")) for each in (base, wanted))
-    unmixed = {f"data.mix.{name}.weight": 0 for name in base.data.mix.keys() - wanted.data.mix}
-    return unmixed | {key: new for key, new in now.items() if key not in then or then[key] != new}
+    for section in SEAMS:  # Other code starts without the old one's settings.
+        if base.code_name(section) != wanted.code_name(section):
+            then = {key: old for key, old in then.items() if not key.startswith(f"{section}.")}
+    unset = {key: job.experiment[key] for key in then.keys() - now if key in job.experiment}
+    unset |= {f"data.mix.{name}.weight": 0 for name in base.data.mix.keys() - wanted.data.mix}
+    return unset | {key: new for key, new in now.items() if key not in then or then[key] != new}
 
 
 def _shared_steps(job: Job, record: RunRecord) -> int:
