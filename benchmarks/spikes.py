@@ -15,7 +15,7 @@ from torch import Tensor
 from vitscale import api
 from vitscale.training.supervised import classification
 
-BATCH, PLANTED_STEP = 128, 500
+BATCH, PLANTED_STEP = 128, 520
 
 
 class Planted(api.Objective):

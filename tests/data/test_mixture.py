@@ -64,7 +64,7 @@ def other(tmp_path_factory):
 
 def mixed(dataset, other, run, *overrides):
     mix = f"data.mix.lab.root={other}", "data.mix.lab.weight=1", "data.weight=2"
-    return small(dataset, run, *mix, *overrides)
+    return small(dataset, run, *mix, "train.optimizer=sgd", *overrides)
 
 
 def test_classes_are_matched_by_name(dataset, other):

@@ -14,7 +14,7 @@ from tests.support.faults import train_with_fault
 from tests.support.runs import assert_identical, column, on_ranks, rewind, small, stored, train
 from vitscale.errors import UnhealthyRunError
 from vitscale.runs import folder, rollback
-from vitscale.training.spikes import is_spike, updated
+from vitscale.training.spike_baseline import is_spike, updated
 
 
 def spiky(dataset, run, *overrides, steps=(33,)):
@@ -51,6 +51,18 @@ def test_only_a_planted_spike_is_found_in_a_noisy_curve(seed, step, scale):
     is_planted = np.arange(400) == step
     assert verdicts(losses + abs(scale) * 2 * is_planted, norms) == [step]
     assert verdicts(losses, norms * (1 + 20 * is_planted)) == [step]
+
+
+def test_a_gross_spike_is_found_early_and_does_not_hide_the_next():
+    losses = np.ones(300)
+    losses[[8, 250]] = 1e4, 1.5
+    assert verdicts(losses, np.ones(300)) == [8, 250]
+
+
+def test_a_fork_with_changes_is_watched_from_its_first_step(dataset):
+    train(spiky(dataset, "parent", "train.steps=10", steps=()))
+    train(spiky(dataset, "fork", "train.steps=12", "fork=parent", steps=(11,)))
+    assert spike_steps("fork") == [11]
 
 
 def test_a_lasting_change_becomes_the_new_baseline():
@@ -93,6 +105,7 @@ def test_a_rollback_passes_over_the_batches(dataset, rolled_back):
     assert max(column(rolled_back)) <= math.log(3) + 1e-6 < column("wrecked")[32]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 7])
 def test_its_result_does_not_depend_on_the_checkpoints(dataset, rolled_back, tmp_path, every):
     words = f"train.checkpoint_every={every}", "train.keep_checkpoints=1"
@@ -104,6 +117,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "calls"),
     [(rollback, "delete_weights", 2), (folder.RunFolder, "amend", 0), (rollback.log, "warning", 1)],

@@ -13,6 +13,7 @@ from vitscale.storage.locations import Location
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job
 from vitscale.training.replicated import BUFFERS
+from vitscale.training.spike_baseline import unsettled
 from vitscale.training.steering import LENGTH_KEYS
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
@@ -74,7 +75,7 @@ class Loader:
 
         fresh: dict[str, Any] = {"best_top1": None, "best_step": None, "spikes": []}
         if job.parent.changes.keys() - {*LENGTH_KEYS, "train.lr"}:
-            fresh["spike_baseline"] = {}
+            fresh["spike_baseline"] = unsettled(description.progress.spike_baseline)
         if job.parent.changes.keys() & {"dataset", "data.mix"}:
             fresh["damaged_samples"] = 0
         return description.progress.model_copy(update=fresh)

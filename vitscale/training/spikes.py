@@ -1,25 +1,15 @@
-"""Loss spikes: finding them, and answering them as the recipe says.
-
-Only the global batch's loss and gradient norm are read, and the baseline is saved with the run, so
-every layout and every resume finds the same spikes.
-"""
+"""Watches each step for a loss spike, and answers it as the recipe says."""
 
 import math
 from dataclasses import dataclass
 
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
+from vitscale.training.spike_baseline import Baseline, is_spike, unsettled, updated
 from vitscale.training.zero.engine import Engine
 from vitscale.weights.description import Progress
 
-Baseline = dict[str, float]
-
-_LEARNING_STEPS = 20  # A baseline judges nothing until it has seen this many.
-_MEMORY_STEPS = 50
 _CALM_STEPS = 20  # A spike is over after this many ordinary steps.
-_LEAST_LOSS_RISE = 0.05  # Of the highest mean loss that the run has had.
-_LEAST_NORM_RISE = math.log(4)
-_PULL = 3  # In standard deviations: the most that one step counts for in the baseline.
 
 
 @dataclass
@@ -27,37 +17,6 @@ class RollBack(Exception):
     """Ends the loop, so that it starts again from before this step."""
 
     spike: int
-
-
-def is_spike(baseline: Baseline, loss: float, norm: float, threshold: float) -> bool:
-    if baseline.get("steps", 0) < _LEARNING_STEPS:
-        return False
-    return any(
-        value - baseline[name] > max(threshold * baseline[f"{name}_variance"] ** 0.5, least)
-        for name, value, least in _signals(baseline, loss, norm)
-    )
-
-
-def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
-    """Moving means and variances. A spike hardly moves them, but a lasting change does in time."""
-    steps = baseline.get("steps", 0) + 1
-    new, weight = {**baseline, "steps": steps}, 1 / min(steps, _MEMORY_STEPS)
-    for name, value, least in _signals(baseline, loss, norm):
-        mean, variance = baseline.get(name, value), baseline.get(f"{name}_variance", 0)
-        reach = max(_PULL * variance**0.5, least / 2) if steps > _LEARNING_STEPS else math.inf
-        change = max(-reach, min(value - mean, reach))
-        new[name] = mean + weight * change
-        new[f"{name}_variance"] = (1 - weight) * (variance + weight * change**2)
-    new["highest_loss"] = max(baseline.get("highest_loss", 0), abs(new["loss"]))
-    return new
-
-
-def _signals(baseline: Baseline, loss: float, norm: float) -> list[tuple[str, float, float]]:
-    """Each has a name, a value, and the least rise that matters however steady it has been."""
-    return [
-        ("loss", loss, _LEAST_LOSS_RISE * baseline.get("highest_loss", 0)),
-        ("log_norm", math.log(norm + 1e-30), _LEAST_NORM_RISE),
-    ]
 
 
 class SpikeWatch:
@@ -85,7 +44,7 @@ class SpikeWatch:
                 progress.spike_baseline["last_spike"] = step
                 begins = step - baseline.get("last_spike", -math.inf) > _CALM_STEPS
         if step in self._phase_ends:  # Other images give another loss.
-            progress.spike_baseline = {}
+            progress.spike_baseline = unsettled(progress.spike_baseline)
         if begins:
             self._answer(
                 f"Loss spike at step {step}: the loss is {loss:.4g} and the gradient norm "

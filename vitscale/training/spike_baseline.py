@@ -1,0 +1,53 @@
+"""Tells a loss spike from the run's ordinary noise.
+
+Only the global batch's loss and gradient norm are read, and the baseline is saved with the run, so
+every layout and every resume finds the same spikes.
+"""
+
+import math
+
+Baseline = dict[str, float]
+
+_BLIND_STEPS = 5  # A baseline judges nothing until it has seen this many,
+_LEARNING_STEPS = 20  # and only gross spikes until this many.
+_MEMORY_STEPS = 50
+# The least rise of the loss, over its highest mean so far, and the least factor of the norm.
+_ORDINARY, _GROSS = (0.05, 4), (2, 100)
+_PULL = 3  # In standard deviations: the most that one step counts for in the baseline.
+
+
+def is_spike(baseline: Baseline, loss: float, norm: float, threshold: float) -> bool:
+    if baseline.get("steps", 0) < _BLIND_STEPS:
+        return False
+    return any(
+        value - baseline[name] > max(threshold * baseline[f"{name}_variance"] ** 0.5, least)
+        for name, value, least in _signals(baseline, loss, norm)
+    )
+
+
+def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
+    """Moving means and variances. A spike hardly moves them, but a lasting change does in time."""
+    steps = baseline.get("steps", 0) + 1
+    new, weight = {**baseline, "steps": steps}, 1 / min(steps, _MEMORY_STEPS)
+    for name, value, least in _signals(baseline, loss, norm):
+        mean, variance = baseline.get(name, value), baseline.get(f"{name}_variance", 0)
+        reach = max(_PULL * variance**0.5, least / 2) if steps > _BLIND_STEPS else math.inf
+        change = max(-reach, min(value - mean, reach))
+        new[name] = mean + weight * change
+        new[f"{name}_variance"] = (1 - weight) * (variance + weight * change**2)
+    new["highest_loss"] = max(baseline.get("highest_loss", 0), abs(new["loss"]))
+    return new
+
+
+def unsettled(baseline: Baseline) -> Baseline:
+    """For when the loss may move for a good reason. It learns the new level quickly."""
+    return {**baseline, "steps": min(baseline.get("steps", 0), _BLIND_STEPS)}
+
+
+def _signals(baseline: Baseline, loss: float, norm: float) -> list[tuple[str, float, float]]:
+    """Each has a name, a value, and the least rise that matters however steady it has been."""
+    share, factor = _GROSS if baseline.get("steps", 0) < _LEARNING_STEPS else _ORDINARY
+    return [
+        ("loss", loss, share * baseline.get("highest_loss", 0)),
+        ("log_norm", math.log(norm + 1e-30), math.log(factor)),
+    ]
