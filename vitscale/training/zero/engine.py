@@ -151,6 +151,7 @@ class Engine:
         self.process_group = self.deepspeed.seq_data_parallel_group
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
         self._is_lean, self._news = layout.is_lean, _no_news
+        self._own_loss = torch.zeros((), device=device)
         self._accumulation, self._update, self.declined = (
             job.accumulation,
             self.optimizer.step,
