@@ -12,7 +12,7 @@ from data_prep.stages.compare import Comparison
 from data_prep.stages.plan import ShardPlan
 from data_prep.top_files import write_list
 from vitscale.console import counted, log
-from vitscale.data.index import pack_index, unpack_index
+from vitscale.data.index import with_more_labels
 from vitscale.data.index_store import read_index
 from vitscale.data.manifest import Dataset, Manifest, Split, version_folder
 from vitscale.errors import UserError, first_few
@@ -75,13 +75,10 @@ def _relabel(root: Location, manifest: Manifest, comparison: Comparison) -> None
     ):
         split = manifest.splits[name]
         shard = split.shards[number]
-        entries = unpack_index(read_index(root, shard), shard.max_labels)
-        for change in changes:
-            for label in map(numbers.__getitem__, change.labels):
-                entries[change.place].labels.append(label)
-                split.class_counts[label] += 1
-            entries[change.place].labels.sort()
-        index = pack_index(entries)
+        gained = {change.place: [numbers[each] for each in change.labels] for change in changes}
+        for label in itertools.chain(*gained.values()):
+            split.class_counts[label] += 1
+        index = with_more_labels(read_index(root, shard), shard.max_labels, gained)
         file = version_folder(root, manifest.appends) / f"{name}-{number:06d}.idx"
         file.write(index.tobytes())
         shard.index, shard.max_labels = (

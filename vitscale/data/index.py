@@ -1,7 +1,7 @@
 """A shard's index: one fixed-size record a sample, so any stretch of it is one ranged read."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,3 +51,17 @@ def unpack_index(data: bytes, max_labels: int) -> list[Entry]:
             data, kind, len(data) // kind.itemsize
         ).tolist()
     ]
+
+
+def with_more_labels(data: bytes, max_labels: int, more: Mapping[int, list[int]]) -> np.ndarray:
+    """An index in which the samples at some places have gained labels."""
+    old = np.frombuffer(data, record_type(max_labels))
+    rows = {at: sorted({*old["labels"][at].tolist(), *more[at]} - {NO_LABEL}) for at in more}
+    new = np.empty(len(old), record_type(max(max_labels, *map(len, rows.values()))))
+    for name in Entry._fields[:-1]:
+        new[name] = old[name]
+    new["labels"] = NO_LABEL
+    new["labels"][:, :max_labels] = old["labels"]
+    for place, labels in rows.items():
+        new["labels"][place, : len(labels)] = labels
+    return new

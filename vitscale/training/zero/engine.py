@@ -152,11 +152,8 @@ class Engine:
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
         self._is_lean, self._news = layout.is_lean, _no_news
         self._own_loss = torch.zeros((), device=device)
-        self._accumulation, self._update, self.declined = (
-            job.accumulation,
-            self.optimizer.step,
-            False,
-        )
+        self._accumulation, self._update = job.accumulation, self.optimizer.step
+        self.declined = False  # Whether the last step was finite, and yet was not applied.
         if layout.is_lean:
             traffic = DTYPES[train.gradient_dtype]
             LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
