@@ -23,6 +23,8 @@ from tests.support.runs import (
 from tests.support.shards import checksums
 from vitscale.training.batches import loaded_spans
 
+pytestmark = pytest.mark.slow
+
 BASE = ["train.checkpoint_every=2", "train.average=0.9", "augment.mixup=0.5"]
 
 
@@ -51,7 +53,6 @@ def test_with_no_change_it_is_its_parents_continuation(dataset, tmp_path):
     assert_identical(at(tmp_path / "fork", 10), at(tmp_path / "parent", 10))
 
 
-@pytest.mark.slow
 def test_so_it_is_on_another_layout(dataset, parent, tmp_path):
     layouts = {"one": ["train.micro_batch_size=4"], "three": ["train.zero_stage=3"]}
     fork = f"fork={at(parent, 4)}"
@@ -120,7 +121,6 @@ def test_a_refused_resume_offers_the_fork(cli, dataset, parent, tmp_path):
     assert "fork=" not in cli("pretrain", *small(dataset, run, "model.depth=3"), expect=2).err
 
 
-@pytest.mark.slow
 def test_mlflow_knows_its_parent(dataset, parent, tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     tracked = "tracking.enabled=true", f"tracking.uri={uri}"

@@ -16,6 +16,8 @@ from vitscale.errors import UnhealthyRunError
 from vitscale.runs import folder, rollback
 from vitscale.training.spike_baseline import is_spike, updated
 
+pytestmark = pytest.mark.slow
+
 
 def spiky(dataset, run, *overrides, steps=(33,)):
     planted = [24 * (step - 1) for step in steps]
@@ -105,7 +107,6 @@ def test_a_rollback_passes_over_the_batches(dataset, rolled_back):
     assert max(column(rolled_back)) <= math.log(3) + 1e-6 < column("wrecked")[32]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 7])
 def test_its_result_does_not_depend_on_the_checkpoints(dataset, rolled_back, tmp_path, every):
     words = f"train.checkpoint_every={every}", "train.keep_checkpoints=1"
@@ -117,7 +118,6 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "calls"),
     [(rollback, "delete_weights", 2), (folder.RunFolder, "amend", 0), (rollback.log, "warning", 1)],
@@ -148,7 +148,6 @@ def test_a_fork_sees_what_its_parent_saw_after_a_rollback(dataset, rolled_back, 
     assert_identical(tmp_path / "fork/final", rolled_back / "final")
 
 
-@pytest.mark.slow
 def test_rollbacks_are_bounded_and_tagged(cli, dataset, tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     words = "spikes.action=rollback", "spikes.max_rollbacks=2", "tracking.enabled=true"
@@ -164,7 +163,6 @@ def test_rollbacks_are_bounded_and_tagged(cli, dataset, tmp_path):
     assert {p.step: p.value for p in history} == dict(enumerate(column("run"), 1))
 
 
-@pytest.mark.slow
 def test_every_layout_answers_alike(dataset, rolled_back, tmp_path):
     layouts = {
         "lean": ["train.micro_batch_size=6"],
