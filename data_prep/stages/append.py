@@ -30,6 +30,7 @@ def check_unchanged(job: ShardJob, comparison: Comparison) -> Manifest:
 def publish_append(
     job: ShardJob,
     plan: ShardPlan,
+    before: Manifest,
     splits: dict[str, Split],
     rejected: Iterable[LeftOut],
     excluded: Iterable[LeftOut],
@@ -37,7 +38,6 @@ def publish_append(
     """`splits` has the new shards. Discarding the work afterwards updates timm's description."""
     comparison, root = plan.comparison, job.root
     assert comparison
-    before = check_unchanged(job, comparison)
     if not (splits or comparison.relabelled):
         unusable = sum(1 for _ in rejected)
         note = f" It also has {counted(unusable, 'file')} that cannot be used." * bool(unusable)

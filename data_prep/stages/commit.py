@@ -29,9 +29,8 @@ def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
         for receipt in receipts:
             levels.update(receipt.levels)
         current = {file for shard in splits[name].shards for file in (shard.path, shard.index)}
-        for file in unpublished_files(
-            job.root, existing, name
-        ):  # Of an attempt that was cut short.
+        # Leftovers of an attempt that was cut short.
+        for file in unpublished_files(job.root, existing, name):
             if is_shard_file(name, file) and f"{name}/{file}" not in current:
                 (job.root / name / file).remove()
 
@@ -39,8 +38,8 @@ def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
     matched: Counter[str] = Counter()
     excluded = _excluded(job, plan, matched)
     warn_of_lost_detail(job, levels, plan.intensity)
-    if plan.comparison:
-        manifest = publish_append(job, plan, splits, rejected, excluded)
+    if plan.comparison and existing:
+        manifest = publish_append(job, plan, existing, splits, rejected, excluded)
     else:
         attempts.record(job, publishing=list(splits))
         manifest = publish(

@@ -41,7 +41,7 @@ class RunLock:
     def check(self) -> None:
         """Call before a write that would harm a job which has taken the run over."""
         if not self.lost:
-            numbers = self._numbers()
+            numbers = _numbers(self._run)
             if max(numbers, default=0) > self.number:
                 self._loss = f"Another job has taken over {self._run}, so this one has ended."
             elif self.number not in numbers:
@@ -58,11 +58,14 @@ class RunLock:
         self._heart.join(timeout=2 * BEAT_SECONDS)
 
     def _acquire(self) -> int:
-        numbers = self._numbers()
+        numbers = _numbers(self._run)
         if numbers:
             self._wait_for_holder(self._folder / str(max(numbers)))
         number = max(numbers, default=0) + 1
-        if not (self._folder / str(number)).create(self._state()) or max(self._numbers()) > number:
+        if (
+            not (self._folder / str(number)).create(self._state())
+            or max(_numbers(self._run)) > number
+        ):
             raise UserError(f"Another job has just started on {self._run}.")
         for old in numbers:
             (self._folder / str(old)).remove()
@@ -106,21 +109,21 @@ class RunLock:
         state = {**self._me, "beat": uuid.uuid4().hex, "released": self._releasing.is_set()}
         return json.dumps(state | {"failed": self.failed, "time": time.time()}).encode()
 
-    def _numbers(self) -> list[int]:
-        return [int(name) for name in self._folder.entries() if name.isdecimal()]
+
+def _numbers(run: Location) -> list[int]:
+    return [int(name) for name in (run / "locks").entries() if name.isdecimal()]
 
 
 def state_of_holder(run: Location) -> Literal["running", "stopped", "failed"]:
     """At a glance, and so by the clock. A holder that was killed has failed."""
-    numbers = [int(name) for name in (run / "locks").entries() if name.isdecimal()]
+    numbers = _numbers(run)
     holder = _read(run / "locks" / str(max(numbers))) if numbers else {"released": True}
     if holder.get("released"):
         return "failed" if holder.get("failed") else "stopped"
     if holder.get("processes") == _identity()["processes"] and _has_ended(holder["pid"]):
         return "failed"
-    beat = holder.get("time") or last_row(RunFolder(run).metrics).get(
-        "time", 0
-    )  # An older release's.
+    # The lock of an older release has no time.
+    beat = holder.get("time") or last_row(RunFolder(run).metrics).get("time", 0)
     return "failed" if time.time() - beat > 2 * SILENCE_SECONDS else "running"
 
 

@@ -188,10 +188,8 @@ class Checkpoints:
             if last:
                 self._writers.lead(commit)
         except StorageError as error:
-            if folder.is_local:
-                self._writers.lead(
-                    lambda: delete_weights(folder)
-                )  # Give a full disk its space back.
+            if folder.is_local:  # Give a full disk its space back.
+                self._writers.lead(lambda: delete_weights(folder))
             failure = StorageError(
                 f"The save at step {progress.step} failed. {error}\n"
                 "Earlier checkpoints are untouched: mend this and run the same command again."

@@ -103,8 +103,7 @@ class Job:
 
     def validation_samples(self) -> SplitReader:
         assert self.val_split
-        only = self._holdout
-        return SplitReader(self.dataset, self.val_split, self.cache, only, self.indexes)
+        return SplitReader(self.dataset, self.val_split, self.cache, self._holdout, self.indexes)
 
     @property
     def shards(self) -> list[Shard]:

@@ -152,7 +152,7 @@ class Engine:
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
         self._is_lean, self._news = layout.is_lean, _no_news
         self._own_loss = torch.zeros((), device=device)
-        self._accumulation, self._update = job.accumulation, self.optimizer.step
+        self._accumulation = job.accumulation
         self.declined = False  # Whether the last step was finite, and yet was not applied.
         if layout.is_lean:
             traffic = DTYPES[train.gradient_dtype]
@@ -193,12 +193,13 @@ class Engine:
 
     def decline_steps(self, is_bad: Callable[[float, float], bool]) -> None:
         """From now on a step changes nothing if `is_bad` of its loss and its gradient's norm."""
+        apply = self.optimizer.step
 
         def update(*arguments: Any, **options: Any) -> None:
             # Every ZeRO optimizer has the norm by now. Some call this once for each group.
             self.declined = is_bad(self.loss, float(self.deepspeed.optimizer._global_grad_norm))
             if not self.declined:
-                self._update(*arguments, **options)
+                apply(*arguments, **options)
 
         vars(self.optimizer)["step"] = update
 
