@@ -70,12 +70,16 @@ def test_the_budgets_of_many_ranks_hold_and_deepspeed_alone_would_break_them():
 
 
 @pytest.fixture
-def no_compiler(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
-    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
+def no_compiler():
+    """monkeypatch would undo these settings by deleting them, which breaks later compiling."""
+    from torch._inductor import config
+
+    before = config.cpp.cxx, config.force_disable_caches
     torch.compiler.reset()
-    yield
+    with config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        yield
     torch.compiler.reset()
+    assert (config.cpp.cxx, config.force_disable_caches) == before
 
 
 @pytest.mark.slow
