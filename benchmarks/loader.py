@@ -24,7 +24,7 @@ from s3_proxy import proxied_s3
 
 from data_prep.pipeline import shard
 from data_prep.shard_job import ShardJob
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.feed import Feed
 from vitscale.data.manifest import Dataset
 from vitscale.data.order import SampleOrder

@@ -4,7 +4,7 @@ import io
 
 from PIL import Image, ImageDraw
 
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.manifest import Dataset
 from vitscale.data.order import SampleOrder
 from vitscale.data.reader import SplitReader

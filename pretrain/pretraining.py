@@ -3,7 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
-from vitscale.config.schema import Recipe, TransferSettings
+from vitscale.config.model_settings import TransferSettings
+from vitscale.config.schema import Recipe
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError

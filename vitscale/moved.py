@@ -53,6 +53,8 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "pretrain.job": "pretrain.pretraining",
     "vitscale.config": (
         "vitscale.config.schema",
+        "vitscale.config.data_settings",
+        "vitscale.config.model_settings",
         "vitscale.config.setting",
         "vitscale.config.keys",
     ),

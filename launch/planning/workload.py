@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from finetune import finetuning
 from launch.stages import PRETRAIN, stage_of
 from pretrain import pretraining
-from vitscale.config.schema import KnownDataset, Recipe
+from vitscale.config.data_settings import KnownDataset
+from vitscale.config.schema import Recipe
 from vitscale.console import log
 from vitscale.distributed.hardware import GPU
 from vitscale.models.config import Architecture

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.runs import assert_identical, column, plan, rewind, small, train
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.demand import cache_doubt, cache_hit_share, requests_a_step
 from vitscale.data.feed import Feed
 from vitscale.data.manifest import Dataset

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageEnhance, ImageOps
 
 from tests.support.pictures import encode, picture
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data import randaugment as ops
 from vitscale.data import transforms
 from vitscale.data.transforms import (

@@ -4,9 +4,11 @@ import math
 from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from vitscale.config.data_settings import AugmentSettings, DataSettings
+from vitscale.config.model_settings import ModelSettings, TransferSettings
 from vitscale.config.plugins import (
     SEAMS,
     CodeName,
@@ -30,198 +32,9 @@ from vitscale.config.setting import (
     setting,
 )
 from vitscale.errors import UserError
-from vitscale.models.config import Placement, Position, named_size
 
-
-def _parse_freeze(value: Any) -> Any:
-    if isinstance(value, bool):  # Not to be taken for a number of blocks.
-        return "backbone" if value else None
-    return value.lower() if isinstance(value, str) else value
-
-
-_Freeze = BeforeValidator(
-    _parse_freeze, json_schema_input_type=Literal["backbone"] | Whole | bool | None
-)
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Loss = Literal["softmax", "sigmoid"]
-KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
-
-
-class MixedSettings(Section):
-    """A dataset that is trained on beside `data.root`."""
-
-    root: str
-    weight: NonNegative
-    split: str = "train"
-    version: Whole | None = None
-
-
-class DataSettings(Section):
-    root: str | None = setting(
-        None,
-        "The dataset's folder or URL. The ImageNet-21k and tiny recipes default to "
-        "`$VITSCALE_DATA`.",
-        "resolved",
-    )
-    version: Whole | None = setting(
-        None,
-        "Train on the dataset as it was after this many appends. By default a new run takes the "
-        "newest version, and keeps to it.",
-        "resolved",
-    )
-    mix: dict[str, MixedSettings] = setting(
-        {},
-        "Further datasets to train on. Each has `data.mix.NAME.root` and `.weight`, and may have "
-        "`.split` and `.version`. A weight of 0 leaves it out.",
-        "resolved",
-    )
-    weight: Positive = setting(1, "The weight of `data.root` in that mix.", "resolved")
-    train_split: str = setting("train", "The split to train on.", "resolved")
-    val_split: str | None = setting(
-        None,
-        "The split to validate on. The default is `val`, `validation`, `valid` or `test`, if the "
-        "dataset has one.",
-        "free",
-    )
-    holdout: Rate = setting(
-        0, "The fraction of the training split that is held out for validation."
-    )
-    subset: Share = setting(
-        1,
-        "The fraction of the remaining images to train on. It is a random subset that contains "
-        "each smaller one.",
-    )
-    workers: Whole | None = setting(
-        None,
-        "Loader processes per rank. The default is as many as the GPU needs, up to its spare "
-        "cores and 16, and none on a CPU.",
-        "free",
-    )
-    max_damaged: Rate = setting(
-        0.01, "The run ends if more than this fraction of the samples is damaged.", "free"
-    )
-    cache_dir: str | None = setting(
-        None, "A folder on each node in which to cache remote shards.", "free"
-    )
-    cache_gb: Positive = setting(100, "The size limit of that cache, in GB.", "free")
-    planned_for: Annotated[KnownDataset | None, Word] = setting(
-        None, "The dataset that `plan` and `bench` assume when there is no `data.root`.", "free"
-    )
-
-
-class AugmentSettings(Section):
-    crop: bool = setting(
-        True,
-        "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",
-    )
-    min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
-    flip: bool = setting(True, "Flip half of the images horizontally.")
-    randaugment_ops: Whole = setting(0, "RandAugment operations per image.")
-    randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = setting(
-        10, "RandAugment's magnitude, from 0 to 30."
-    )
-    mixup: NonNegative = setting(0, "The alpha of mixup's Beta distribution. 0 turns mixup off.")
-    cutmix: NonNegative = setting(0, "The alpha of CutMix's Beta distribution. 0 turns CutMix off.")
-    transform: CodeName | None = setting(
-        None,
-        "Your own image transform, as `module:name`. It runs after RandAugment and before mixup.",
-    )
-
-
-class ModelSettings(Section):
-    name: str | None = setting(
-        None, "A named architecture, such as `L/16`, `R50+B/16` or `R152x2`.", "resolved"
-    )
-    resolution: Resolution | None = setting(
-        None,
-        "The input size, such as `384`, or height and width as `224x320`. The default is 224, or "
-        "that of `init`.",
-        "resolved",
-    )
-    patch: Count | None = setting(
-        None, "The patch size in pixels, for a custom model or to change a named one.", "resolved"
-    )
-    width: Count | None = setting(None, "The hidden size.", "resolved")
-    depth: Count | None = setting(None, "The number of Transformer blocks.", "resolved")
-    heads: Count | None = setting(None, "The number of attention heads.", "resolved")
-    mlp: Count | None = setting(
-        None, "The MLP's hidden size. The default is 4 times the width.", "resolved"
-    )
-    pre_logits: bool | None = setting(
-        None,
-        "Put a tanh layer before the head. The default is true for a supervised ViT.",
-        "resolved",
-    )
-    pool: Annotated[Literal["token", "mean"] | None, Word] = setting(
-        None,
-        "Read the class token (the default), or average the patch tokens and have no class token.",
-        "resolved",
-    )
-    position: Annotated[Position | None, Word] = setting(
-        None, "The kind of position embedding. The default is `learned`.", "resolved"
-    )
-    position_at: Annotated[Placement | None, Word] = setting(
-        None,
-        "Add positions at the stem (the default), at every layer, or at every layer with shared "
-        "weights.",
-        "resolved",
-    )
-    stride: Count | None = setting(
-        None, "Pixels from one patch to the next. The default is the patch size.", "resolved"
-    )
-    stages: tuple[Count, ...] | None = setting(
-        None, "The number of units in each stage of a ResNet or of a hybrid's stem.", "resolved"
-    )
-    channels: Count | None = setting(
-        None, "The width of a ResNet's first convolution. The default is 64.", "resolved"
-    )
-    activation: Annotated[Literal["gelu_tanh", "gelu"] | None, Word] = setting(
-        None, "GELU's tanh approximation (the default), or the exact form.", "resolved"
-    )
-    norm_eps: Positive | None = setting(
-        None, "LayerNorm's epsilon. The default is 1e-6.", "resolved"
-    )
-    qk_norm: bool | None = setting(
-        None, "Apply LayerNorm to each attention head's queries and keys.", "resolved"
-    )
-    dropout: Rate = setting(0, "The dropout probability.", "resolved")
-    drop_path: Rate = setting(
-        0,
-        "The stochastic depth probability of the last block. It rises linearly from 0 at the "
-        "first.",
-        "resolved",
-    )
-
-    @field_validator("name")
-    @classmethod
-    def _is_known(cls, name: str | None) -> str | None:
-        if name is not None:
-            named_size(name)
-        return name
-
-    def architecture(self) -> dict[str, Any]:
-        """The architecture's fields that the recipe states: the named size, then single keys."""
-        stated = self.model_dump(exclude={"name"}, exclude_none=True)
-        return {**(named_size(self.name) if self.name else {}), **stated}
-
-
-class TransferSettings(Section):
-    interpolation: Annotated[Literal["bilinear", "bicubic"], Word] = setting(
-        "bilinear", "How position embeddings are resized."
-    )
-    head: Annotated[Literal["linear", "mlp", "keep"], Word] = setting(
-        "linear",
-        "Attach a new linear head or a new MLP head, or keep the old head's outputs for the "
-        "dataset's classes.",
-    )
-    classes: str | None = setting(
-        None,
-        "With `transfer.head=keep`, a file that names the old head's outputs, one per line.",
-        "resolved",
-    )
-    freeze: Annotated[Literal["backbone"] | Whole | None, _Freeze] = setting(
-        None, "Freeze the stem and this many blocks, or with `backbone` everything but the head."
-    )
 
 
 class TrainSettings(Section):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.mixture import MixedOrder
 from vitscale.data.order import SampleOrder, Window, micro_batches
 from vitscale.data.views import View

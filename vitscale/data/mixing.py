@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from vitscale.config.schema import AugmentSettings
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.loader import Batch
 from vitscale.data.order import generator
 

@@ -11,8 +11,8 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.config.plugins import Plugin
-from vitscale.config.schema import AugmentSettings
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from vitscale.config.data_settings import AugmentSettings
 from vitscale.config.plugins import Plugin
-from vitscale.config.schema import AugmentSettings, Recipe
+from vitscale.config.schema import Recipe
 from vitscale.config.setting import Resolution
 from vitscale.data.transforms import TrainTransform
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from vitscale.config.data_settings import DataSettings
 from vitscale.config.keys import flatten
-from vitscale.config.schema import DataSettings, Recipe, declared_keys
+from vitscale.config.schema import Recipe, declared_keys
 from vitscale.config.setting import on_resume
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes

@@ -1,0 +1,102 @@
+"""The keys of a recipe's `data` and `augment` sections."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from vitscale.config.plugins import (
+    CodeName,
+)
+from vitscale.config.setting import (
+    NonNegative,
+    Positive,
+    Rate,
+    Section,
+    Share,
+    Whole,
+    Word,
+    setting,
+)
+
+KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
+
+
+class MixedSettings(Section):
+    """A dataset that is trained on beside `data.root`."""
+
+    root: str
+    weight: NonNegative
+    split: str = "train"
+    version: Whole | None = None
+
+
+class DataSettings(Section):
+    root: str | None = setting(
+        None,
+        "The dataset's folder or URL. The ImageNet-21k and tiny recipes default to "
+        "`$VITSCALE_DATA`.",
+        "resolved",
+    )
+    version: Whole | None = setting(
+        None,
+        "Train on the dataset as it was after this many appends. By default a new run takes the "
+        "newest version, and keeps to it.",
+        "resolved",
+    )
+    mix: dict[str, MixedSettings] = setting(
+        {},
+        "Further datasets to train on. Each has `data.mix.NAME.root` and `.weight`, and may have "
+        "`.split` and `.version`. A weight of 0 leaves it out.",
+        "resolved",
+    )
+    weight: Positive = setting(1, "The weight of `data.root` in that mix.", "resolved")
+    train_split: str = setting("train", "The split to train on.", "resolved")
+    val_split: str | None = setting(
+        None,
+        "The split to validate on. The default is `val`, `validation`, `valid` or `test`, if the "
+        "dataset has one.",
+        "free",
+    )
+    holdout: Rate = setting(
+        0, "The fraction of the training split that is held out for validation."
+    )
+    subset: Share = setting(
+        1,
+        "The fraction of the remaining images to train on. It is a random subset that contains "
+        "each smaller one.",
+    )
+    workers: Whole | None = setting(
+        None,
+        "Loader processes per rank. The default is as many as the GPU needs, up to its spare "
+        "cores and 16, and none on a CPU.",
+        "free",
+    )
+    max_damaged: Rate = setting(
+        0.01, "The run ends if more than this fraction of the samples is damaged.", "free"
+    )
+    cache_dir: str | None = setting(
+        None, "A folder on each node in which to cache remote shards.", "free"
+    )
+    cache_gb: Positive = setting(100, "The size limit of that cache, in GB.", "free")
+    planned_for: Annotated[KnownDataset | None, Word] = setting(
+        None, "The dataset that `plan` and `bench` assume when there is no `data.root`.", "free"
+    )
+
+
+class AugmentSettings(Section):
+    crop: bool = setting(
+        True,
+        "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",
+    )
+    min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
+    flip: bool = setting(True, "Flip half of the images horizontally.")
+    randaugment_ops: Whole = setting(0, "RandAugment operations per image.")
+    randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = setting(
+        10, "RandAugment's magnitude, from 0 to 30."
+    )
+    mixup: NonNegative = setting(0, "The alpha of mixup's Beta distribution. 0 turns mixup off.")
+    cutmix: NonNegative = setting(0, "The alpha of CutMix's Beta distribution. 0 turns CutMix off.")
+    transform: CodeName | None = setting(
+        None,
+        "Your own image transform, as `module:name`. It runs after RandAugment and before mixup.",
+    )

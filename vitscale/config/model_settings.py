@@ -1,0 +1,124 @@
+"""The keys of a recipe's `model` and `transfer` sections."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, field_validator
+
+from vitscale.config.setting import (
+    Count,
+    Positive,
+    Rate,
+    Resolution,
+    Section,
+    Whole,
+    Word,
+    setting,
+)
+from vitscale.models.config import Placement, Position, named_size
+
+
+def _parse_freeze(value: Any) -> Any:
+    if isinstance(value, bool):  # Not to be taken for a number of blocks.
+        return "backbone" if value else None
+    return value.lower() if isinstance(value, str) else value
+
+
+_Freeze = BeforeValidator(
+    _parse_freeze, json_schema_input_type=Literal["backbone"] | Whole | bool | None
+)
+
+
+class ModelSettings(Section):
+    name: str | None = setting(
+        None, "A named architecture, such as `L/16`, `R50+B/16` or `R152x2`.", "resolved"
+    )
+    resolution: Resolution | None = setting(
+        None,
+        "The input size, such as `384`, or height and width as `224x320`. The default is 224, or "
+        "that of `init`.",
+        "resolved",
+    )
+    patch: Count | None = setting(
+        None, "The patch size in pixels, for a custom model or to change a named one.", "resolved"
+    )
+    width: Count | None = setting(None, "The hidden size.", "resolved")
+    depth: Count | None = setting(None, "The number of Transformer blocks.", "resolved")
+    heads: Count | None = setting(None, "The number of attention heads.", "resolved")
+    mlp: Count | None = setting(
+        None, "The MLP's hidden size. The default is 4 times the width.", "resolved"
+    )
+    pre_logits: bool | None = setting(
+        None,
+        "Put a tanh layer before the head. The default is true for a supervised ViT.",
+        "resolved",
+    )
+    pool: Annotated[Literal["token", "mean"] | None, Word] = setting(
+        None,
+        "Read the class token (the default), or average the patch tokens and have no class token.",
+        "resolved",
+    )
+    position: Annotated[Position | None, Word] = setting(
+        None, "The kind of position embedding. The default is `learned`.", "resolved"
+    )
+    position_at: Annotated[Placement | None, Word] = setting(
+        None,
+        "Add positions at the stem (the default), at every layer, or at every layer with shared "
+        "weights.",
+        "resolved",
+    )
+    stride: Count | None = setting(
+        None, "Pixels from one patch to the next. The default is the patch size.", "resolved"
+    )
+    stages: tuple[Count, ...] | None = setting(
+        None, "The number of units in each stage of a ResNet or of a hybrid's stem.", "resolved"
+    )
+    channels: Count | None = setting(
+        None, "The width of a ResNet's first convolution. The default is 64.", "resolved"
+    )
+    activation: Annotated[Literal["gelu_tanh", "gelu"] | None, Word] = setting(
+        None, "GELU's tanh approximation (the default), or the exact form.", "resolved"
+    )
+    norm_eps: Positive | None = setting(
+        None, "LayerNorm's epsilon. The default is 1e-6.", "resolved"
+    )
+    qk_norm: bool | None = setting(
+        None, "Apply LayerNorm to each attention head's queries and keys.", "resolved"
+    )
+    dropout: Rate = setting(0, "The dropout probability.", "resolved")
+    drop_path: Rate = setting(
+        0,
+        "The stochastic depth probability of the last block. It rises linearly from 0 at the "
+        "first.",
+        "resolved",
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name is not None:
+            named_size(name)
+        return name
+
+    def architecture(self) -> dict[str, Any]:
+        """The architecture's fields that the recipe states: the named size, then single keys."""
+        stated = self.model_dump(exclude={"name"}, exclude_none=True)
+        return {**(named_size(self.name) if self.name else {}), **stated}
+
+
+class TransferSettings(Section):
+    interpolation: Annotated[Literal["bilinear", "bicubic"], Word] = setting(
+        "bilinear", "How position embeddings are resized."
+    )
+    head: Annotated[Literal["linear", "mlp", "keep"], Word] = setting(
+        "linear",
+        "Attach a new linear head or a new MLP head, or keep the old head's outputs for the "
+        "dataset's classes.",
+    )
+    classes: str | None = setting(
+        None,
+        "With `transfer.head=keep`, a file that names the old head's outputs, one per line.",
+        "resolved",
+    )
+    freeze: Annotated[Literal["backbone"] | Whole | None, _Freeze] = setting(
+        None, "Freeze the stem and this many blocks, or with `backbone` everything but the head."
+    )
