@@ -33,7 +33,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "launch.commands": (),
     "launch.commands.cluster": "launch.cli.cluster",
     "launch.commands.data": "launch.cli.data",
-    "launch.commands.models": "launch.cli.models",
+    "launch.commands.models": ("launch.cli.models", "launch.cli.prediction"),
     "launch.commands.options": "launch.cli.flags",
     "launch.commands.scoring": "launch.cli.scoring",
     "launch.commands.sweeps": "launch.cli.sweeps",

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import vitscale
-from launch.cli import bench, cluster, data, models, runs, scoring, sweeps, training
+from launch.cli import bench, cluster, data, models, prediction, runs, scoring, sweeps, training
 from launch.cli.recipe_help import CommandWithRecipes
 from launch.slurm.srun import adopt_srun
 from vitscale.console import show_log
@@ -31,7 +31,7 @@ COMMANDS: list[Callable[..., None]] = [
     *(training.demo, data.shard, data.index, data.verify, data.info),
     *(training.pretrain, training.finetune, sweeps.sweep, runs.runs),
     *(scoring.evaluate, scoring.fewshot, scoring.embed),
-    *(models.predict, models.export, models.log_model, models.report),
+    *(prediction.predict, models.export, models.log_model, models.report),
     *(cluster.plan, bench.bench, cluster.submit, cluster.doctor, cluster.env),
 ]
 for command in COMMANDS:
