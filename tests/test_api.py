@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.pictures import encode, picture
+from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import CHECKOUT
 from vitscale.api import UserError, load, open_dataset, open_webdataset
 
@@ -23,6 +23,19 @@ def test_a_plain_loop_gives_evaluates_loss(cli, trained, dataset):
     assert classes == images.classes == ["blue", "green", "red"]
     assert model.patch_features(pixels).shape == (37, 3, 4, 32)
     assert torch.equal(images[-1][0], pixels[36])
+
+
+def test_all_of_a_samples_labels_are_given_on_request(cli, tmp_path):
+    both, one = encode(picture(0)), encode(picture(1))
+    write_files(tmp_path / "in", {"a/0.jpg": both, "c/0.jpg": both, "b/1.jpg": one})
+    cli("shard", "in", "out", "--workers=1")
+    assert sorted(label for _, label in open_dataset("out")) == [0, 1]
+    assert sorted(labels for _, labels in open_dataset("out", labels="list")) == [[0, 2], [1]]
+    images = open_dataset("out", transform=Image.Image.tobytes, labels="multi_hot")
+    _, targets = next(iter(torch.utils.data.DataLoader(images, batch_size=2)))
+    assert sorted(targets.tolist()) == [[0, 1, 0], [1, 0, 1]]
+    with pytest.raises(UserError, match="lowest, list, multi_hot, not 'all'"):
+        open_dataset("out", labels="all")
 
 
 def test_mistakes_are_user_errors(trained, dataset):

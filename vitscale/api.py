@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -73,39 +73,59 @@ def load(weights: str | PathLike[str], resolution: Size | None = None) -> Loaded
     return Loaded(model, Preprocess(info), info.classes)
 
 
-class Images(torch.utils.data.Dataset[tuple[Any, int]]):
-    """A split, as (image, class number) by index. Of several labels, it gives the lowest."""
+Labels = Literal["lowest", "list", "multi_hot"]
+
+
+class Images(torch.utils.data.Dataset[tuple[Any, Any]]):
+    """A split, as (image, labels) by index. See `open_dataset` for the forms of the labels."""
 
     def __init__(
-        self, dataset: Dataset, split: str, transform: Callable[[Image.Image], Any] | None
+        self,
+        dataset: Dataset,
+        split: str,
+        transform: Callable[[Image.Image], Any] | None,
+        labels: Labels = "lowest",
     ) -> None:
-        self.classes, self.transform = dataset.classes, transform
+        if labels not in get_args(Labels):
+            raise UserError(f"labels is one of {', '.join(get_args(Labels))}, not {labels!r}.")
+        self.classes, self.transform, self._form = dataset.classes, transform, labels
         self._reader = SplitReader(dataset, split)
 
     def __len__(self) -> int:
         return len(self._reader)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indexes: list[int]) -> list[tuple[Any, int]]:
+    def __getitems__(self, indexes: list[int]) -> list[tuple[Any, Any]]:
         """A DataLoader asks for a batch at once, and neighbours then share a read."""
         numbers, found = [range(len(self))[index] for index in indexes], []
         for number, sample in zip(numbers, self._reader.read(np.array(numbers)), strict=True):
             if sample is None:
                 raise DamagedFileError(f"{self._reader.describe(number)} is damaged.")
             image = Image.fromarray(decode(sample.image))
-            found.append((self.transform(image) if self.transform else image, sample.labels[0]))
+            target = self._target(sample.labels)
+            found.append((self.transform(image) if self.transform else image, target))
         return found
+
+    def _target(self, labels: list[int]) -> int | list[int] | torch.Tensor:
+        if self._form == "multi_hot":
+            return torch.zeros(len(self.classes)).index_fill_(0, torch.tensor(labels), 1)
+        return labels if self._form == "list" else labels[0]
 
 
 def open_dataset(
     root: str | PathLike[str],
     split: str = "train",
     transform: Callable[[Image.Image], Any] | None = None,
+    labels: Labels = "lowest",
 ) -> Images:
-    """What `vitscale shard` or `vitscale index` wrote, as a torch dataset."""
-    return Images(Dataset.open(Location.of(root)), split, transform)
+    """What `vitscale shard` or `vitscale index` wrote, as a torch dataset.
+
+    Each image comes with its `lowest` class number, with the `list` of all of them, or with a
+    `multi_hot` float tensor that has a 0 or a 1 for each class.
+    """
+    return Images(Dataset.open(Location.of(root)), split, transform, labels)
 
 
 def open_webdataset(

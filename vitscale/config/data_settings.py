@@ -19,6 +19,8 @@ from vitscale.config.setting import (
 )
 
 KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
+LEAST_BLUR_SIGMA = 0.1
+_Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class MixedSettings(Section):
@@ -90,6 +92,25 @@ class AugmentSettings(Section):
     )
     min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
     flip: bool = setting(True, "Flip half of the images horizontally.")
+    vertical_flip: bool = setting(False, "Flip half of the images vertically.")
+    quarter_turns: bool = setting(False, "Rotate each image by 0, 90, 180 or 270 degrees.")
+    color_jitter: NonNegative = setting(
+        0,
+        "Multiply the brightness, contrast and saturation by random factors that differ from 1 by "
+        "up to this much, such as 0.4.",
+    )
+    hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = setting(
+        0, "Shift the hue by up to this fraction of the colour circle, from 0 to 0.5."
+    )
+    blur: _Probability = setting(0, "The probability that an image gets a Gaussian blur.")
+    blur_sigma: Annotated[float, Field(ge=LEAST_BLUR_SIGMA, le=50)] = setting(
+        2,
+        "The blur's standard deviation is drawn between 0.1 and this, in pixels at the model's "
+        "resolution.",
+    )
+    random_erasing: _Probability = setting(
+        0, "The probability that a box of 2% to 33% of an image is replaced with noise."
+    )
     randaugment_ops: Whole = setting(0, "RandAugment operations per image.")
     randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = setting(
         10, "RandAugment's magnitude, from 0 to 30."
@@ -98,5 +119,6 @@ class AugmentSettings(Section):
     cutmix: NonNegative = setting(0, "The alpha of CutMix's Beta distribution. 0 turns CutMix off.")
     transform: CodeName | None = setting(
         None,
-        "Your own image transform, as `module:name`. It runs after RandAugment and before mixup.",
+        "Your own image transform, as `module:name`. It runs after the other augmentations, and "
+        "before mixup.",
     )

@@ -10,9 +10,9 @@ from vitscale.data.mixture import MixedOrder
 from vitscale.data.order import SampleOrder, Window, micro_batches
 from vitscale.data.views import View
 
-# One core's time for each pixel given, again for RandAugment's two operations, and for each byte
-# decoded. These are about 1.5 times what benchmarks/loader.py measures, to leave headroom.
-_PIXEL_SECONDS, _RANDAUGMENT_PIXEL_SECONDS, _BYTE_SECONDS = 14e-9, 4e-9, 22e-9
+# One core's time for each pixel given, and for each byte decoded. These are about 1.5 times what
+# benchmarks/loader.py measures, to leave headroom.
+_PIXEL_SECONDS, _BYTE_SECONDS = 14e-9, 22e-9
 _FIXED_SECONDS = 50e-6
 _WINDOW_BYTES = 512_000_000  # The most encoded images that a rank holds for later steps.
 
@@ -22,12 +22,27 @@ def core_seconds(
     resolution: tuple[int, int],
     augment: AugmentSettings,
     views: Sequence[View] = (),
+    filter: str = "bilinear",
 ) -> float:
     """To decode and augment one image, and any extra views of it."""
-    pixel = _PIXEL_SECONDS + _RANDAUGMENT_PIXEL_SECONDS * augment.randaugment_ops
+    pixel = _PIXEL_SECONDS + 1e-9 * _further_nanoseconds(augment, filter)
     extra = [(view.size(resolution), view.settings(augment)) for view in views]
     own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
-    return own + sum(core_seconds(sample_bytes, *each) for each in extra)
+    return own + sum(core_seconds(sample_bytes, *each, filter=filter) for each in extra)
+
+
+def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
+    """For each pixel, with the same headroom over each operation's own time at 224 px."""
+    return (
+        50 * (filter == "bicubic")
+        + 0.5 * augment.vertical_flip
+        + 1.5 * augment.quarter_turns
+        + 14 * bool(augment.color_jitter)
+        + 40 * bool(augment.hue_jitter)
+        + 4 * augment.randaugment_ops
+        + 8 * augment.blur_sigma * augment.blur
+        + 2.5 * augment.random_erasing
+    )
 
 
 def read_window(order: SampleOrder | MixedOrder, ranks: int, sample_bytes: float) -> Window | None:

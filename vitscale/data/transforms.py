@@ -13,14 +13,14 @@ from PIL import Image
 
 from vitscale.config.data_settings import AugmentSettings
 from vitscale.config.plugins import Plugin
+from vitscale.data.augmentations import Box, color_jitter, random_blur, random_erasing
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 
-Box = tuple[int, int, int, int]  # top, left, height, width
-
+_TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 # JPEG's markers: tables, the restart interval, applications' data and comments; and the header.
 _BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
 _BASELINE_FRAME = b"\xff\xc0"
@@ -33,26 +33,46 @@ class _DescribedModel(Protocol):
 
 @dataclass(frozen=True)
 class TrainTransform:
-    """Inception crop, flip and RandAugment, drawn from the sample's position in the order."""
+    """Inception crop, flips and the other augmentations, drawn from the sample's position.
+
+    The crop, the horizontal flip and RandAugment share one stream of random numbers. Each other
+    augmentation has its own, so that turning it on changes nothing else.
+    """
 
     resolution: tuple[int, int]
     settings: AugmentSettings
     seed: int
     plugin: Plugin | None = None  # The user's transform, which runs last.
     view: int = 0
+    filter: str = "bilinear"
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
         purpose = f"view {self.view}" if self.view else "augment"
         rng, settings = generator(self.seed, purpose, position), self.settings
+
+        def own(name: str) -> random.Random:
+            return generator(self.seed, f"{purpose}/{name}", position)
+
+        turns = int(4 * own("turns").random()) if settings.quarter_turns else 0
+        size = self.resolution[::-1] if turns % 2 else self.resolution  # Before it is turned.
         height, width = _stored_size(data)
         box = (0, 0, height, width)
         if settings.crop:
-            aspect = self.resolution[1] / self.resolution[0]
-            box = inception_box(height, width, settings.min_area, aspect, rng)
-        pixels = resized_crop(data, box, self.resolution)
+            box = inception_box(height, width, settings.min_area, size[1] / size[0], rng)
+        pixels = resized_crop(data, box, size, self.filter)
         if settings.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
+        if settings.vertical_flip and own("vertical flip").random() < 0.5:
+            pixels = cv2.flip(pixels, 0)
+        if turns:
+            pixels = cv2.rotate(pixels, _TURNS[turns])
+        if settings.color_jitter or settings.hue_jitter:
+            pixels = color_jitter(pixels, settings.color_jitter, settings.hue_jitter, own("jitter"))
         pixels = randaugment(pixels, settings.randaugment_ops, settings.randaugment_magnitude, rng)
+        if settings.blur:
+            pixels = random_blur(pixels, settings.blur, settings.blur_sigma, own("blur"))
+        if settings.random_erasing:
+            pixels = random_erasing(pixels, settings.random_erasing, own("erasing"))
         if self.plugin is None:
             return pixels
         changed = self.plugin(np.array(pixels), rng)  # A copy, which it may write to.
@@ -112,7 +132,9 @@ def inception_box(
     return 0, 0, height, width
 
 
-def resized_crop(data: bytes, box: Box, resolution: tuple[int, int]) -> np.ndarray:
+def resized_crop(
+    data: bytes, box: Box, resolution: tuple[int, int], filter: str = "bilinear"
+) -> np.ndarray:
     """Crop and resize. A JPEG is decoded at 1/2, 1/4 or 1/8 size when that leaves enough pixels."""
     top, left, height, width = box
     spare = min(height / resolution[0], width / resolution[1])
@@ -123,6 +145,8 @@ def resized_crop(data: bytes, box: Box, resolution: tuple[int, int]) -> np.ndarr
     else:
         pixels = decode(data)
     crop = pixels[y0 : max(y1, y0 + 1), x0 : max(x1, x0 + 1)]
+    if filter == "bicubic":  # OpenCV's has another kernel, and is not antialiased.
+        return np.asarray(Image.fromarray(crop).resize(resolution[::-1], Image.Resampling.BICUBIC))
     # Bilinear sampling skips pixels, and so aliases, only when it shrinks by more than two.
     method = cv2.INTER_AREA if spare / shrink >= 2 else cv2.INTER_LINEAR
     return cv2.resize(crop, resolution[::-1], interpolation=method)

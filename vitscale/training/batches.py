@@ -46,7 +46,8 @@ def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
     recipe, transforms = job.recipe, []
     for number, view in enumerate([View(), *job.objective.extra_views()]):
         size, augment = view.size(phase.resolution), view.settings(recipe.augment)
-        transforms.append(TrainTransform(size, augment, recipe.seed, view.plugin(recipe), number))
+        plugin, filter = view.plugin(recipe), job.model.preprocessing.filter
+        transforms.append(TrainTransform(size, augment, recipe.seed, plugin, number, filter))
     return ViewsTransform(tuple(transforms)) if transforms[1:] else transforms[0]
 
 

@@ -121,6 +121,7 @@ class Steps:
         job, model = self._job, self._job.model.architecture
         share = job.recipe.train.batch_size // job.ranks
         step_seconds = max(share * self.image_seconds, job.layout.host_seconds(model))
-        views = job.objective.extra_views()
-        decoding = core_seconds(job.sample_bytes, model.resolution, job.recipe.augment, views)
+        views, filter = job.objective.extra_views(), job.model.preprocessing.filter
+        augment = job.recipe.augment
+        decoding = core_seconds(job.sample_bytes, model.resolution, augment, views, filter)
         return math.ceil(share * decoding / step_seconds)

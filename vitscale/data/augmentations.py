@@ -1,0 +1,94 @@
+"""Colour jitter, Gaussian blur and random erasing, with torchvision's arithmetic and ranges.
+
+Each takes uint8 RGB pixels, and leaves them as they are.
+"""
+
+import math
+import random
+
+import cv2
+import numpy as np
+
+from vitscale.config.data_settings import LEAST_BLUR_SIGMA
+
+Pixels = np.ndarray
+Box = tuple[int, int, int, int]  # top, left, height, width
+
+_LEVELS = np.arange(256)
+_ERASED_AREA, _ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
+
+
+def color_jitter(pixels: Pixels, strength: float, hue: float, rng: random.Random) -> Pixels:
+    """ColorJitter(strength, strength, strength, hue): four adjustments, in a random order."""
+    adjustments = [
+        (adjust, rng.uniform(max(0, 1 - strength), 1 + strength))
+        for adjust in (adjust_brightness, adjust_contrast, adjust_saturation)
+        if strength
+    ]
+    if hue:
+        adjustments.append((adjust_hue, rng.uniform(-hue, hue)))
+    # Python promises the same `random()` in every version, but not the same `shuffle`.
+    for adjust, amount in sorted(adjustments, key=lambda _: rng.random()):
+        pixels = adjust(pixels, amount)
+    return pixels
+
+
+def adjust_brightness(pixels: Pixels, amount: float) -> Pixels:
+    return _away_from(0, pixels, amount)
+
+
+def adjust_contrast(pixels: Pixels, amount: float) -> Pixels:
+    return _away_from(cv2.mean(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[0], pixels, amount)
+
+
+def adjust_saturation(pixels: Pixels, amount: float) -> Pixels:
+    grey = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return cv2.addWeighted(pixels, amount, grey, 1 - amount, 0)
+
+
+def adjust_hue(pixels: Pixels, amount: float) -> Pixels:
+    """By that fraction of the colour circle. In 8-bit HSV, a hue would be off by several levels."""
+    hsv: np.ndarray = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv[..., 0] += 360 * (amount % 1)  # OpenCV wraps it around.
+    return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+
+
+def random_blur(pixels: Pixels, probability: float, largest: float, rng: random.Random) -> Pixels:
+    if rng.random() >= probability:
+        return pixels
+    return gaussian_blur(pixels, rng.uniform(LEAST_BLUR_SIGMA, largest))
+
+
+def gaussian_blur(pixels: Pixels, sigma: float) -> Pixels:
+    """The kernel reaches three standard deviations each way, and the border is reflected."""
+    side = 2 * math.ceil(3 * sigma) + 1
+    return cv2.GaussianBlur(pixels, (side, side), sigma)
+
+
+def random_erasing(pixels: Pixels, probability: float, rng: random.Random) -> Pixels:
+    """Fills a box with uniform noise."""
+    rows, columns, _ = pixels.shape
+    if rng.random() >= probability or not (box := erased_box(rows, columns, rng)):
+        return pixels
+    top, left, height, width = box
+    count = height * width * 3
+    noise = np.random.PCG64(rng.getrandbits(64)).random_raw(count // 8 + 1).view(np.uint8)
+    pixels = pixels.copy()
+    pixels[top : top + height, left : left + width] = noise[:count].reshape(height, width, 3)
+    return pixels
+
+
+def erased_box(height: int, width: int, rng: random.Random) -> Box | None:
+    for _ in range(10):
+        area = height * width * rng.uniform(*_ERASED_AREA)
+        aspect = math.exp(rng.uniform(*map(math.log, _ERASED_ASPECT)))
+        h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if h < height and w < width:
+            top, left = (int(rng.random() * (room + 1)) for room in (height - h, width - w))
+            return top, left, h, w
+    return None
+
+
+def _away_from(level: float, pixels: Pixels, factor: float) -> Pixels:
+    table = level + factor * (_LEVELS - level)
+    return cv2.LUT(pixels, table.round().clip(0, 255).astype(np.uint8))
