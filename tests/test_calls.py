@@ -24,6 +24,7 @@ settings = {"train.steps": 2, "train.batch_size": 12, "tracking.enabled": False}
 tuned = api.finetune("tiny_finetune", settings, init=run, data=data, quiet=True)
 scores = api.evaluate(run, data, resolution=(16, 16), devices=2)
 api.load(tuned)
+assert scores.intervals["map"][0] <= scores.map <= 1 and scores.by_class["red"].count == 12
 print(json.dumps([data.samples, run.steps, run.top1, tuned.steps, scores.top1, scores.count]))
 """
 

@@ -35,3 +35,11 @@ def test_the_sparse_sigmoid_loss_has_the_dense_ones_gradient():
     dense = F.binary_cross_entropy_with_logits(logits, TARGETS, reduction="sum")
     sparse = sigmoid_loss(logits, LABELS, WEIGHTS).sum()
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (sparse, dense)))
+
+
+def test_class_weights_are_torchs():
+    weights, shares = torch.tensor([0.5, 3, 1, 0, 20]), TARGETS / TARGETS.sum(1, keepdim=True)
+    expected = F.cross_entropy(LOGITS, shares, weights, reduction="none", label_smoothing=0.2)
+    torch.testing.assert_close(softmax_loss(LOGITS, LABELS, WEIGHTS, 0.2, weights), expected)
+    each = F.binary_cross_entropy_with_logits(LOGITS, TARGETS, reduction="none", pos_weight=weights)
+    torch.testing.assert_close(sigmoid_loss(LOGITS, LABELS, WEIGHTS, 0, weights), each.sum(1))

@@ -5,19 +5,34 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def sigmoid_loss(logits: Tensor, labels: Tensor, weights: Tensor, smoothing: float = 0) -> Tensor:
+def sigmoid_loss(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    smoothing: float = 0,
+    class_weights: Tensor | None = None,
+) -> Tensor:
     """Binary cross-entropy summed, not averaged, over the classes.
 
-    It equals softplus(z) - y z for each class, so no dense target is needed.
+    It equals softplus(z) - y z for each class, so no dense target is needed. A class's weight
+    multiplies the loss of its positives, as PyTorch's `pos_weight` does.
     """
     logits = logits.float()
-    return F.softplus(logits).sum(1) - _times_target(logits, labels, weights, smoothing)
+    gains = logits if class_weights is None else logits + (class_weights - 1) * F.logsigmoid(logits)
+    return F.softplus(logits).sum(1) - _times_target(gains, labels, weights, smoothing)
 
 
-def softmax_loss(logits: Tensor, labels: Tensor, weights: Tensor, smoothing: float = 0) -> Tensor:
+def softmax_loss(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    smoothing: float = 0,
+    class_weights: Tensor | None = None,
+) -> Tensor:
     """Cross-entropy. An image with several labels divides its probability among them."""
-    shares = weights / weights.sum(1, keepdim=True)
-    return -_times_target(torch.log_softmax(logits.float(), dim=1), labels, shares, smoothing)
+    shares, logs = weights / weights.sum(1, keepdim=True), torch.log_softmax(logits.float(), dim=1)
+    gains = logs if class_weights is None else class_weights * logs
+    return -_times_target(gains, labels, shares, smoothing)
 
 
 def _times_target(values: Tensor, labels: Tensor, weights: Tensor, smoothing: float) -> Tensor:

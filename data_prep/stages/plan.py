@@ -18,6 +18,7 @@ from data_prep.stages.scan import Scan
 from vitscale.console import counted, log
 from vitscale.data.intensity import Intensity
 from vitscale.data.manifest import Manifest
+from vitscale.data.multi_label import has_many_labels
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
@@ -129,25 +130,35 @@ class _Holdout:
     """Picks images of each class evenly along the order, leaving at least one to train on.
 
     Taking the first few would leave the early training shards short of the small classes. Images
-    with several labels stay in train.
+    with several labels stay in train, unless the dataset is multi-label. Then an image is taken
+    when any of its labels asks for it, and counts for all of them.
     """
 
     def __init__(self, per_class: int, tables: Tables, without: set[str]) -> None:
-        self._left = Counter(s.labels[0] for s in tables.samples(without) if self._eligible(s))
+        sole, every, images, duplicates = Counter[str](), Counter[str](), 0, 0
+        for sample in (each for each in tables.samples(without) if each.split == TRAIN):
+            every.update(sample.labels)
+            sole[sample.labels[0]] += len(sample.labels) == 1
+            images, duplicates = images + 1, duplicates + len(sample.frames) - 1
+        self._is_multi_label = has_many_labels(images, every.total(), duplicates)
+        self._left = every if self._is_multi_label else sole
         self._wanted = {name: min(per_class, count - 1) for name, count in self._left.items()}
+        self._trained: set[str] = set()
 
     def takes(self, sample: Sample) -> bool:
-        if not self._eligible(sample):
+        names, left = sample.labels, self._left
+        if sample.split != TRAIN or (len(names) > 1 and not self._is_multi_label):
             return False
-        name, chance = sample.labels[0], int(sample.key[-12:], 16) / 16**12
-        taken = chance * self._left[name] < self._wanted[name]  # Knuth's selection sampling.
-        self._left[name] -= 1
-        self._wanted[name] -= taken
+        chance = int(sample.key[-12:], 16) / 16**12
+        # Knuth's selection sampling.
+        is_wanted = any(chance * left[name] < self._wanted[name] for name in names)
+        taken = is_wanted and all(left[name] > 1 or name in self._trained for name in names)
+        for name in names:
+            left[name] -= 1
+            self._wanted[name] -= taken
+        if not taken:
+            self._trained.update(names)
         return taken
-
-    @staticmethod
-    def _eligible(sample: Sample) -> bool:
-        return sample.split == TRAIN and len(sample.labels) == 1
 
 
 class _Dealer:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS
+from vitscale.config.metrics import metric_logged_as
 from vitscale.console import byte_size, counted, duration
 from vitscale.data.intensity import intensity_text
 from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
@@ -40,9 +41,14 @@ def describe(where: str) -> tuple[dict[str, Any], str]:
     folder, description = locate_weights(target)
     info, progress = description.model, description.progress
     text += f"{weights_text(folder, info)}\n  trained for {counted(progress.step, 'step')}"
-    if progress.best_top1 is not None:
-        text += f"; best validation top-1 {progress.best_top1:.2%} at step {progress.best_step}"
+    if progress.best_value is not None:
+        text += f"; best {_score(progress.best_metric, progress.best_value)}"
+        text += f" at step {progress.best_step}"
     return {**weights_facts(folder, info), "step": progress.step, **facts}, text
+
+
+def _score(key: str, value: float) -> str:
+    return f"{key} {metric_logged_as(key).form.format(value)}"
 
 
 def _run_text(run: Standing) -> str:
@@ -59,7 +65,7 @@ def runs_text(root: Location, runs: list[Standing]) -> str:
     def short(path: str) -> str:
         return escaped(path.removeprefix(f"{root}/"))
 
-    rows = [("run", "state", "step", "done", "time left", "best top-1", "parent")]
+    rows = [("run", "state", "step", "done", "time left", "best", "parent")]
     rows += [
         (
             short(run.path),
@@ -67,7 +73,7 @@ def runs_text(root: Location, runs: list[Standing]) -> str:
             f"{run.step:,}/{run.steps:,}",
             f"{100 * run.step // run.steps}%",
             duration(run.seconds_left) if run.seconds_left else "",
-            "" if run.best_top1 is None else f"{run.best_top1:.2%}",
+            "" if run.best_value is None else _score(run.best_metric, run.best_value),
             f"{short(run.parent)} at {run.parent_step:,}" if run.parent else "",
         )
         for run in runs

@@ -172,3 +172,13 @@ def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int) -> in
             *(nodes, nodes * default, counted(default, "GPU")),
         )
     return gpus_per_node or default
+
+
+MultiLabelOption = Annotated[
+    bool | None,
+    Option(
+        "--multi-label/--single-label",
+        help="Score each label on its own, or only the likeliest class.",
+        show_default="by how many images have several labels",
+    ),
+]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from launch.cli.flags import (
+    MultiLabelOption,
     OutputNames,
     ResolutionOption,
     TrackingOption,
@@ -81,7 +82,7 @@ def report(
     destination: Destination,
     data: Annotated[
         str | None,
-        Option(metavar="DATASET", help="Draw the attention figures from this dataset's images."),
+        Option(metavar="DATASET", help="Score the model, and draw its attention, on this dataset."),
     ] = None,
     split: Annotated[
         str | None,
@@ -98,11 +99,22 @@ def report(
     classes: OutputNames = None,
     tracking: Annotated[bool, Option(help="Log the page and its figures to MLflow.")] = True,
     tracking_uri: TrackingOption = None,
+    scored_images: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=0,
+            help="Score at most N images of the split. 0 leaves out the metrics and mistakes.",
+        ),
+    ] = 10_000,
+    multi_label: MultiLabelOption = None,
 ) -> None:
     """Write an HTML page of figures that analyse a model.
 
     The figures are those of the ViT paper: patch filters, position embeddings, attention distance
-    and attention rollout. For a run, the page also shows the training curves.
+    and attention rollout. With a labelled dataset, the page also has the metrics, the confusion
+    matrix, a reliability diagram and the most confident mistakes. For a run, it has the training
+    curves.
 
     \b
     Example:
@@ -113,7 +125,7 @@ def report(
     if split and not data:
         raise UserError("--split chooses among the images of --data, which is not given.")
     made = Report.of(weights, destination, data, split, resolution, classes)
-    files = made.write(images)
+    files = made.write(images, scored_images, multi_label)
     if tracking:
         made.track(files, tracking_uri)
     print(made.page)

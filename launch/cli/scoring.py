@@ -10,14 +10,15 @@ from launch.cli.flags import (
     DatasetArgument,
     DevicesOption,
     JsonOption,
+    MultiLabelOption,
     OutputNames,
     ResolutionOption,
     SplitOption,
     WeightsArgument,
 )
-from vitscale.console import counted
+from vitscale.console import counted, log
 from vitscale.distributed.world import World
-from vitscale.errors import UserError
+from vitscale.errors import UserError, escaped
 
 if TYPE_CHECKING:
     from vitscale.weights.description import ModelInfo
@@ -41,7 +42,6 @@ Crop = Annotated[
 Squash = Annotated[
     bool, Option("--squash", help="Resize the entire image, ignoring its aspect ratio.")
 ]
-_LISTED = 5
 
 
 def evaluate(
@@ -54,27 +54,38 @@ def evaluate(
     squash: Squash = False,
     classes: OutputNames = None,
     per_class: Annotated[
-        bool, Option("--per-class", help="List every class's accuracy, not only the five lowest.")
+        bool, Option("--per-class", help="List every class, even if there are over 30.")
     ] = False,
     confused: Annotated[
         int, Option(metavar="N", min=0, help="List the N most often confused pairs of classes.")
-    ] = _LISTED,
+    ] = 5,
     batch_size: BatchSize = 128,
     precision: Precision = "fp32",
     workers: Workers = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
+    bootstrap: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=0,
+            max=100_000,
+            help="Take the 95% intervals from N resamples of the images. 0 leaves them out.",
+        ),
+    ] = 1000,
+    multi_label: MultiLabelOption = None,
 ) -> None:
-    """Measure a model's top-1 and top-5 accuracy on a dataset.
+    """Measure a model's accuracy, F1, mAP, AUROC and calibration on a dataset.
 
-    Each sample is counted exactly once. The dataset's classes are matched to the model's outputs
-    by name.
+    Each metric has a confidence interval, and each class its precision and recall. Each sample is
+    counted exactly once. The dataset's classes are matched to the model's outputs by name.
 
     \b
     Example:
       vitscale evaluate runs/finetune_imagenet_384 /data/in1k --json
     """
     from vitscale.data.manifest import Dataset
+    from vitscale.data.multi_label import is_multi_label
     from vitscale.data.reader import SplitReader
     from vitscale.runs.origin import origin_of
 
@@ -86,31 +97,38 @@ def evaluate(
     info.outputs_for(names)
     _start_ranks(context, devices)
 
-    from vitscale.evaluation.accuracy import judge
+    from vitscale.evaluation import summary
+    from vitscale.evaluation.accuracy import assess
+    from vitscale.evaluation.bootstrap import intervals
+    from vitscale.evaluation.doubts import doubts
     from vitscale.evaluation.inference import Inference
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution, classes)
     info = _framed(info, crop, squash)
     inference = Inference.on_devices(model, info, batch_size, workers, precision)
-    verdicts = judge(inference, reader, info.outputs_for(names))
-    scores, by_class = verdicts.scores(), verdicts.per_class(info.classes)
-    pairs = verdicts.most_confused(info.classes, confused)
+    found = assess(inference, reader, info.outputs_for(names), is_multi_label(opened, multi_label))
+    if not inference.world.is_leader:
+        return
+    scores, ranges = found.scores(), intervals(found, bootstrap)
+    pairs = found.per_label().most_confused(info.classes, confused)
 
     (height, width), crop = info.architecture.resolution, info.preprocessing.crop
     lines = [
         f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on "
         f"{counted(int(scores['count']), 'image')} of {split} at {height}x{width} px, "
         + (f"centre-cropped to {crop:g}" if crop else "squashed"),
-        "Classes, the hardest first:",
+        *summary.metric_lines(found, ranges),
+        *summary.class_lines(found, per_class),
+        *["Most confused:"] * bool(pairs),
+        *(escaped("  {count:>7,} {label} taken for {predicted}".format(**pair)) for pair in pairs),
     ]
-    hardest = sorted(by_class.items(), key=lambda item: item[1]["top1"])
-    for name, found in hardest[: None if per_class else _LISTED]:
-        lines.append(f"  {found['top1']:7.2%} of {found['count']:<6,} {name}")
-    lines += ["Most confused:"] * bool(pairs)
-    lines += ["  {count:>7,} {label} taken for {predicted}".format(**pair) for pair in pairs]
-    facts = {**scores, "split": split, "resolution": [height, width], "crop": crop}
-    _say({**facts, "per_class": by_class, "confused": pairs}, lines, as_json)
+    facts = summary.facts(found, ranges)
+    facts |= {"split": split, "resolution": [height, width], "crop": crop}
+    facts |= {"per_class": found.per_label().per_class(info.classes), "confused": pairs}
+    _say(facts, lines, as_json)
+    for doubt in doubts(found, info.loss):
+        log.warning("%s", doubt)
 
 
 def fewshot(

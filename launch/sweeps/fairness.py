@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from vitscale.config.keys import flatten
+from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
 from vitscale.runs.origin import locate_weights, step_of
@@ -72,6 +73,7 @@ def _scoring(job: Job, recorded: bool) -> dict[str, Any]:
     recipe = job.run.recipe() if recorded else job.recipe
     split = recipe.data.val_split or job.dataset.held_out_split()
     settings: dict[str, Any] = {"data.val_split": split, "eval.crop": recipe.eval.crop}
+    settings["eval.multi_label"] = is_multi_label(job.dataset, recipe.eval.multi_label)
     if (probe := recipe.fewshot).data:
         settings["fewshot.data"] = PurePosixPath(probe.data).name  # It may have moved.
         settings |= {"fewshot.split": probe.split, "fewshot.seeds": probe.seeds}

@@ -1,15 +1,17 @@
 """A sweep's ranked table and its plot, from the trials' metrics."""
 
-import re
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Self
 
 from launch.sweeps.trials import Sweep, Trial
+from vitscale.config.metrics import Goal, metric_logged_as
+from vitscale.console import log
 from vitscale.console.redaction import redact
 from vitscale.errors import UserError, did_you_mean
 from vitscale.runs.metrics import read_metrics
+from vitscale.training.best import evaluated_metrics
 from vitscale.training.job import Job
 
 Row = dict[str, Any]
@@ -20,9 +22,9 @@ _COMPUTED_FROM = {"flops": ("train.steps", "train.epochs"), "images": ("data.sub
 def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
     """One that every trial will log. By default, the best judge of a model among those."""
     shared = [key for key in _judges(jobs[0]) if all(key in _judges(job) for job in jobs)]
-    metric = sweep.recipe.sweep.metric or shared[0]
+    metric = sweep.recipe.sweep.metric or sweep.recipe.train.best_metric or shared[0]
     if all(_may_be_users(metric, job) for job in jobs):
-        if not sweep.recipe.sweep.goal:
+        if not _stated_goal(sweep, metric):
             raise UserError(f"Set sweep.goal=max or sweep.goal=min, to say which {metric} is best.")
     elif metric not in shared:
         remedy = " Set fewshot.data and fewshot.shots." if metric.startswith("fewshot") else ""
@@ -33,6 +35,11 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
     return metric
 
 
+def _stated_goal(sweep: Sweep, metric: str) -> Goal | None:
+    train = sweep.recipe.train
+    return sweep.recipe.sweep.goal or (train.best_goal if metric == train.best_metric else None)
+
+
 def _may_be_users(metric: str, job: Job) -> bool:
     """The names that users' code logs are known only once it has run."""
     seam = {"eval": "evaluator", "train": "objective"}.get(metric.partition("_")[0])
@@ -40,10 +47,7 @@ def _may_be_users(metric: str, job: Job) -> bool:
 
 
 def _judges(job: Job) -> list[str]:
-    weights = ["val_average_"] * bool(job.recipe.train.average) + ["val_"]
-    scores = [prefix + name for name in ("top1", "top5", "loss") for prefix in weights]
-    shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
-    return [*(scores if job.val_split else ()), *shots, "loss", "images_per_second"]
+    return [*evaluated_metrics(job), "loss", "images_per_second"]
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,14 @@ class Results:
             point = tuple((key, v) for key, v in trial.point.items() if key != "seed")
             groups[trial.variant, point].append((trial, job))
         rows = [_row(members, metric) for members in groups.values()]
-        goal = sweep.recipe.sweep.goal or ("min" if "loss" in metric else "max")
+        goal = _stated_goal(sweep, metric) or metric_logged_as(metric).goal
         sign = 1 if goal == "min" else -1
         rows.sort(key=lambda row: (-len(row["values"]), sign * (row["value"] or 0)))
         return cls(metric, rows)
 
     @property
     def form(self) -> str:
-        return "{:.2%}" if re.match(r"fewshot|val_.*top", self.metric) else "{:.4g}"
+        return metric_logged_as(self.metric).form
 
     def table(self) -> str:
         others = sorted({key for row in self.rows for key in row["others"]})
@@ -117,7 +121,9 @@ def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
             f"sweep.metric is {metric}, which {trial.name} did not log."
             f"{did_you_mean(metric, lasts[0])} Correct it and run again: the trials are kept."
         )
-    lasts = [last for last in lasts if metric in last]  # One may predate the probe.
+    if any(last.get(metric) is None for last in lasts):  # It may predate the metric or the probe.
+        log.warning("%s has finished with no value for %s, and is not ranked.", trial.name, metric)
+    lasts = [last for last in lasts if metric in last]
     values = [last[metric] for last in lasts if last[metric] is not None]
     shown = {"val_top1", "val_average_top1", *(f"fewshot_{n}" for n in job.recipe.fewshot.shots)}
     per_image = sum(phase.flops * len(phase.steps) for phase in job.phases)

@@ -1,6 +1,11 @@
+import base64
+import io
 import json
+import re
+import shutil
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 from PIL import Image
@@ -11,6 +16,7 @@ from tests.support.runs import rewind, small, train
 pytestmark = pytest.mark.slow
 
 FIGURES = ["attention_distance.png", "filters.png", "positions.png", "rollout.png", "training.png"]
+FIGURES += ["confusion.png", "reliability.png"]
 RESNET = ["model.name=resnet", "model.stages=[1]", "model.channels=32"]
 RESNET += ["model.width=null", "model.depth=null", "model.heads=null"]
 
@@ -43,9 +49,9 @@ def test_a_runs_report_is_self_contained_keeps_names_as_text_and_reaches_mlflow(
     assert "Resumed by step 5" in page.text
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     pictures = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(pictures) == 4 + 12
+    assert len(pictures) == 6 + 12 + page.text.count("Labelled ")
     assert all(p.keys() == {"alt", "src"} and p["src"].startswith("data:image/") for p in pictures)
-    assert sorted(file.name for file in tmp_path.glob("out/*.png")) == FIGURES
+    assert {file.name for file in tmp_path.glob("out/*.png")} == set(FIGURES)
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("vitscale").experiment_id])
     logged = {file.path for file in client.list_artifacts(run.info.run_id, "report")}
@@ -53,7 +59,7 @@ def test_a_runs_report_is_self_contained_keeps_names_as_text_and_reaches_mlflow(
 
     cli("report", "run", "out", "--no-tracking")
     assert "Give a dataset with --data" in Page(tmp_path / "out/index.html").text
-    assert not (tmp_path / "out/rollout.png").exists()
+    assert not {"rollout.png", "confusion.png"} & {file.name for file in tmp_path.glob("out/*")}
     assert "not empty" in cli("report", "run", "source", expect=2).err
 
 
@@ -73,6 +79,32 @@ def test_a_figure_with_no_meaning_gives_way_to_a_sentence(
     cli("report", "run", "out", "--data", dataset, "--images=2")
     assert sentence in Page(tmp_path / "out/index.html").text
     assert {file.name for file in tmp_path.glob("out/*.png")} == set(FIGURES) - set(absent)
+
+
+def test_a_wrong_label_leads_the_mistakes(cli, trained, images, tmp_path):
+    source = shutil.copytree(images / "val", tmp_path / "source")
+    (source / "red/0002.jpg").rename(source / "blue/<b>.jpg")
+    cli("shard", "source", "data", "--split=val", "--workers=1", "--shard-size=0.01")
+    cli("report", trained, "out", "--data=data", "--images=1", "--no-tracking")
+    page = Page(tmp_path / "out/index.html")
+    assert "On 37 images of val." in page.text
+    assert f"top-1{36 / 37:.2%}" in page.text
+    (shown,) = [each for tag, each in page.tags if each.get("alt", "").startswith("Labelled")]
+    assert re.fullmatch(r"Labelled blue\nPredicted red \(.*%\)\nblue/<b>.jpg", shown["alt"])
+    picture = Image.open(io.BytesIO(base64.b64decode(shown["src"].partition(",")[2])))
+    assert np.asarray(picture).mean((0, 1)).argmax() == 0  # It is red.
+
+    options = ["--images=1", "--no-tracking", "--scored-images=9", "--multi-label"]
+    cli("report", trained, "out", "--data=data", *options)
+    text = Page(tmp_path / "out/index.html").text
+    assert "On 9 images of val. The split has 37" in text
+    assert "False negatives" in text
+    assert not (tmp_path / "out/confusion.png").exists()
+
+    (source / "blue").rename(source / "navy")
+    cli("shard", "source", "other", "--split=val", "--workers=1")
+    cli("report", trained, "out", "--data=other", *options)
+    assert "no output for 1 of the dataset's classes" in Page(tmp_path / "out/index.html").text
 
 
 def test_predict_saves_an_overlay_for_each_image_and_overwrites_none(cli, trained, images):

@@ -1,14 +1,18 @@
 import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import chisquare, kstest
 
 from data_prep.pipeline import shard
-from data_prep.shard_job import ShardJob
+from data_prep.shard_job import ShardJob, content_key
 from data_prep.stages import check, merge
+from data_prep.stages.plan import _Holdout
 from tests.support.archives import class_tars, tar_of, zip_of
 from tests.support.pictures import encode, picture, write_files
 from tests.support.shards import checksums, labelled, rejects, samples
@@ -52,6 +56,18 @@ def test_memory_limits_do_not_change_the_output(sorted_archive, tmp_path, monkey
     monkeypatch.setattr(check, "_PART_BYTES", 100_000)
     shard(ShardJob(source=str(sorted_archive), dataset="tight", val_per_class=5))
     assert checksums(tmp_path / "plain") == checksums(tmp_path / "tight")
+
+
+@given(st.lists(st.sets(st.sampled_from("abcde"), min_size=2), min_size=1), st.integers(1, 9))
+def test_a_multi_label_holdout_leaves_each_label_an_image_to_train_on(label_sets, per_class):
+    found = [
+        SimpleNamespace(split="train", labels=sorted(names), frames=[0], key=content_key([n]))
+        for n, names in enumerate(label_sets)
+    ]
+    holdout = _Holdout(per_class, SimpleNamespace(samples=lambda without: found), set())
+    trained = [sample.labels for sample in found if not holdout.takes(sample)]
+    assert set().union(*trained) == set().union(*label_sets)
+    assert len(found) - len(trained) <= 5 * per_class
 
 
 def test_the_21k_p_recipe(cli, tmp_path):

@@ -224,3 +224,17 @@ def test_a_sweep_ranks_by_an_evaluators_metric(cli, module, dataset):
         assert cli(*ranked, f"sweep.goal={goal}").out.splitlines()[1].split()[:3] == best
     misspelt = cli(*ranked, "sweep.goal=max", "sweep.metric=eval_stop_siz", expect=2)
     assert "Did you mean eval_stop_size?" in misspelt.err
+
+
+def test_an_evaluators_metric_chooses_the_best_checkpoint(cli, module, dataset):
+    module("""
+        scores = iter([0, 0, 5, 2, 9])  # The first two are tried before a run's first step.
+        def e(inference, samples): return {"cost": next(scores)}
+    """)
+    words = small(dataset, "run", "eval.evaluator=mine:e", "train.steps=3", "eval.every=1")
+    words.append("train.best_metric=eval_cost")
+    assert "Set train.best_goal" in cli("pretrain", *words, expect=2).err
+    words.append("train.best_goal=min")
+    assert "gives eval_cost" in cli("pretrain", *words, "train.best_metric=eval_c", expect=2).err
+    assert "The best eval_cost was 2, in" in cli("pretrain", *words).err
+    assert "best eval_cost 2 at step 2" in cli("info", "run").out

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator, PercentFormatter
 
 Point = tuple[float, float, float]  # x, y, and the spread of y
 
@@ -64,6 +65,44 @@ def curves(rows: list[dict[str, Any]], panels: dict[str, list[str]], restarts: l
     return _png(figure)
 
 
+def confusion(counts: np.ndarray, labels: list[str], predictions: list[str]) -> bytes:
+    """A row for each label. A cell shows its images, and is shaded by its share of the row."""
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    rows, columns = ([_literal(_cut(name)) for name in names] for names in (labels, predictions))
+    cell = max(0.3, min(0.7, 4.5 / len(columns)), 0.075 * len(str(counts.max())))
+    figure = Figure((cell * len(columns), cell * len(rows)))
+    axes = figure.add_axes((0, 0, 1, 1), xlabel="Prediction", ylabel="Label")
+    shown = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.6, 0, 1), aspect="auto")
+    axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(rows)), rows)
+    axes.tick_params(length=0, labelsize=9)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        ink = "white" if shares[row, column] > 0.4 else "black"
+        axes.text(column, row, counts[row, column], color=ink, size=8, ha="center", va="center")
+    bar = axes.inset_axes((1 + 0.15 / figure.get_figwidth(), 0, 0.15 / figure.get_figwidth(), 1))
+    figure.colorbar(shown, bar, label="Share of the label's images", format=PercentFormatter(1))
+    return _png(figure, bbox_inches="tight")
+
+
+def reliability(curve: np.ndarray, bins: int, outcome: str) -> bytes:
+    """A row for each bin that has predictions: their number, mean probability and mean outcome."""
+    counts, probabilities, outcomes = curve.T
+    figure = Figure((5, 5.6), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    top.plot([0, 1], [0, 1], "--", color="grey", linewidth=1, label="Perfect calibration")
+    top.plot(probabilities, outcomes, "o-", clip_on=False, label="This model")
+    top.set(xlim=(0, 1), ylim=(0, 1), ylabel=outcome)
+    top.yaxis.set_major_formatter(PercentFormatter(1))
+    top.legend(frameon=False)
+    top.grid(alpha=0.3)
+    middles = (np.ceil(probabilities * bins).clip(1) - 0.5) / bins
+    bottom.bar(middles, counts, 0.9 / bins, log=True)
+    bottom.set(xlabel="Predicted probability", ylabel="Predictions", ylim=(0.5, 3 * counts.max()))
+    bottom.yaxis.set_minor_locator(NullLocator())
+    bottom.xaxis.set_major_formatter(PercentFormatter(1))
+    return _png(figure)
+
+
 def comparison(lines: dict[str, list[Point]], x: str, y: str, percent: bool) -> bytes:
     figure = Figure((6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel=_literal(x), ylabel=_literal(y))
@@ -97,12 +136,16 @@ def ranking(bars: Sequence[tuple[str, float, float]], metric: str, percent: bool
     return _png(figure)
 
 
+def _cut(name: str) -> str:
+    return name if len(name) <= 28 else f"{name[:16]}…{name[-11:]}"
+
+
 def _literal(text: str) -> str:
     """Matplotlib reads what is between dollar signs as mathematics."""
     return text.encode(errors="backslashreplace").decode().replace("$", r"\$")
 
 
-def _png(figure: Figure, dpi: int = 110) -> bytes:
+def _png(figure: Figure, dpi: int = 110, **options: Any) -> bytes:
     with warnings.catch_warnings(action="ignore"):  # Of letters that its font lacks.
-        figure.savefig(file := io.BytesIO(), format="png", dpi=dpi)
+        figure.savefig(file := io.BytesIO(), format="png", dpi=dpi, **options)
     return file.getvalue()

@@ -11,6 +11,14 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd }
 img { max-width: 100% }
 th { text-align: left; padding-right: 2rem; vertical-align: top; white-space: nowrap }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }
+.gallery.small { grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)) }
+.small img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f4f4f4 }
+.numbers { overflow-x: auto; margin: 1rem 0 }
+.numbers table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.numbers th, .numbers td { padding: .15rem 0 .15rem 1.5rem; text-align: right; white-space: nowrap;
+                           border-bottom: 1px solid #eee }
+.numbers tr > :first-child { padding-left: 0; text-align: left; white-space: normal;
+                             min-width: 8rem }
 figure { margin: 0 }
 figcaption { font-size: .8rem; white-space: pre-line }
 """
@@ -24,6 +32,8 @@ class Section:
     file: str | None = None  # The name under which `figure` is also saved.
     figure: bytes = b""  # PNG
     gallery: list[tuple[bytes, str]] = field(default_factory=list)  # JPEGs, shown in its place.
+    thumbnails: bool = False  # Whether the gallery's pictures are small.
+    table: list[list[str]] = field(default_factory=list)  # Its first row has the headings.
 
 
 def page(title: str, sections: list[Section]) -> bytes:
@@ -39,13 +49,19 @@ def page(title: str, sections: list[Section]) -> bytes:
         if section.facts:
             rows = (f"<tr><th>{escape(k)}<td>{escape(v)}" for k, v in section.facts.items())
             parts += ["<table>", *rows, "</table>"]
+        if section.table:
+            rows = (
+                "<tr>" + "".join(f"<{'td' if n else 'th'}>{escape(cell)}" for cell in cells)
+                for n, cells in enumerate(section.table)
+            )
+            parts += ['<div class="numbers"><table>', *rows, "</table></div>"]
         if section.gallery:
             figures = (
                 f"<figure>{_image(data, 'jpeg', text)}"
                 f"<figcaption>{escape(text)}</figcaption></figure>"
                 for data, text in section.gallery
             )
-            parts += ['<div class="gallery">', *figures, "</div>"]
+            parts += [f'<div class="gallery{" small" * section.thumbnails}">', *figures, "</div>"]
         elif section.figure:
             parts.append(_image(section.figure, "png", section.title))
     return "\n".join([*parts, "</html>\n"]).encode(errors="backslashreplace")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from vitscale.analysis import sections
 from vitscale.analysis.page import page
+from vitscale.analysis.scores import score_sections
 from vitscale.config.schema import TrackingSettings
 from vitscale.console.redaction import redact
 from vitscale.data.manifest import Dataset
@@ -22,7 +23,15 @@ from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
 
 PAGE = "index.html"
-_FIGURES = ("filters", "positions", "attention_distance", "rollout", "training")
+_FIGURES = (
+    "confusion",
+    "reliability",
+    "filters",
+    "positions",
+    "attention_distance",
+    "rollout",
+    "training",
+)
 _TITLE = "vitscale report: "
 
 
@@ -63,9 +72,12 @@ class Report:
     def page(self) -> Location:
         return self.folder / PAGE
 
-    def write(self, images: int = 128) -> dict[str, bytes]:
+    def write(
+        self, images: int = 128, scored: int = 10_000, multi_label: bool | None = None
+    ) -> dict[str, bytes]:
         parts = [
             sections.model_section(self.source, self.info),
+            *score_sections(self.model, self.info, self.dataset, self.split, scored, multi_label),
             sections.filter_section(self.model),
             sections.position_section(self.model),
             *sections.attention_sections(self.model, self.info, self.dataset, self.split, images),

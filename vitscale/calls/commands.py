@@ -6,7 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vitscale.calls.process import run_command
-from vitscale.calls.results import ClassAccuracy, Confusion, Evaluation, ShardedDataset, TrainedRun
+from vitscale.calls.results import (
+    ClassAccuracy,
+    ClassMetrics,
+    Confusion,
+    Evaluation,
+    ShardedDataset,
+    TrainedRun,
+)
+from vitscale.config.metrics import METRICS
 from vitscale.config.recipes import is_text_key, load_recipe
 from vitscale.data.manifest import Dataset, Manifest
 from vitscale.errors import UserError
@@ -69,11 +77,16 @@ def evaluate(weights: Place, dataset: Place, *, quiet: bool = False, **options: 
     """The options are those of `vitscale evaluate`, such as `split="test"` or `devices=2`."""
     if isinstance(size := options.get("resolution"), tuple | list):
         options["resolution"] = "x".join(map(str, size))
+    if options.get("multi_label") is False:
+        options["single_label"] = True
     places = os.fspath(weights), os.fspath(dataset)
     printed = run_command(["evaluate", "--json", *_flags(options), "--", *places], quiet)
     facts = json.loads(printed.splitlines()[-1])  # Libraries may have printed lines before it.
     return Evaluation(
-        **{name: facts[name] for name in ("top1", "top5", "loss", "count", "split")},
+        **{name: facts[name] for name in METRICS if name in facts},
+        **{name: facts[name] for name in ("count", "split", "multi_label", "score_bins")},
+        intervals={name: tuple(ends) for name, ends in facts["intervals"].items()},
+        by_class={name: ClassMetrics(**rates) for name, rates in facts["by_class"].items()},
         resolution=tuple(facts["resolution"]),
         per_class={name: ClassAccuracy(**scores) for name, scores in facts["per_class"].items()},
         confused=[Confusion(**pair) for pair in facts["confused"]],

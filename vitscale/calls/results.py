@@ -41,6 +41,8 @@ class TrainedRun:
     best_top1: float | None
     best_step: int | None
     metrics: list[dict[str, float | None]] = field(repr=False)  # The rows of metrics.jsonl.
+    best_metric: str = "val_top1"
+    best_value: float | None = None
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
@@ -56,6 +58,8 @@ class TrainedRun:
             best_top1=progress.best_top1,
             best_step=progress.best_step,
             metrics=rows,
+            best_metric=progress.best_metric,
+            best_value=progress.best_value,
         )
 
     def __fspath__(self) -> str:
@@ -66,6 +70,19 @@ class TrainedRun:
 class ClassAccuracy:
     top1: float
     count: int
+
+
+@dataclass(frozen=True)
+class ClassMetrics:
+    """A rate that is undefined, such as the precision of a class never predicted, is None."""
+
+    count: int
+    predicted: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+    ap: float | None
+    auroc: float | None
 
 
 @dataclass(frozen=True)
@@ -85,3 +102,14 @@ class Evaluation:
     resolution: tuple[int, int]
     per_class: dict[str, ClassAccuracy] = field(repr=False)
     confused: list[Confusion] = field(repr=False)  # The commonest mistakes first.
+    balanced_accuracy: float | None = None
+    macro_f1: float | None = None
+    map: float | None = None
+    auroc: float | None = None
+    ece: float | None = None
+    micro_f1: float | None = None  # These two are for multi-label data.
+    exact_match: float | None = None
+    multi_label: bool = False
+    score_bins: int | None = None  # If mAP and AUROC are approximate.
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
+    by_class: dict[str, ClassMetrics] = field(default_factory=dict, repr=False)

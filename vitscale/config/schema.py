@@ -1,13 +1,15 @@
 """The keys of a recipe: types, defaults, meanings, and whether a resume may change them."""
 
 import math
+from contextlib import suppress
 from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
 from vitscale.config.data_settings import AugmentSettings, DataSettings
+from vitscale.config.metrics import Goal
 from vitscale.config.model_settings import ModelSettings, TransferSettings
 from vitscale.config.plugins import (
     SEAMS,
@@ -37,6 +39,31 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Loss = Literal["softmax", "sigmoid"]
 
 
+def parse_class_weight(text: object) -> tuple[str, float]:
+    """NAME=WEIGHT. The name may have an equals sign of its own."""
+    name, _, number = str(text).rpartition("=")
+    with suppress(ValueError):
+        if name.strip() and 0 <= float(number) < math.inf:
+            return name.strip(), float(number)
+    raise ValueError("it should be balanced, or a list of weights such as [cat=3,dog=0.5]")
+
+
+def _in_one_form(weights: Any) -> Any:
+    """The same weights in another order, or written otherwise, are the same experiment."""
+    if weights is None or str(weights).lower() == "balanced":
+        return weights and "balanced"
+    listed = weights if isinstance(weights, list | tuple) else str(weights).split(",")
+    pairs = sorted(map(parse_class_weight, listed))
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("it names a class twice")
+    return [f"{name}={weight}" for name, weight in pairs] or None
+
+
+ClassWeights = Annotated[
+    Literal["balanced"] | tuple[str, ...] | None, BeforeValidator(_in_one_form)
+]
+
+
 class TrainSettings(Section):
     steps: Count | None = setting(
         None, "The duration in optimizer steps. Setting it replaces `train.epochs`.", "resolved"
@@ -63,6 +90,11 @@ class TrainSettings(Section):
         None, "With your own loss, what turns logits into probabilities. The default is `softmax`."
     )
     label_smoothing: Rate = setting(0, "The amount of label smoothing.")
+    class_weights: ClassWeights = setting(
+        None,
+        "The weight of each class in the loss: `balanced` by the dataset's counts, or a list such "
+        "as `[cat=3,dog=0.5]`, which leaves the other classes at 1.",
+    )
 
     optimizer: OptimizerName = setting(
         "adamw", "A built-in optimizer, or your own as `module:name`."
@@ -158,7 +190,16 @@ class TrainSettings(Section):
         None, "Steps between milestones, which are checkpoints that are never deleted.", "free"
     )
     keep_best: bool = setting(
-        True, "Also save and keep the checkpoint with the best validation top-1 accuracy.", "free"
+        True, "Also save and keep the checkpoint with the best `train.best_metric`.", "free"
+    )
+    best_metric: str | None = setting(
+        None,
+        "The metric that chooses the best checkpoint: a `val_`, `fewshot_` or `eval_` one. The "
+        "default is `val_top1`, or `val_map` for a multi-label dataset.",
+        "free",
+    )
+    best_goal: Goal | None = setting(
+        None, "Which end of `train.best_metric` is best. Your own metrics need it.", "free"
     )
     max_skipped_steps: Count = setting(
         25, "The run ends after this many consecutive steps with no finite gradient.", "free"
@@ -210,6 +251,12 @@ class EvalSettings(Section):
         "image is resized.",
         "free",
     )
+    multi_label: bool | None = setting(
+        None,
+        "Score each label on its own, or with `false` only the likeliest class. The default "
+        "depends on how many of the dataset's images have several labels.",
+        "free",
+    )
     evaluator: CodeName | None = setting(
         None, "Your own evaluator, as `module:name`. It runs at each validation.", "free"
     )
@@ -243,7 +290,7 @@ class SweepSettings(Section):
     metric: str | None = setting(
         None, "For `vitscale sweep`: the metric that ranks the trials.", "free"
     )
-    goal: Literal["max", "min"] | None = setting(
+    goal: Goal | None = setting(
         None,
         "For `vitscale sweep`: which end of the metric is best. Your own metrics need it.",
         "free",

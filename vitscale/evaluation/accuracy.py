@@ -1,56 +1,88 @@
-"""Accuracy on a split, with every sample counted exactly once on any number of ranks."""
-
-from collections import Counter
-from typing import Any, NamedTuple
+"""Scores a model on a split, with every sample counted exactly once on any number of ranks."""
 
 import torch
 from torch import Tensor
 
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
+from vitscale.evaluation.assessment import Assessment
+from vitscale.evaluation.calibration import BINS, Calibration, binned
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.ranking import log_odds, score_store
+from vitscale.evaluation.verdicts import Verdicts
 from vitscale.losses import LOSSES
 
 
-class Verdicts(NamedTuple):
-    """An entry for each sample that could be read. Classes are numbered as the model's outputs."""
+def assess(
+    inference: Inference,
+    reader: SplitReader,
+    outputs: list[int] | None = None,
+    multi_label: bool = False,
+) -> Assessment:
+    """`outputs` are the model's outputs for the dataset's classes. Every rank gets the result."""
+    info, device, count = inference.info, inference.device, len(reader)
+    output_of = torch.tensor(outputs or range(len(info.classes)), device=device)
+    is_in_order = output_of.tolist() == list(range(len(info.classes)))
+    most_labels = max(shard.max_labels for shard in reader.shards)
+    # Each rank fills the rows of its samples, so a sum over the ranks rounds nothing.
+    table = torch.zeros(count, len(Verdicts._fields) + 2, device=device)
+    labels = torch.zeros(count, most_labels, dtype=torch.int32, device=device)  # Counted from 1.
+    gaps = torch.zeros(count, BINS, device=device)
+    totals = torch.zeros(BINS, 3, dtype=torch.float64, device=device)
+    store = score_store(count, len(output_of), most_labels, device)
 
-    label: Tensor  # Its first.
-    predicted: Tensor
-    top1: Tensor
-    top5: Tensor
-    loss: Tensor
+    for batch, logits in inference.outputs(reader, "logits"):
+        rows, is_label = slice(batch.positions.start, batch.positions.stop), batch.weights > 0
+        is_read = is_label.any(1, keepdim=True)
+        wanted, best = output_of[batch.labels], logits.topk(min(5, logits.shape[1])).indices
+        hits = ((best[:, :, None] == wanted[:, None]) & is_label[:, None]).any(2)
+        loss = LOSSES[info.loss](logits, wanted, batch.weights)
 
-    def scores(self) -> dict[str, float]:
-        means = {name: getattr(self, name).mean().item() for name in ("top1", "top5", "loss")}
-        return {**means, "count": len(self.label)}
+        odds = log_odds(logits, info.loss)
+        scores = odds if is_in_order else odds[:, output_of]
+        is_true = _marked(scores, batch.labels.where(is_label, batch.labels[:, :1]))
+        store.add(rows, scores, batch.labels, is_read & ~is_true)
+        if multi_label:
+            wrongness, worst = scores.where(~is_true, -scores).max(1)
+            # At exactly one half a label is not predicted, which is right unless the image has it.
+            is_exact = ((scores > 0) == is_true).all(1)
+            wrongness = wrongness.where(~is_exact, -torch.inf)
+            worst, sums = output_of[worst], binned(scores.sigmoid(), is_true)
+        else:
+            confidence, worst = odds.gather(1, best[:, :1]), best[:, 0]
+            wrongness = confidence[:, 0].where(~hits[:, 0], -torch.inf)
+            sums = binned(confidence.sigmoid(), hits[:, :1])
 
-    def per_class(self, names: list[str]) -> dict[str, dict[str, float]]:
-        counts = self.label.long().bincount().tolist()
-        hits = self.label.long().bincount(self.top1).tolist()
-        return {names[n]: {"top1": hits[n] / c, "count": c} for n, c in enumerate(counts) if c}
+        columns = wanted[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss, worst, wrongness
+        table[rows] = torch.stack([column.float() for column in columns], dim=1)
+        labels[rows, : is_label.shape[1]] = (batch.labels + 1) * is_label
+        gaps[rows] = sums[..., 2] - sums[..., 1]
+        totals += (sums * is_read[..., None]).sum(0)
 
-    def most_confused(self, names: list[str], limit: int) -> list[dict[str, Any]]:
-        wrong = torch.stack([self.label, self.predicted], 1)[self.top1 == 0].long().tolist()
-        return [
-            {"label": names[label], "predicted": names[predicted], "count": count}
-            for (label, predicted), count in Counter(sorted(map(tuple, wrong))).most_common(limit)
-        ]
+    table, labels, gaps, totals = (inference.summed(t).cpu() for t in (table, labels, gaps, totals))
+    if not (readable := labels[:, 0] > 0).any():
+        raise UserError(f"No sample could be read. Run: vitscale verify {reader.root}")
+    *verdicts, worst, wrongness = table[readable].double().T
+    own = (labels[readable] - 1).numpy()
+    return Assessment(
+        names=info.classes,
+        outputs=output_of.cpu().numpy(),
+        multi_label=multi_label,
+        numbers=readable.nonzero()[:, 0].numpy(),
+        labels=own,
+        verdicts=Verdicts(*verdicts),
+        worst=worst.long().numpy(),
+        wrongness=wrongness.numpy(),
+        ranking=store.ranking(inference.summed, readable, own),
+        calibration=Calibration(gaps[readable].double().numpy(), totals.numpy()),
+    )
 
 
 def judge(inference: Inference, reader: SplitReader, outputs: list[int] | None = None) -> Verdicts:
-    """A prediction is right if it is any of a sample's labels. `outputs` are the classes' own."""
-    info, device = inference.info, inference.device
-    output_of = torch.tensor(outputs or range(len(info.classes)), device=device)
-    table = torch.zeros(len(reader), 1 + len(Verdicts._fields), dtype=torch.float64, device=device)
-    for batch, logits in inference.outputs(reader, "logits"):
-        labels, best = output_of[batch.labels], logits.topk(min(5, logits.shape[1])).indices
-        hits = ((best[:, :, None] == labels[:, None]) & (batch.weights[:, None] > 0)).any(2)
-        loss = LOSSES[info.loss](logits, labels, batch.weights)
-        columns = (batch.weights.any(1), labels[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss)
-        rows = slice(batch.positions.start, batch.positions.stop)
-        table[rows] = torch.stack([column.double() for column in columns], dim=1)
-    table = inference.summed(table).cpu()
-    if not table[:, 0].any():
-        raise UserError(f"No sample could be read. Run: vitscale verify {reader.root}")
-    return Verdicts(*table[table[:, 0] > 0, 1:].T)
+    """A prediction is right if it is any of a sample's labels."""
+    return assess(inference, reader, outputs).verdicts
+
+
+def _marked(scores: Tensor, labels: Tensor) -> Tensor:
+    """True at each row's labels."""
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, labels, True)

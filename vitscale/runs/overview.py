@@ -26,6 +26,8 @@ class Standing(NamedTuple):
     best_step: int | None
     parent: str | None
     parent_step: int | None
+    best_metric: str
+    best_value: float | None
 
 
 def standing(run: RunFolder) -> Standing:
@@ -37,9 +39,10 @@ def standing(run: RunFolder) -> Standing:
     step = max(saved.step, logged, parent.step if parent else 0)
     steps, rate = record.setting("train.steps"), row.get("images_per_second")
     left = (steps - step) * record.setting("train.batch_size") / rate if rate else None
-    origin = (parent.path, parent.step) if parent else (None, None)
+    origin: tuple[str | None, int | None] = (parent.path, parent.step) if parent else (None, None)
+    best = saved.best_top1, saved.best_step
     return Standing(
-        str(run.root), state, step, steps, left, saved.best_top1, saved.best_step, *origin
+        str(run.root), state, step, steps, left, *best, *origin, saved.best_metric, saved.best_value
     )
 
 

@@ -21,6 +21,8 @@ from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.locations import Location
+from vitscale.training.best import check_best_metric
+from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.layout import Layout
 from vitscale.training.datasets import Mixed, check_labels, mixed_with
 from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
@@ -339,7 +341,8 @@ class Job:
             check_plugins(self.objective)
         if recipe.eval.evaluator:
             self.evaluator_samples()
-        _ = self.probe, self.phases  # Each refuses what cannot work.
+        check_best_metric(self)
+        _ = self.probe, self.phases, class_weights(self)  # Each refuses what cannot work.
 
 
 def micro_batch_size(batch_size: int, ranks: int, at_most: int) -> int:

@@ -3,10 +3,12 @@
 import time
 from contextlib import ExitStack, closing
 
+from vitscale.config.metrics import metric_logged_as
 from vitscale.console import counted, duration, log, progress
 from vitscale.data.demand import cache_doubt
 from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
+from vitscale.evaluation.doubts import SOFTMAX_FOR_MANY_LABELS
 from vitscale.runs.folder import RunRecord, checkpoint_folder
 from vitscale.runs.lock import RunLock
 from vitscale.runs.metrics import MetricsFile, Row
@@ -14,11 +16,12 @@ from vitscale.runs.origin import step_of
 from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
 from vitscale.training.announcement import announce
+from vitscale.training.best import validates_multi_label
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
 from vitscale.training.steering import check_resume, lengthen
 from vitscale.training.steps import Steps
-from vitscale.weights.description import Description
+from vitscale.weights.description import Description, Progress
 from vitscale.weights.tensors import read_tensors
 
 # The log says so when ranks have waited this share of the time for their loader, for this long.
@@ -67,7 +70,18 @@ class Journal:
         self._tracker.follow_instead(self._open_records(step))
 
     def announce(self, step: int, precision: str, device: str) -> None:
-        announce(self._job, step, precision, device)
+        job = self._job
+        announce(job, step, precision, device)
+        if job.objective.uses_labels and job.model.loss == "softmax" and validates_multi_label(job):
+            self.warn(SOFTMAX_FOR_MANY_LABELS)
+
+    def announce_best(self, reached: Progress) -> None:
+        job, step = self._job, reached.best_step
+        if self._lock and step and job.recipe.train.keep_best:
+            value = metric_logged_as(reached.best_metric).form.format(reached.best_value)
+            folder = checkpoint_folder(job.run.root, step)
+            place = f"in {folder}" if Description.is_in(folder) else f"at step {step}"
+            log.info("The best %s was %s, %s", reached.best_metric, value, place)
 
     def warn(self, message: str) -> None:
         if self._lock:
@@ -155,9 +169,19 @@ class Journal:
             f"{duration(left)} left"
         )
         scores = {"val_top1": "top-1", "val_average_top1": "averaged"}
+        if "val_exact_match" in row:  # The data is multi-label.
+            scores = {"val_map": "mAP", "val_average_map": "averaged", "val_macro_f1": "macro F1"}
+        elif "val_top1" in row and abs(row["val_top1"] - row["val_balanced_accuracy"]) > 0.01:
+            scores["val_balanced_accuracy"] = "balanced accuracy"
         scores |= {f"fewshot_{n}": f"{n}-shot" for n in self._job.recipe.fewshot.shots}
-        line += "".join(f"  {k} {v:.4g}" for k, v in row.items() if k.startswith("eval_"))
-        return line + "".join(f"  {name} {row[k]:.2%}" for k, name in scores.items() if k in row)
+        scores |= {key: key for key in row if key.startswith("eval_")}
+        if best := self._job.recipe.train.best_metric:
+            scores.setdefault(best, best)
+        return line + "".join(
+            f"  {name} {metric_logged_as(key).form.format(row[key])}"
+            for key, name in scores.items()
+            if key in row
+        )
 
     def _watch_loader(self, share_waited: float) -> None:
         now = time.monotonic()

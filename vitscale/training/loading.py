@@ -73,7 +73,8 @@ class Loader:
                 state.set(AVERAGE, name, state.get(MODEL, name))
         state.restore_counters(description.progress)
 
-        fresh: dict[str, Any] = {"best_top1": None, "best_step": None, "spikes": []}
+        fresh: dict[str, Any] = dict.fromkeys(("best_top1", "best_value", "best_step"))
+        fresh["spikes"] = []
         if job.parent.changes.keys() - {*LENGTH_KEYS, "train.lr"}:
             fresh["spike_baseline"] = unsettled(description.progress.spike_baseline)
         if job.parent.changes.keys() & {"dataset", "data.mix"}:

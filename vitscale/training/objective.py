@@ -33,6 +33,7 @@ class Setup:
     recipe: Recipe
     architecture: Architecture
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_weights: tuple[float, ...] | None = None  # By output, once training starts.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Objective:
     """
 
     uses_labels: ClassVar[bool] = True  # Otherwise the model has no head, and no accuracy.
+    uses_class_weights: ClassVar[bool] = False  # Those of `setup`. Otherwise they are refused.
     # The attributes that hold a tensor or a module. They are moved to the device, keep their
     # precision, and are whole on every rank. Checkpoints hold the `saved` ones.
     saved: ClassVar[tuple[str, ...]] = ()

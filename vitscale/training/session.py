@@ -21,7 +21,9 @@ from vitscale.runs.folder import RunRecord
 from vitscale.runs.rollback import roll_back
 from vitscale.runs.tracking import STOPPED
 from vitscale.storage.locations import PATIENCE_VARIABLE
+from vitscale.training.best import forget_incomparable_best
 from vitscale.training.checkpoints import Checkpoints
+from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job, Trainer
 from vitscale.training.journal import Journal
@@ -49,7 +51,7 @@ def train_objective(
     seed = generator(job.recipe.seed, "objective", 0).getrandbits(32)
     torch.manual_seed(seed)
     np.random.seed(seed)
-    objective = new_objective(job.setup)
+    objective = new_objective(replace(job.setup, class_weights=class_weights(job)))
 
     def build_model() -> Classifier:
         return _loadable(objective.build_model(starting_model), job)
@@ -102,7 +104,7 @@ def train(
         progress = checkpoints.restore()
         group.lead(lambda: journal.settle_length(progress.step))
         checkpoints.reserve_memory()
-        _forget_incomparable_best(progress, job)
+        forget_incomparable_best(progress, job)
 
         first_step = progress.step
         journal.announce(progress.step, precision, group.device.type)
@@ -135,6 +137,7 @@ def train(
         log.info("Finished. The weights are in %s", job.run.final)
         if job.recipe.train.average:
             log.info("Their average is in %s", job.run.averaged)
+        journal.announce_best(progress)
 
 
 def _check_agreement(job: Job, group: Group) -> None:
@@ -164,7 +167,7 @@ def _rolled_back(loop: Loop, spike: int) -> tuple[Loop, Progress]:
     group.lead(journal.before_write)
     course = group.lead(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
     progress = loop.checkpoints.restore()
-    _forget_incomparable_best(progress, job)
+    forget_incomparable_best(progress, job)
     group.lead(lambda: journal.rewind(progress.step))
     return replace(loop, job=replace(job, course=course)), progress
 
@@ -231,12 +234,3 @@ def _loadable(model: Classifier, job: Job) -> Classifier:
             "could not be loaded. Put extra parameters under model.objective."
         )
     return model
-
-
-def _forget_incomparable_best(progress: Progress, job: Job) -> None:
-    if job.validation_identity is None:
-        return
-    if progress.best_step and progress.validated_on not in (None, job.validation_identity):
-        log.info("The validation images have changed, so the best checkpoint is chosen afresh.")
-        progress.best_top1 = progress.best_step = None
-    progress.validated_on = job.validation_identity

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from vitscale.training.objective import LossFunction, Model, Objective, Outcome
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from vitscale.data.loader import Batch
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 class Supervised(Objective):
     """Minimises `train.loss` between the model's logits and the labels."""
+
+    uses_class_weights = True
 
     @cached_property
     def criterion(self) -> Callable[..., Tensor]:
@@ -28,7 +31,18 @@ class Supervised(Objective):
 
     def label_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         smoothing = self.setup.recipe.train.label_smoothing
-        return self.criterion(logits.float(), batch.labels, batch.weights, smoothing).mean()
+        arguments = logits.float(), batch.labels, batch.weights, smoothing
+        if self.setup.class_weights is None:
+            return self.criterion(*arguments).mean()
+        # Dividing by the weights' sum, as PyTorch does, would make micro-batches matter.
+        return self.criterion(*arguments, self._class_weights(logits.device)).mean()
+
+    @cached_property
+    def _class_weights(self) -> Callable[[torch.device], Tensor]:
+        """They are copied to the device once."""
+        import torch
+
+        return cache(lambda device: torch.tensor(self.setup.class_weights, device=device))
 
 
 def classification(loss: str, smoothing: float = 0) -> LossFunction:

@@ -1,4 +1,4 @@
-"""The evaluations during a run: held-out accuracy, also of the averaged weights, few-shot,
+"""The evaluations during a run: held-out metrics, also of the averaged weights, few-shot,
 and the user's evaluator.
 """
 
@@ -15,10 +15,13 @@ from vitscale.console import log
 from vitscale.data.reader import SplitReader
 from vitscale.data.workers import Workers
 from vitscale.distributed.world import World
-from vitscale.errors import Stopped, VitscaleError
-from vitscale.evaluation.accuracy import judge
+from vitscale.errors import Stopped, UserError, VitscaleError
+from vitscale.evaluation.accuracy import assess
+from vitscale.evaluation.assessment import Assessment
+from vitscale.evaluation.doubts import collapse
 from vitscale.evaluation.fewshot.scoring import score_fewshot
 from vitscale.evaluation.inference import Inference
+from vitscale.training.best import note_if_best, validates_multi_label
 from vitscale.training.job import Job
 from vitscale.training.outcomes import METRIC_NAME
 from vitscale.training.zero.engine import Engine
@@ -26,13 +29,14 @@ from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
 
 
-@dataclass(frozen=True)
+@dataclass
 class Validation:
     job: Job
     engine: Engine
     state: TrainingState
     world: World
     workers: int | Workers
+    has_collapsed: bool = False  # At the last validation.
 
     def is_due(self, step: int) -> bool:
         evaluates = bool(self.job.recipe.eval.evaluator) and self._is_time(step)
@@ -44,12 +48,12 @@ class Validation:
         inference = self._inference(between_batches)
         try:
             if self._validates_at(progress.step):
-                row |= self._accuracy(inference, "val_")
-                if engine.step_was_applied and row["val_top1"] > (progress.best_top1 or 0):
-                    progress.best_top1, progress.best_step = row["val_top1"], progress.step
+                found = self._assess(inference)
+                row |= _prefixed("val_", found)
+                self._warn_of_collapse(found, progress.step)
                 if job.recipe.train.average:
                     with self.state.averaged():
-                        row |= self._accuracy(inference, "val_average_")
+                        row |= _prefixed("val_average_", self._assess(inference))
             if job.probe and self._probes_at(progress.step):
                 for shots, scores in score_fewshot(inference, job.probe).items():
                     row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
@@ -57,6 +61,8 @@ class Validation:
                 row |= _evaluated(evaluator, inference, job.evaluator_samples())
         except Stopped:
             pass  # The loop finds the request too, and saves.
+        if engine.step_was_applied:
+            note_if_best(progress, row, job)
         return row
 
     def try_evaluator(self, between_batches: Callable[[], None]) -> None:
@@ -64,11 +70,18 @@ class Validation:
         if evaluator := self.job.recipe.plugin("evaluator"):
             inference, samples = self._inference(between_batches), self.job.evaluator_samples()
             try:
-                _evaluated(evaluator, inference, samples)
+                scores = _evaluated(evaluator, inference, samples)
             except VitscaleError:
                 raise
             except Exception as error:
                 raise evaluator.failure("fails on the untrained model", error) from None
+            best = self.job.recipe.train.best_metric
+            if best and best.startswith("eval_") and scores and best not in scores:
+                refusal = UserError(
+                    f"train.best_metric is {best}, but {evaluator} gives {', '.join(scores)}."
+                )
+                refusal.on_all_ranks = True
+                raise refusal
 
     def _inference(self, between_batches: Callable[[], None]) -> Inference:
         job, engine = self.job, self.engine
@@ -76,9 +89,18 @@ class Validation:
         sizes = job.micro_batch_size, self.workers
         return Inference(engine, job.model, self.world, engine.device, *sizes, between_batches)
 
-    def _accuracy(self, inference: Inference, prefix: str) -> dict[str, float]:
-        scores = judge(inference, self.job.validation_samples()).scores()
-        return {prefix + name: value for name, value in scores.items()}
+    def _assess(self, inference: Inference) -> Assessment:
+        job = self.job
+        return assess(inference, job.validation_samples(), multi_label=validates_multi_label(job))
+
+    def _warn_of_collapse(self, found: Assessment, step: int) -> None:
+        """When it begins, and at the end. Every model starts so, hence not early in the run."""
+        job, is_last = self.job, step == self.job.steps
+        if is_last or step > max(job.warmup_steps, job.steps // 10):
+            doubt = collapse(found)
+            if doubt and self.world.is_leader and (is_last or not self.has_collapsed):
+                log.warning("Step %d: %s", step, doubt)
+            self.has_collapsed = bool(doubt)
 
     def _is_time(self, step: int) -> bool:
         return step == self.job.steps or step % self.job.validate_every == 0
@@ -90,6 +112,10 @@ class Validation:
         job = self.job
         every = job.recipe.fewshot.every or job.validate_every
         return bool(job.probe) and (step == job.steps or step % every == 0)
+
+
+def _prefixed(prefix: str, found: Assessment) -> dict[str, float]:
+    return {prefix + name: value for name, value in found.scores().items()}
 
 
 def _evaluated(evaluator: Plugin, inference: Inference, samples: SplitReader) -> dict[str, float]:

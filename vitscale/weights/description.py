@@ -86,13 +86,22 @@ class Progress(BaseModel):
     step: int = 0
     skipped_steps: int = 0
     damaged_samples: int = 0
-    best_top1: float | None = None
+    best_top1: float | None = None  # At `best_step`.
     best_step: int | None = None
     loss_scaler: dict[str, float] = {}
-    validated_on: str | None = None  # What `best_top1` was measured on.
+    validated_on: str | None = None  # What `best_value` was measured on.
     # These two are replaced and never changed in place, since a save holds a shallow copy.
     spikes: list[int] = []  # The step at which each began.
     spike_baseline: dict[str, float] = {}
+    best_metric: str = "val_top1"
+    best_value: float | None = None
+
+    @model_validator(mode="after")
+    def _fill_best_value(self) -> Self:
+        """Earlier releases chose by top-1 alone."""
+        if self.best_value is None:
+            self.best_value = self.best_top1
+        return self
 
 
 class Description(Document):

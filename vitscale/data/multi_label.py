@@ -1,0 +1,24 @@
+"""Tells a multi-label dataset from one in which a few images happen to have a second label."""
+
+from vitscale.data.manifest import Dataset
+
+
+def has_many_labels(images: int, labels: int, duplicates: int) -> bool:
+    """Merging duplicates gives some images several labels, as it does in ImageNet-21k.
+
+    Those count only if there are so many that the copies must have been filed on purpose.
+    """
+    further = labels - images
+    return further > 0 and (further - duplicates >= 0.05 * images or further >= 0.25 * images)
+
+
+def is_multi_label(dataset: Dataset, stated: bool | None = None) -> bool:
+    """By all of its splits, so that each is scored alike, unless the user has `stated` it."""
+    if stated is not None:
+        return stated
+    splits = dataset.manifest.splits.values()
+    return has_many_labels(
+        images=sum(split.samples for split in splits),
+        labels=sum(sum(split.class_counts) for split in splits),
+        duplicates=sum(split.duplicates for split in splits),
+    )

@@ -1,0 +1,104 @@
+"""Which metrics a run will log, and which of its checkpoints is the best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from vitscale.config.metrics import METRICS, metric_logged_as
+from vitscale.console import log
+from vitscale.data.multi_label import is_multi_label
+from vitscale.errors import UserError, did_you_mean
+from vitscale.weights.description import Progress
+
+if TYPE_CHECKING:
+    from vitscale.training.job import Job
+
+
+def validates_multi_label(job: Job) -> bool:
+    return is_multi_label(job.dataset, job.recipe.eval.multi_label)
+
+
+def best_metric(job: Job) -> str:
+    return job.recipe.train.best_metric or f"val_{_usual_metric(job)}"
+
+
+def _usual_metric(job: Job) -> str:
+    """A run that an earlier release began goes on choosing by top-1."""
+    return "map" if validates_multi_label(job) and job.run_version > 1 else "top1"
+
+
+def evaluated_metrics(job: Job) -> list[str]:
+    """The built-in ones that the job's evaluations log, with the usual choice first."""
+    weights = ["val_average_"] * bool(job.recipe.train.average) + ["val_"]
+    multi_label = validates_multi_label(job)
+    names = [name for name, each in METRICS.items() if multi_label or not each.multi_label_only]
+    names.sort(key=_usual_metric(job).__ne__)
+    scores = [prefix + name for name in names for prefix in weights]
+    shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
+    return [*(scores if job.val_split else ()), *shots]
+
+
+def check_best_metric(job: Job) -> None:
+    train = job.recipe.train
+    if not (key := train.best_metric):
+        if train.best_goal:
+            raise UserError("train.best_goal is for train.best_metric. Set both, or neither.")
+        return
+    if key.startswith("eval_") and job.recipe.eval.evaluator:
+        if not train.best_goal:
+            raise UserError(f"Set train.best_goal=max or train.best_goal=min, for {key}.")
+    elif key not in (logged := evaluated_metrics(job)):
+        remedy = did_you_mean(key if "val_" in key else f"val_{key}", logged)
+        if key.startswith("fewshot"):
+            remedy = " Set fewshot.data and fewshot.shots."
+        elif key.startswith("eval_"):
+            remedy = " Set eval.evaluator."
+        elif not job.val_split:
+            remedy = " The run does not validate. Set data.val_split or data.holdout."
+        elif key.startswith("val_average_") and not train.average:
+            remedy = " Set train.average."
+        choices = f" It has {', '.join(logged)}." if logged else ""
+        raise UserError(
+            f"train.best_metric is {key}, which this run's evaluations would not log."
+            f"{remedy}{choices}"
+        )
+
+
+def note_if_best(progress: Progress, row: Mapping[str, float], job: Job) -> None:
+    """Of equal scores, the earliest stays the best."""
+    key = best_metric(job)
+    if not math.isfinite(value := row.get(key, math.nan)):
+        return
+    sign = 1 if (job.recipe.train.best_goal or metric_logged_as(key).goal) == "max" else -1
+    if progress.best_value is None or sign * value > sign * progress.best_value:
+        progress.best_value, progress.best_step = value, progress.step
+        progress.best_top1 = row.get("val_top1")
+
+
+def forget_incomparable_best(progress: Progress, job: Job) -> None:
+    key, identity = best_metric(job), _identity(job)
+    if identity is None:
+        return
+    if progress.best_metric != key or progress.validated_on not in (None, identity):
+        if progress.best_step:
+            log.info("The validation has changed. The best checkpoint is chosen anew, by %s.", key)
+        progress.best_step = progress.best_top1 = progress.best_value = None
+    progress.best_metric, progress.validated_on = key, identity
+
+
+def _identity(job: Job) -> str | None:
+    """Values of the metric can be compared as long as this stays the same."""
+    recipe, key = job.recipe, best_metric(job)
+    parts: list[object] = [job.validation_identity]
+    if key.startswith("fewshot_") and (probe := job.probe):
+        images = probe.dataset.fingerprint(probe.split)
+        parts = [images, f"crop {job.model.preprocessing.crop}", f"{probe.seeds} seeds"]
+    elif key.startswith("eval_"):
+        parts += [recipe.eval.evaluator, *sorted(recipe.evaluator.items())]
+    elif key != "val_top1" and validates_multi_label(job):
+        parts.append("multi-label")
+    if recipe.train.best_goal not in (None, metric_logged_as(key).goal):
+        parts.append(recipe.train.best_goal)
+    return ", ".join(map(str, filter(None, parts))) or None
