@@ -1,21 +1,26 @@
 """Walks a source's folders. Each file has a stamp that changes when its content may have."""
 
+import itertools
 import os
 import re
+import sqlite3
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from data_prep.shard_job import ATTEMPTS, LOCK
 from vitscale.data.manifest import WORK_FOLDER, Manifest
-from vitscale.errors import UserError
+from vitscale.errors import UserError, VitscaleError
 from vitscale.storage.locations import Location, MissingFileError
 
 _LITTER = re.compile(r"/(\.(?!\./)|(__macosx|thumbs\.db|desktop\.ini|@eadir|lost\+found)/)", re.I)
 _SCRATCH = re.compile(r"vitscale-[0-9a-f]{20}")
 # What the various stores call a file's version or time.
 _STAMP_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime")
+_SORTED_IN_MEMORY = 2000  # A folder with more entries is sorted in a temporary file.
 
 
 class File(NamedTuple):
@@ -86,9 +91,10 @@ def walk(root: Location, skip: Location | None, depth: int | None) -> Iterator[F
             stack.append((f"{name}/", real, iter(inside)))
 
 
-def _is_dataset(folder: Location, inside: list[File]) -> bool:
+def _is_dataset(folder: Location, inside: Iterable[File]) -> bool:
     """A finished dataset, an unfinished one, or the work in progress of one."""
-    names = {entry.name for entry in inside}
+    telling = (ATTEMPTS, LOCK, WORK_FOLDER, Manifest.FILE)
+    names = {entry.name for entry in inside if entry.name in telling}
     if folder.name == WORK_FOLDER:
         return bool(names & {ATTEMPTS, LOCK})
     if WORK_FOLDER in names and _is_dataset(folder / WORK_FOLDER, _entries(folder / WORK_FOLDER)):
@@ -100,16 +106,48 @@ def _real_path(folder: Location) -> str:
     return os.path.realpath(folder.url) if folder.is_local else folder.url
 
 
-def _entries(folder: Location) -> list[File]:
+def _entries(folder: Location) -> Iterable[File]:
     if not folder.is_local:
-        return sorted(file for file in _Remote(folder.url).listed() if not is_litter(file.name))
+        return _sorted(file for file in _Remote(folder.url).listed() if not is_litter(file.name))
     try:
         with os.scandir(folder.url) as found:
-            return sorted(_local_file(e.name, e) for e in found if not is_litter(e.name))
+            return _sorted(_local_file(e.name, e) for e in found if not is_litter(e.name))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}") from None
+
+
+def _sorted(files: Iterator[File]) -> Iterable[File]:
+    first = list(itertools.islice(files, _SORTED_IN_MEMORY))
+    if len(first) < _SORTED_IN_MEMORY:
+        return sorted(first)
+    try:
+        return _SortedOnDisk(itertools.chain(first, files))
+    except sqlite3.OperationalError as error:
+        raise VitscaleError(
+            f"Cannot sort a large folder's names: {error}. Set TMPDIR to a folder that has room."
+        ) from None
+
+
+class _SortedOnDisk:
+    """A database with no name, which cannot outlive the process and caches 256 kB."""
+
+    def __init__(self, files: Iterator[File]) -> None:
+        self._database = database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, database.close)
+        database.execute("PRAGMA cache_size = -256")
+        database.execute(
+            "CREATE TABLE files (name, size, stamp, kind, note, PRIMARY KEY (name, kind)) "
+            "WITHOUT ROWID"
+        )
+        # These bytes sort as the names do, also for a name that is not UTF-8.
+        rows = ((file.name.encode(errors="surrogatepass"), *file[1:]) for file in files)
+        database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?)", rows)
+
+    def __iter__(self) -> Iterator[File]:
+        for name, *rest in self._database.execute("SELECT * FROM files ORDER BY name"):
+            yield File(name.decode(errors="surrogatepass"), *rest)
 
 
 def _local_file(name: str, path: os.DirEntry[str] | Path) -> File:
@@ -128,15 +166,36 @@ def _local_file(name: str, path: os.DirEntry[str] | Path) -> File:
 class _Remote(Location):
     """A store's listings with all their details, retried as its other requests are."""
 
-    def listed(self) -> list[File]:
+    def listed(self) -> Iterator[File]:
         def listing(fs: Any, path: str) -> list[File]:
             found = fs.ls(path, detail=True)
             return [self._file(entry) for entry in found if entry["name"].rstrip("/") != path]
 
-        try:
-            return self._try("list", listing)
-        except MissingFileError:
-            return []
+        with suppress(MissingFileError):
+            is_s3 = self.url.startswith(("s3://", "s3a://"))
+            yield from self._page_by_page() if is_s3 else self._try("list", listing)
+
+    def _page_by_page(self) -> Iterator[File]:
+        """s3fs would hold all of a folder's listing, at about 1 kB for each file."""
+        following: dict[str, str] = {}
+
+        def ask(fs: Any, path: str) -> dict[str, Any]:
+            bucket, key, _ = fs.split_path(path)
+            folder = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": "/"}
+            return fs.call_s3("list_objects_v2", **folder, **following, **fs.req_kw) | folder
+
+        while True:
+            page = self._try("list", ask)
+            start = len(page["Prefix"])
+            for each in page.get("CommonPrefixes", ()):
+                if name := each["Prefix"][start:-1]:
+                    yield File(name, kind="folder")
+            for each in page.get("Contents", ()):
+                if name := each["Key"][start:]:  # A console marks a folder with an empty name.
+                    yield File(name, each["Size"], each["ETag"])
+            if not page["IsTruncated"]:
+                return
+            following["ContinuationToken"] = page["NextContinuationToken"]
 
     def described(self) -> File:
         return self._file(self._try("find", lambda fs, path: fs.info(path)))
