@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 
 from data_prep.scaling import Scaling
 from vitscale.data.images import (
-    MAX_PIXELS,
     BadImageError,
+    bare_jpeg_size,
     check_file_size,
     decoding_failure,
     open_image,
@@ -51,9 +51,8 @@ class Checked(NamedTuple):
 def decode_fully(data: bytes, at_least: int | None = None, scaling: Scaling = None) -> Decoded:
     """Raises BadImageError. Every byte is read even when only `at_least` pixels a side are kept."""
     check_file_size(len(data))
-    if (size := _bare_jpeg_size(data)) and (
-        pixels := _strict_decode(data, size, at_least)
-    ) is not None:
+    size = bare_jpeg_size(data, MIN_SIDE)
+    if size and (pixels := _strict_decode(data, size, at_least)) is not None:
         return Decoded(pixels, size, is_jpeg=True, is_plain=True)
     image = open_image(data)
     if min(image.size) < MIN_SIDE:
@@ -117,18 +116,6 @@ def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         side = (factor**2 - 1) / 24  # The outer weights, with a box filter's variance.
         pixels = cv2.GaussianBlur(pixels, (3, 3), (-2 * math.log(side / (1 - 2 * side))) ** -0.5)
     return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
-
-
-def _bare_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """The size of the commonest kind of file, for which Pillow's slower parsing is not needed."""
-    if b"Exif\0" in data or b"tiff:Orientation" in data:
-        return None
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
-        return None
-    within_limits = min(width, height) >= MIN_SIDE and width * height <= MAX_PIXELS
-    return (width, height) if within_limits and colours in ("YCbCr", "Gray") else None
 
 
 def _strict_decode(data: bytes, size: tuple[int, int], at_least: int | None) -> np.ndarray | None:

@@ -1,22 +1,39 @@
 """predict."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Argument, Option
 
-from launch.cli.flags import JsonOption, OutputNames, ResolutionOption, WeightsArgument
-from vitscale.console import counted
+from launch.cli.flags import (
+    DevicesOption,
+    JsonOption,
+    OutputNames,
+    ResolutionOption,
+    WeightsArgument,
+)
+from launch.cli.scoring import BatchSize, Precision, Workers
+from vitscale.console import counted, log
 from vitscale.distributed.world import World
-from vitscale.errors import UserError, escaped
+from vitscale.errors import UserError
+
+if TYPE_CHECKING:
+    from launch.prediction.output import Output, Record
+
+_PATIENCE_SECONDS = 30 * 86_400  # A rank with little to do waits for the others to finish.
 
 
 def predict(
     weights: WeightsArgument,
     images: Annotated[
-        list[str], Argument(metavar="IMAGE...", help="The image files or URLs to classify.")
+        list[str],
+        Argument(
+            metavar="IMAGE|FOLDER|DATASET...",
+            help="The image files, folders, archives or sharded datasets, as paths or URLs.",
+        ),
     ],
-    top: Annotated[int, Option(min=1, help="Print this many classes for each image.")] = 5,
+    top: Annotated[int, Option(min=1, help="Give this many classes for each image.")] = 5,
     resolution: ResolutionOption = None,
     classes: OutputNames = None,
     attention: Annotated[
@@ -32,36 +49,123 @@ def predict(
             show_default="as in the training data",
         ),
     ] = None,
+    out: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Write the results to this .csv, .jsonl or .parquet file, which may be a URL.",
+        ),
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace that file, even if it holds something else.")
+    ] = False,
+    threshold: Annotated[
+        float | None,
+        Option(
+            metavar="P",
+            help="Also list every class that has at least this probability.",
+            show_default="0.5 for a model with sigmoid outputs",
+        ),
+    ] = None,
+    split: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Read this split of a sharded dataset.",
+            show_default="the held-out split, or else train",
+        ),
+    ] = None,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    context: typer.Context = None,  # type: ignore[assignment]  # Typer refuses a union here.
 ) -> None:
-    """Classify image files.
+    """Classify images, from one file to millions.
 
-    This prints the most likely classes of each image, with their probabilities. If a file cannot
-    be read, the others are still classified, and the exit status is 2.
+    This prints the most likely classes of each image, with their probabilities. With --out it
+    writes them to a table instead, uses every GPU, and resumes if you run it again. Files that
+    cannot be read are listed, the others are still classified, and the exit status is 2.
 
     \b
-    Example:
+    Examples:
       vitscale predict runs/finetune_imagenet_384 cat.jpg dog.png
+      vitscale predict runs/finetune_imagenet_384 s3://lab/photos --out labels.csv
     """
+    from launch.local import local_ranks, run_ranks
     from vitscale.data.intensity import parse_intensity
+
+    world, levels = World.from_environment(), parse_intensity(intensity) if intensity else None
+    if threshold is not None and not 0 < threshold < 1:
+        raise UserError(f"--threshold takes a probability between 0 and 1, not {threshold:g}.")
+    if out is None and (overwrite or (devices or world.size) > 1):
+        option = "--overwrite" if overwrite else "Predicting on several devices"
+        raise UserError(f"{option} needs a file to write to. Add --out labels.csv.")
+    _check_inputs(images, out, attention)
+    if out is not None and context and (count := local_ranks(devices)) > 1:
+        raise typer.Exit(run_ranks(context.obj, count))
+
+    import torch
+
+    from launch.prediction.inputs import Inputs
+    from launch.prediction.output import Output
+    from launch.prediction.printing import print_results, results
+    from launch.prediction.writing import distinct, write_predictions
     from vitscale.distributed.devices import pick_device
-    from vitscale.evaluation.prediction import predict
+    from vitscale.distributed.group import Group
+    from vitscale.evaluation.prediction import Predictor
     from vitscale.runs.loading import load_model
+    from vitscale.storage.locations import Location
 
     model, info = load_model(weights, resolution, classes)
-    if intensity:
-        info.preprocessing.intensity = parse_intensity(intensity)
-    results = []
-    labelled = predict(model.to(pick_device(World())), info, images, top)
-    if attention:
-        from vitscale.analysis.overlays import with_overlays
+    info.outputs_for([])  # Refuses a model with no head.
+    info.preprocessing.intensity = levels or info.preprocessing.intensity
+    if threshold is None and info.loss == "sigmoid":
+        threshold = 0.5
+    device = pick_device(world)
+    workers = world.loader_workers(device.type, workers)
+    predictor = Predictor(model.to(device), info, top, threshold, batch_size, precision, workers)
+    if out is None:
+        found = results(predictor, Inputs(images, split))
+        if attention:
+            from vitscale.analysis.overlays import with_overlays
 
-        labelled = with_overlays(labelled, model, info, images, attention)
-    for result in labelled:
-        results.append(result)
-        if not as_json and "predictions" in result:
-            labels = (f"{p['label']} {p['probability']:.1%}" for p in result["predictions"])
-            print(escaped(f"{result['image']}: {', '.join(labels)}"))
+            found = with_overlays(found, model, info, images, attention)
+        print_results(found, as_json)
+        return
+
+    output = Output(Location.of(out))
+    group = Group(world, torch.device("cpu"), _PATIENCE_SECONDS)  # The ranks share no tensors.
+    names = group.lead(lambda: distinct(images))
+    inputs = Inputs(names, split, [output.table, output.unreadable])
+    record = write_predictions(predictor, inputs, output, overwrite, group)
+    group.lead(lambda: _conclude(output, record, as_json))
+
+
+def _check_inputs(images: list[str], out: str | None, attention: str | None) -> None:
+    """Before any rank is started or model loaded."""
+    from launch.prediction.inputs import is_single_image
+    from launch.prediction.tables import writer_for
+    from vitscale.data.images import IMAGE_NAME
+    from vitscale.storage.locations import Location
+
+    places = [Location.of(name) for name in images]
+    if attention and (out is not None or not all(map(is_single_image, places))):
+        raise UserError("--attention is for a few image files. Name each, and leave out --out.")
+    if out is not None:
+        writer_for(Location.of(out).name)
+        for place in places:  # A mistyped folder would otherwise be one unreadable file.
+            if not (IMAGE_NAME.fullmatch(place.name) or place.exists()):
+                raise UserError(f"{place} does not exist.")
+
+
+def _conclude(output: "Output", record: "Record", as_json: bool) -> None:
+    log.info("%s has the labels of %s.", output.table, counted(record.labelled, "image"))
     if as_json:
-        print(json.dumps(results, indent=1))
-    if failed := [escaped(f"  {r['image']}: {r['error']}") for r in results if "error" in r]:
-        raise UserError("\n".join([f"{counted(len(failed), 'file')} could not be read:", *failed]))
+        counts = {"labelled": record.labelled, "unreadable": record.unreadable}
+        print(json.dumps({"out": str(output.table), **counts}))
+    if record.unreadable:
+        more = record.unreadable - len(record.first_errors)
+        heading = f"{counted(record.unreadable, 'file')} could not be read:"
+        ending = [f"  and {more:,} more"] * bool(more) + [f"The list is in {output.unreadable}"]
+        raise UserError("\n".join([heading, *record.first_errors, *ending]))

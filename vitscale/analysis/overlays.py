@@ -54,7 +54,7 @@ def with_overlays(
     taken, normalise = set(place.entries()), Normalise(info.preprocessing, device)
     for name, result in zip(images, results, strict=True):
         if "error" not in result:
-            pixels = EvalTransform.of(info).apply(read_image(name))
+            pixels = EvalTransform.of(info).apply(read_image(name, info.preprocessing.intensity))
             rollout = summarise(model, normalise(torch.tensor(pixels[None], device=device))).rollout
             stem = re.sub(r"[^\w.-]+", "_", PurePosixPath(result["image"]).stem)[:60]
             suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))

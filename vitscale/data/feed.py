@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,22 @@ class HostBatch(NamedTuple):
     images: np.ndarray  # uint8 (n, height, width, 3), valid until the next batch is asked for
     labels: np.ndarray  # int64 (n, k), padded with NO_LABEL
     damaged: dict[int, str]
+
+
+class AnyFeed(Protocol):
+    """What the loader runs. A span says what one batch holds: for a `Feed`, its positions.
+
+    What is fetched for a span has `positions` and `damaged`, to which `decode` may add.
+    """
+
+    @property
+    def window(self) -> Window | None: ...
+
+    def shape(self, count: int) -> tuple[int, int, int, int]: ...
+
+    def fetch_together(self, spans: Sequence[Any]) -> list[Any]: ...
+
+    def decode(self, fetched: Any, images: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

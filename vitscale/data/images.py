@@ -6,6 +6,7 @@ import re
 import warnings
 
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vitscale.data.wide_tiff import open_wide_tiff
@@ -76,6 +77,18 @@ def open_image(data: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise BadImageError("too large", f"over {MAX_PIXELS:,} pixels")
     return image
+
+
+def bare_jpeg_size(data: bytes, min_side: int = 1) -> tuple[int, int] | None:
+    """The size of the commonest kind of file, for which Pillow's slower parsing is not needed."""
+    if b"Exif\0" in data or b"tiff:Orientation" in data:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    within_limits = min(width, height) >= min_side and width * height <= MAX_PIXELS
+    return (width, height) if within_limits and colours in ("YCbCr", "Gray") else None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

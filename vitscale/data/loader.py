@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitscale.data.feed import Feed, HostBatch
+from vitscale.data.feed import AnyFeed, HostBatch
 from vitscale.data.index import NO_LABEL
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.workers import Workers, host_batches
@@ -50,8 +50,8 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def device_batches(
-    feed: Feed,
-    spans: Iterator[range],
+    feed: AnyFeed,
+    spans: Iterator[Any],
     largest: int,
     workers: int | Workers,
     preprocessing: Preprocessing,

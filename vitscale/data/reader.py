@@ -22,7 +22,7 @@ _PARALLEL_REQUESTS = 48
 
 
 @functools.cache
-def _requests(process: int) -> ThreadPoolExecutor:
+def request_threads(process: int) -> ThreadPoolExecutor:
     """Threads that outlive a batch. A forked process inherits none, and so gets its own."""
     return ThreadPoolExecutor(_PARALLEL_REQUESTS)
 
@@ -79,7 +79,7 @@ class SplitReader:
         wanted, back = np.unique(self._stored(numbers), return_inverse=True)
         shards = self._shard_of(wanted)
         runs = np.split(wanted, 1 + np.flatnonzero((np.diff(wanted) > 1) | (np.diff(shards) > 0)))
-        each = map if self._is_local else _requests(os.getpid()).map
+        each = map if self._is_local else request_threads(os.getpid()).map
         samples = [sample for run in each(self._read_run, runs) for sample in run]
         return [samples[i] for i in back]
 
@@ -101,7 +101,7 @@ class SplitReader:
             labels = np.frombuffer(data, record_type(shard.max_labels))["labels"]
             return np.where((labels[:, 1:] == NO_LABEL).all(1), labels[:, 0], NO_LABEL)
 
-        return np.concatenate(list(_requests(os.getpid()).map(read, self.shards)))
+        return np.concatenate(list(request_threads(os.getpid()).map(read, self.shards)))
 
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
         if self._picked is not None:

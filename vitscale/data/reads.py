@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vitscale.data.feed import Feed, Fetched
+from vitscale.data.feed import AnyFeed, Fetched
 
 _PARALLEL_READS = 3
 
@@ -14,11 +14,11 @@ class Task(NamedTuple):
     """One batch: `spans[part]`. All of `spans` are fetched together, as read number `read`."""
 
     read: int
-    spans: list[range]
+    spans: list[Any]
     part: int
 
 
-def tasks(feed: Feed, spans: Iterable[range]) -> Iterator[Task]:
+def tasks(feed: AnyFeed, spans: Iterable[Any]) -> Iterator[Task]:
     """In the order of `spans`. Those at the same place in the steps of a window share a read."""
     if feed.window is None:
         yield from (Task(read, [span], 0) for read, span in enumerate(spans))
@@ -36,13 +36,13 @@ def tasks(feed: Feed, spans: Iterable[range]) -> Iterator[Task]:
         yield from found
 
 
-def look_ahead(feed: Feed) -> int:
+def look_ahead(feed: AnyFeed) -> int:
     """The batches that one decoder has in hand: a whole read, and the start of the next ones."""
     return (feed.window.steps if feed.window else 1) + 2
 
 
 class Fetcher:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: AnyFeed) -> None:
         self._feed, self._threads = feed, ThreadPoolExecutor(_PARALLEL_READS)
         self._reads: dict[int, Future[list[Fetched]]] = {}
 

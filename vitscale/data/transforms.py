@@ -105,7 +105,11 @@ class EvalTransform:
         return cls(info.architecture.resolution, info.preprocessing.crop, info.preprocessing.filter)
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
-        return self.apply(Image.fromarray(decode(data)))
+        return self.of_pixels(decode(data))
+
+    def of_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        fits = self.crop is None and pixels.shape[:2] == self.resolution
+        return pixels if fits else self.apply(Image.fromarray(pixels))
 
     def apply(self, image: Image.Image) -> np.ndarray:
         height, width = self.resolution

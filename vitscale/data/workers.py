@@ -18,12 +18,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
 import cv2
 import numpy as np
 
 from vitscale.console import show_log
-from vitscale.data.feed import Feed, Fetched, HostBatch
+from vitscale.data.feed import AnyFeed, Fetched, HostBatch
 from vitscale.data.reads import Fetcher, Task, look_ahead, tasks
 from vitscale.errors import VitscaleError
 
@@ -33,9 +34,9 @@ _CLOSE_ON_EXEC = 1
 
 
 def host_batches(
-    feed: Feed, spans: Iterable[range], largest: int, workers: "int | Workers"
+    feed: AnyFeed, spans: Iterable[Any], largest: int, workers: "int | Workers"
 ) -> Generator[HostBatch, None, None]:
-    """One batch for each range of at most `largest` positions, in order."""
+    """One batch for each span of at most `largest` images, in order."""
     if isinstance(workers, Workers):
         yield from workers.batches(feed, spans, largest)
     else:
@@ -51,7 +52,7 @@ class Workers:
         self._started: list[_Worker] = []
 
     def batches(
-        self, feed: Feed, spans: Iterable[range], largest: int
+        self, feed: AnyFeed, spans: Iterable[Any], largest: int
     ) -> Generator[HostBatch, None, None]:
         todo, depth = tasks(feed, spans), look_ahead(feed)
         if self.count == 0:
@@ -82,7 +83,7 @@ class Workers:
             self._started.pop().close()
 
 
-def _in_this_process(feed: Feed, todo: Iterator[Task], largest: int) -> Iterator[HostBatch]:
+def _in_this_process(feed: AnyFeed, todo: Iterator[Task], largest: int) -> Iterator[HostBatch]:
     cv2.setNumThreads(0)
     images = np.empty(feed.shape(largest), np.uint8)
     with closing(Fetcher(feed)) as fetcher:
@@ -116,7 +117,7 @@ class _Worker:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             theirs.close()
 
-    def begin(self, feed: Feed, largest: int) -> None:
+    def begin(self, feed: AnyFeed, largest: int) -> None:
         shape = (look_ahead(feed), *feed.shape(largest))
         # It never shrinks, since an earlier feed's last batch may still be mapped.
         os.ftruncate(self._memory, max(math.prod(shape), os.fstat(self._memory).st_size))
@@ -161,7 +162,9 @@ def _slots(memory: int, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 def _serve(connection: Connection, memory: int) -> None:
     show_log(leader=False)
     cv2.setNumThreads(0)
-    ready: queue.SimpleQueue[tuple[Feed, Callable[[], Fetched], np.ndarray]] = queue.SimpleQueue()
+    ready: queue.SimpleQueue[tuple[AnyFeed, Callable[[], Fetched], np.ndarray]] = (
+        queue.SimpleQueue()
+    )
 
     def listen() -> None:
         """Each feed comes before its tasks."""

@@ -66,7 +66,7 @@ def embed(
     description = Features(
         features=features,
         shape=shape,
-        weights=_digest(model),
+        weights=weights_digest(model),
         resolution=info.architecture.resolution,
         preprocessing=info.preprocessing,
         precision=inference.precision,
@@ -140,7 +140,7 @@ def _write(
     batches.close()
 
 
-def _digest(model: Classifier) -> str:
+def weights_digest(model: Classifier) -> str:
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)

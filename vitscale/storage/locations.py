@@ -129,6 +129,14 @@ class Location:
         else:  # Unlike `fs.open`, this publishes nothing when it is interrupted.
             self._try("write", lambda fs, path: fs.pipe_file(path, _as_taken_by(fs, data)))
 
+    def take(self, file: Path) -> None:
+        """Move a finished file here in one step. On a disk, both must be in one file system."""
+        if self.is_local:
+            self._try("write", lambda _, path: file.replace(path))
+        else:
+            self._try("write", lambda fs, path: fs.put_file(str(file), path))
+            file.unlink()
+
     def create(self, data: bytes) -> bool:
         """Write the file unless it exists. Of several processes that race, one gets True."""
 

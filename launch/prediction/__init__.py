@@ -1,0 +1,1 @@
+"""`vitscale predict` for folders, archives and datasets."""

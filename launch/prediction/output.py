@@ -1,0 +1,137 @@
+"""The table that `predict --out` writes, and beside it the hidden folder that lets it resume."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+from pydantic import Field
+
+from launch.prediction.parts import Part, PartStore
+from launch.prediction.tables import Columns, as_utf8, write_unreadable, writer_for
+from vitscale.errors import UserError, escaped
+from vitscale.evaluation.prediction import Prediction
+from vitscale.storage.documents import Document
+from vitscale.storage.locations import Location, StorageError
+
+_SHOWN_ERRORS = 20
+
+
+class Record(Document):
+    FILE: ClassVar = "predictions.json"
+    FORMAT: ClassVar = "vitscale-predictions"
+    VERSION: ClassVar = 1
+
+    settings: dict[str, Any]
+    # The rest describes the last table that was finished.
+    images: str | None = None  # A hash of the parts' names.
+    checksums: dict[str, str] = Field(default={})  # The SHA-256 of each file written, by name.
+    labelled: int = 0
+    unreadable: int = 0
+    first_errors: list[str] = Field(default=[])
+
+
+@dataclass(frozen=True)
+class Output:
+    table: Location
+
+    @property
+    def unreadable(self) -> Location:
+        """The extension stays in the name, so that a.csv and a.jsonl each have their own."""
+        return self.table.parent / f"{self.table.name}.unreadable.csv"
+
+    @property
+    def work(self) -> Location:
+        return self.table.parent / f".{self.table.name}.vitscale"
+
+    @property
+    def parts(self) -> PartStore:
+        return PartStore(self.work / "parts")
+
+    def claim(self, settings: dict[str, Any], overwrite: bool) -> Record:
+        """Refuses to replace anything but this command's own results, unless told to."""
+        if self.table.is_folder():
+            raise UserError(f"{self.table} is a folder. Give --out the name of a file.")
+        record = Record(settings=settings)
+        if overwrite:
+            return record
+        if Record.is_in(self.work):
+            earlier = Record.read(self.work)
+            changed = [key for key in settings if earlier.settings.get(key) != settings[key]]
+            if changed and (self.table.exists() or self.parts.folder.exists()):
+                state = "holds" if self.table.exists() else "has unfinished"
+                raise UserError(
+                    f"{self.table} {state} predictions that differ in their {', '.join(changed)}. "
+                    "Choose another --out, or add --overwrite."
+                )
+            record = record if changed else earlier
+        for file in (self.table, self.unreadable):
+            if file.exists() and _checksum(file.open()) != record.checksums.get(file.name):
+                raise UserError(
+                    f"{file} exists, and is not as this command wrote it. Choose another --out, or "
+                    "add --overwrite."
+                )
+        return record
+
+    def is_current(self, record: Record, parts: Sequence[Part]) -> bool:
+        files = (self.table.parent / name for name in record.checksums)
+        return record.images == _identity(parts) and all(file.exists() for file in files)
+
+    def publish(self, settings: dict[str, Any], parts: Sequence[Part], columns: Columns) -> Record:
+        """Joins the parts. Wherever it is cut off, what it has written is known to be its own."""
+        record = Record(settings=settings, images=_identity(parts))
+
+        def predictions() -> Iterator[Prediction]:
+            return (each for part in parts for each in self.parts.predictions(part))
+
+        def rows() -> Iterator[list[Any]]:
+            for each in predictions():
+                if not each.error:
+                    record.labelled += 1
+                    yield columns.row(each)
+                    continue
+                record.unreadable += 1
+                if record.unreadable <= _SHOWN_ERRORS:
+                    record.first_errors.append(_describe_error(each))
+
+        place = self.parts.folder.url if self.table.is_local else tempfile.gettempdir()
+        try:
+            with tempfile.TemporaryDirectory(dir=place) as scratch:
+                drafts = {self.table: Path(scratch, "table")}
+                writer_for(self.table.name)(drafts[self.table], columns.names, rows())
+                if record.unreadable:
+                    drafts = {self.unreadable: Path(scratch, "unreadable"), **drafts}
+                    write_unreadable(drafts[self.unreadable], predictions())
+                for file, draft in drafts.items():
+                    with draft.open("rb") as content:
+                        os.fsync(content.fileno())
+                        record.checksums[file.name] = _checksum(content)
+                self.table.remove()
+                self.unreadable.remove()
+                record.write(self.work)
+                for file, draft in drafts.items():
+                    file.take(draft)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot put {self.table} together in {place}: {error.strerror}. The predictions "
+                "are kept: run the command again."
+            ) from None
+        return record
+
+
+def _describe_error(found: Prediction) -> str:
+    return escaped(as_utf8(f"  {found.name}: {found.error}"))
+
+
+def _identity(parts: Sequence[Part]) -> str:
+    return hashlib.sha256("".join(part.name for part in parts).encode()).hexdigest()[:24]
+
+
+def _checksum(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(1 << 18):
+        digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""Divides the images into parts. Each is named by a hash of what it holds, and labelled once.
+
+A part ends at a name with a certain hash. A file that is added or changed between two attempts
+therefore alters its own part, and seldom another.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from launch.prediction.inputs import Entry
+from vitscale.errors import DamagedFileError
+from vitscale.evaluation.prediction import Prediction
+from vitscale.storage.locations import Location
+
+LEAST, MEAN, MOST = 256, 1024, 4096  # A part's images.
+
+
+class Part(NamedTuple):
+    name: str
+    size: int
+    is_done: bool
+
+
+def divided(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    part: list[Entry] = []
+    for entry in entries:
+        part.append(entry)
+        ends = zlib.crc32(entry.name.encode(errors="surrogatepass")) % (MEAN - LEAST) == 0
+        if len(part) == MOST or (ends and len(part) >= LEAST):
+            yield part
+            part = []
+    if part:
+        yield part
+
+
+@dataclass(frozen=True)
+class PartStore:
+    """A part's entries, and then its predictions. Each is one file, written in one step."""
+
+    folder: Location
+
+    def planned(self, entries: Iterable[Entry], settings: str) -> Iterator[Part]:
+        present = self.folder.entries()
+        for each in divided(entries):
+            listed = json.dumps(each).encode()
+            name = hashlib.sha256(settings.encode() + listed).hexdigest()[:24]
+            if f"{name}.files" not in present:
+                (self.folder / f"{name}.files").write(listed)
+            yield Part(name, len(each), f"{name}.labels" in present)
+
+    def entries(self, part: Part) -> list[Entry]:
+        return [Entry(*each) for each in self._read(f"{part.name}.files")]
+
+    def save(self, part: Part, predictions: Sequence[Prediction]) -> None:
+        (self.folder / f"{part.name}.labels").write(json.dumps(predictions).encode())
+
+    def predictions(self, part: Part) -> list[Prediction]:
+        return [Prediction(*each) for each in self._read(f"{part.name}.labels")]
+
+    def _read(self, name: str) -> list[list]:
+        try:
+            return json.loads((self.folder / name).read())
+        except ValueError:
+            (self.folder / name).remove()
+            raise DamagedFileError(
+                f"{self.folder / name} was damaged. Run the command again to make it anew."
+            ) from None
