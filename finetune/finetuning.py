@@ -3,20 +3,24 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import fields, replace
+from typing import Any
 
 from vitscale.config.schema import Recipe
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
-from vitscale.models.config import Architecture
+from vitscale.models.config import Architecture, ViTConfig
+from vitscale.runs.folder import RunFolder
 from vitscale.runs.origin import Origin, origin_of
+from vitscale.storage.locations import Location
 from vitscale.training.datasets import open_dataset
+from vitscale.training.forks import fork_point
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
 
 # What a recipe may change about the weights' model.
-_FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation")
+_FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation", "pool", "last_norm")
 
 
 def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architecture:
@@ -32,23 +36,39 @@ def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architec
     for key, value in stated.items():
         if key not in known and value:
             raise UserError(f"The weights are of {source.name}, which has no model.{key}.")
-        if key not in _FREE and getattr(source, key) != value:
+        actual = getattr(source, "has_class_token" if key == "class_token" else key, value)
+        is_free = key in _FREE and "swiglu" not in (value, actual)  # Which has other matrices.
+        if not is_free and actual != value:
             raise UserError(
                 f"The recipe's model has {key} {value}, but the weights are of {source.name}, "
-                f"with {key} {getattr(source, key)}. The architecture comes from init: "
+                f"with {key} {actual}. The architecture comes from init: "
                 "leave it out of the recipe."
             )
     if isinstance(transfer.freeze, int) and transfer.freeze > source.depth:
         raise UserError(f"transfer.freeze={transfer.freeze}, but there are {source.depth} blocks.")
+    resolution = stated.pop("resolution", source.resolution)
+    changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
+    if source.kind == "vit":
+        changes |= _with_same_tokens(source, changes, transfer.head)
+    pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[transfer.head]
     try:
-        resized = source.at(stated.pop("resolution", source.resolution))
+        resized = source.with_own_positions().at(resolution)
+        model = replace(resized, **changes, classes=classes, pre_logits=pre_logits)
     except ValueError as error:
         raise UserError(str(error)) from None
-    changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
-    pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[transfer.head]
-    model = replace(resized, **changes, classes=classes, pre_logits=pre_logits)
     new_objective(Setup(recipe, model)).check()
     return model
+
+
+def _with_same_tokens(source: ViTConfig, changes: dict[str, Any], head: str) -> dict[str, Any]:
+    """Another pooling neither adds nor removes the class token, which the blocks have learned."""
+    changed = [k for k in ("pool", "last_norm") if changes.get(k) not in (None, getattr(source, k))]
+    if changed and head == "keep":
+        raise UserError(
+            f"transfer.head=keep needs the features that the head was trained on, and "
+            f"model.{changed[0]} changes them. Set model.{changed[0]}=null."
+        )
+    return {"class_token": source.has_class_token} if "pool" in changed else {}
 
 
 def kept_outputs(recipe: Recipe, source: ModelInfo, classes: list[str]) -> list[int] | None:
@@ -72,6 +92,7 @@ def starting_weights(recipe: Recipe) -> str:
 def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
     """Resolve and check the job. This is quick, and writes nothing."""
     source, identity = identify(starting_weights(recipe))
+    source = _resizing_bilinearly(source) if _began_in_version_1(recipe) else source
     dataset = open_dataset(recipe)
     if outputs := kept_outputs(recipe, source, dataset.classes):
         identity += f", outputs {zlib.crc32(str(outputs).encode()):08x}"
@@ -81,12 +102,28 @@ def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = 
             mean=source.preprocessing.mean,
             std=source.preprocessing.std,
             crop=recipe.eval.crop,
+            filter=source.preprocessing.filter,
             intensity=dataset.manifest.intensity,
         ),
         loss=recipe.train.activation,
         classes=dataset.classes,
     )
     return Job("finetune", recipe, dataset, model, ranks, identity).checked()
+
+
+def _began_in_version_1(recipe: Recipe) -> bool:
+    record = RunFolder(Location.of(recipe.run.dir)).record() if recipe.run.dir else None
+    if record is None and recipe.fork:
+        record = fork_point(recipe.fork).record
+    return record is not None and (record.parent or record).version == 1
+
+
+def _resizing_bilinearly(source: ModelInfo) -> ModelInfo:
+    """As runs of version 1 resize both images and positions, whatever their weights' source."""
+    shape, pixels = source.architecture, source.preprocessing
+    shape = replace(shape, interpolation="bilinear") if shape.kind == "vit" else shape
+    pixels = pixels.model_copy(update={"filter": "bilinear"})
+    return source.model_copy(update={"architecture": shape, "preprocessing": pixels})
 
 
 def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:

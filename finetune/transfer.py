@@ -1,35 +1,58 @@
 """Section 3.2 of the paper: a pretrained model made ready for a new task."""
 
+from collections.abc import Iterator
+
 import torch
+from torch import nn
 
 from vitscale.console import counted, log
 from vitscale.models.classifier import Classifier, pre_logits
-from vitscale.models.config import Architecture
-from vitscale.models.positions import Interpolation
-from vitscale.models.resize import with_resolution
+from vitscale.models.config import Architecture, Interpolation, ViTConfig
+from vitscale.models.resize import resized_weights
+from vitscale.models.vit import attention_pool
 from vitscale.training.job import Job
 
 
 def transfer(
     source: Classifier,
     target: Architecture,
-    method: Interpolation = "bilinear",
+    method: Interpolation | None = None,
     head_bias: float = 0.0,
     outputs: list[int] | None = None,
 ) -> Classifier:
     """Interpolate the positions, and attach a zero head, or one made of the old one's `outputs`."""
-    resized = with_resolution(source, target.resolution, method).state_dict()
-    weights = {name: tensor.clone() for name, tensor in resized.items()}
-    if not target.pre_logits:
-        weights = {name: w for name, w in weights.items() if not name.startswith("pre_logits.")}
-    elif not source.config.pre_logits:
-        weights |= pre_logits(target.width).state_dict(prefix="pre_logits.")
+    old, width = source.config, target.head_inputs
+    weights = {name: w.clone() for name, w in resized_weights(source, target, method).items()}
+    for name, layer in _new_layers(old, target).items():
+        weights |= layer.state_dict(prefix=f"{name}.")
     if outputs:
         weights |= {name: weights[name][outputs] for name in ("head.weight", "head.bias")}
     else:
-        weights["head.weight"] = torch.zeros(target.classes, target.width)
+        weights["head.weight"] = torch.zeros(target.classes, width)
         weights["head.bias"] = torch.full((target.classes,), head_bias)
-    return source.from_weights(target, weights)
+    return source.from_weights(target, {n: weights[n] for n in source.shell(target).state_dict()})
+
+
+def _new_layers(old: Architecture, new: Architecture) -> dict[str, nn.Module]:
+    layers: dict[str, nn.Module] = {}
+    if _has_new_pre_logits(old, new):
+        layers["pre_logits"] = pre_logits(new.head_inputs)
+    if old.kind == "vit" and new.kind == "vit":
+        if new.pool == "attention" and old.pool != "attention":
+            layers["attn_pool"] = attention_pool(new)
+        if _has_new_norm(old, new):
+            layers["norm"] = nn.LayerNorm(new.width)
+    return layers
+
+
+def _has_new_pre_logits(old: Architecture, new: Architecture) -> bool:
+    return new.pre_logits and not (old.pre_logits and old.head_inputs == new.head_inputs)
+
+
+def _has_new_norm(old: ViTConfig, new: ViTConfig) -> bool:
+    """As in MAE, a norm that moves across a pooling of patches starts afresh."""
+    moves = old.last_norm != new.last_norm and new.last_norm != "none"
+    return moves and (old.last_norm == "none" or new.pool not in ("token", "distilled"))
 
 
 def freeze(model: Classifier, blocks: int | str) -> None:
@@ -43,19 +66,34 @@ def freeze(model: Classifier, blocks: int | str) -> None:
 
 def starting_model(job: Job, source: Classifier, outputs: list[int] | None) -> Classifier:
     old, new, settings = source.config, job.model.architecture, job.recipe.transfer
-    model = transfer(source, new, settings.interpolation, job.head_bias, outputs)
+    method = job.experiment["transfer.interpolation"]
+    model = transfer(source, new, method, job.head_bias, outputs)
     classes = counted(new.classes, "class", "classes")
     changes = [f"the head kept for {classes}" if outputs else f"a zero head for {classes}"]
     if old.classes and not outputs:
         changes.append(f"the old head of {old.classes:,} dropped")
-    if old.pre_logits != new.pre_logits:
-        changes.append("pre-logits dropped" if old.pre_logits else "new pre-logits")
-    if old.kind == "vit" and new.kind == "vit" and old.grid != new.grid and new.position != "none":
-        how = "resampled" if new.position == "sincos" else settings.interpolation
-        changes.append("positions {}x{} to {}x{} ({})".format(*old.grid, *new.grid, how))
+    if old.pre_logits and not new.pre_logits:
+        changes.append("pre-logits dropped")
+    if _has_new_pre_logits(old, new):
+        changes.append("new pre-logits")
+    if old.kind == "vit" and new.kind == "vit":
+        changes += _changes_of_vit(old, new, method)
     if settings.freeze is not None:
         freeze(model, settings.freeze)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         changes.append(f"all but {counted(trained, 'parameter')} frozen")
     log.info("Transferring %s: %s", old.name, ", ".join(changes))
     return model
+
+
+def _changes_of_vit(old: ViTConfig, new: ViTConfig, method: str) -> Iterator[str]:
+    if old.pool != new.pool:
+        yield f"{old.pool} pooling replaced by {new.pool}"
+    if _has_new_norm(old, new):
+        yield "a new last norm"
+    elif new.last_norm == "none" != old.last_norm:
+        yield "the last norm dropped"
+    before = old.position_grid if old.position_shape else old.grid
+    if before != new.grid and new.position != "none":
+        how = method if new.position_shape else "resampled"
+        yield "positions {}x{} to {}x{} ({})".format(*before, *new.grid, how)

@@ -43,6 +43,8 @@ class MaskedPatch(Objective):
             "train.label_smoothing": recipe.train.label_smoothing,
             "train.patch_drop": recipe.train.patch_drop,
             "model.pre_logits": self.config.pre_logits,
+            "model.pool=attention": self.config.pool == "attention",
+            "model.last_norm=after_pool": self.config.last_norm == "after_pool",
             "data.holdout": recipe.data.holdout and not recipe.eval.evaluator,
             "data.val_split": recipe.data.val_split and not recipe.eval.evaluator,
         }
@@ -94,7 +96,7 @@ class MaskedViT(ViT):
         z = _rows(patches.flatten(1, 2), source.clamp(max=source.shape[1] - 1))
         z = self.objective.mask(z, source == source.shape[1])
         z = self.encode(z.view_as(patches), None, first_only=False)
-        return self.objective.colours(_rows(z, chosen + (self.cls_token is not None)))
+        return self.objective.colours(_rows(z, chosen + self.config.prefix_tokens))
 
 
 class _MaskAndColours(nn.Module):

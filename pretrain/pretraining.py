@@ -8,7 +8,7 @@ from vitscale.config.schema import Recipe
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
-from vitscale.models.config import Architecture, ResNetConfig, ViTConfig
+from vitscale.models.config import Architecture, ResNetConfig, ViTConfig, usual_mlp
 from vitscale.training.datasets import open_dataset
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
@@ -23,7 +23,9 @@ def architecture(recipe: Recipe, classes: int) -> Architecture:
 
 
 def _described(recipe: Recipe, classes: int) -> Architecture:
-    if recipe.init or recipe.transfer != TransferSettings():
+    # The second is in the config.yaml of runs of version 1.
+    unset = TransferSettings(), TransferSettings(interpolation="bilinear")
+    if recipe.init or recipe.transfer not in unset:
         raise UserError("init and transfer.* belong to fine-tuning. Use: vitscale finetune")
     stated = {"resolution": (224, 224), **recipe.model.architecture()}
     has_head = objective_class(recipe).uses_labels
@@ -41,7 +43,8 @@ def _vit(stated: dict[str, Any], has_head: bool) -> ViTConfig:
             f"else {', '.join(f'model.{key}' for key in missing)}.\n"
             "If it is a fine-tuning recipe, use: vitscale finetune"
         )
-    return ViTConfig(**{"mlp": 4 * stated["width"], "pre_logits": has_head, **stated})
+    mlp = usual_mlp(stated["width"], stated.get("activation"))
+    return ViTConfig(**{"mlp": mlp, "pre_logits": has_head, **stated})
 
 
 def _resnet(stated: dict[str, Any]) -> ResNetConfig:

@@ -44,7 +44,7 @@ def test_mistakes_are_user_errors(trained, dataset):
     with pytest.raises(UserError, match="Its splits"):
         open_dataset(dataset, "dev")
     vit = load(trained)
-    with pytest.raises(UserError, match="bilinear or bicubic"):
+    with pytest.raises(UserError, match="one of bilinear, bicubic"):
         vit.at(32, "nearest")
     with pytest.raises(UserError, match="truncated"):
         vit.preprocess(Image.open(io.BytesIO(encode(picture(0, (200, 200)))[:-400])))

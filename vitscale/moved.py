@@ -94,11 +94,13 @@ MOVED: dict[str, str | tuple[str, ...]] = {
         "vitscale.runs.folder",
         "vitscale.runs.origin",
     ),
+    "vitscale.weights.files": ("vitscale.weights.hub",),
     "vitscale.weights.layouts": (
         "vitscale.weights.families.reading",
-        "vitscale.weights.families.huggingface",
+        "vitscale.weights.families.hf.exchange",
         "vitscale.weights.families.google",
-        "vitscale.weights.families.timm",
+        "vitscale.weights.families.timm.exchange",
+        "vitscale.weights.families.timm.resnets",
     ),
     "vitscale.weights.loading": "vitscale.runs.loading",
     "vitscale.weights.mlflow_export": "vitscale.evaluation.mlflow_export",
@@ -106,9 +108,10 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "vitscale.weights.origin": "vitscale.runs.origin",
     "vitscale.weights.readings": (
         "vitscale.weights.families.reading",
-        "vitscale.weights.families.huggingface",
+        "vitscale.weights.families.hf.exchange",
         "vitscale.weights.families.google",
-        "vitscale.weights.families.timm",
+        "vitscale.weights.families.timm.exchange",
+        "vitscale.weights.families.timm.resnets",
     ),
     "vitscale.world": "vitscale.distributed.world",
 }

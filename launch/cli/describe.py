@@ -9,10 +9,10 @@ from vitscale.data.intensity import intensity_text
 from vitscale.data.manifest import WORK_FOLDER, Dataset, Manifest
 from vitscale.errors import UserError, escaped, first_few
 from vitscale.runs.folder import RunFolder, RunRecord, whole_checkpoints
-from vitscale.runs.origin import locate_weights, origin_of
+from vitscale.runs.origin import is_foreign, locate_weights, origin_of
 from vitscale.runs.overview import Standing, standing
 from vitscale.storage.locations import Location
-from vitscale.weights.description import Description, ModelInfo, is_foreign
+from vitscale.weights.description import Description, ModelInfo
 
 
 def describe(where: str) -> tuple[dict[str, Any], str]:

@@ -21,7 +21,8 @@ def export(
     weights: WeightsArgument,
     destination: Destination,
     format: Annotated[
-        Literal["hf", "timm"], Option(help="Write for Hugging Face transformers (hf) or for timm.")
+        Literal["hf", "timm", "onnx"],
+        Option(help="Write for Hugging Face transformers (hf), for timm, or for ONNX runtimes."),
     ],
     resolution: ResolutionOption = None,
     classes: OutputNames = None,
@@ -29,7 +30,7 @@ def export(
         bool, Option(help="Include the classification head, or export only the backbone.")
     ] = True,
 ) -> None:
-    """Export a model for transformers or timm.
+    """Export a model for transformers, timm or an ONNX runtime.
 
     The folder holds the weights, the class names, the preprocessing settings and a model card. It
     loads with no custom code.
@@ -44,7 +45,7 @@ def export(
 
     model, info = load_model(weights, resolution, classes)
     export(model, info, destination, format, head)
-    if info.preprocessing.intensity:
+    if info.preprocessing.intensity and format != "onnx":
         log.warning(
             "The export cannot record the intensity range %s. Scale images that are deeper than "
             "8 bits from that range to 0,255 yourself.",

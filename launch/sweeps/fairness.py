@@ -7,11 +7,10 @@ from vitscale.config.keys import flatten
 from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
-from vitscale.runs.origin import locate_weights, step_of
+from vitscale.runs.origin import is_foreign, locate_weights, step_of
 from vitscale.storage.locations import Location
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
-from vitscale.weights.description import is_foreign
 
 
 def check_fairness(jobs: list[Job]) -> None:

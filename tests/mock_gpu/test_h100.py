@@ -27,13 +27,19 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
         "model.pool=mean",
         "model.qk_norm=true",
         "model.pool=mean model.position=relative",
+        "model.layer_scale=1e-5 model.registers=4 model.activation=swiglu model.pool=token_mean",
+        "model.position=rope model.key_bias=false model.registers=1 model.pool=distilled",
+        "model.pool=attention model.qkv_bias=false model.proj_bias=false model.mlp_bias=false",
+        "model.pre_norm=true model.patch_bias=false model.activation=quick_gelu",
+        "model.pool=mean model.class_token=true model.last_norm=after_pool",
+        "model.registers=4 train.patch_drop=0.5 train.start_resolution=128",
         "model.stride=8",
         "model.stages=[1,1,1]",
         "model.name=R26x1 model.stages=[1,1] model.depth=null model.dropout=0",
         "train.objective=masked_patch model.pre_logits=false",
         *(
             f"model.position={position} train.patch_drop=0.5 train.start_resolution=128"
-            for position in ("learned", "learned_2d", "sincos", "relative")
+            for position in ("learned", "learned_2d", "sincos", "relative", "rope")
         ),
         "model.drop_path=0.1",
         "augment.mixup=0.5 train.loss=softmax train.label_smoothing=0.1",
@@ -61,6 +67,11 @@ def test_no_fused_attention_kernel_gets_a_single_query(on_h100, settings):
     """cuDNN's backward kernel for that case is reported to give NaNs."""
     step = on_h100(trace_step, *SHALLOW, *settings.split())
     assert [queries for _, queries in step.attention] == [197]
+
+
+def test_nor_does_attention_pooling_give_one_its_single_query(on_h100):
+    step = on_h100(trace_step, *SHALLOW, "model.pool=attention")
+    assert [queries for _, queries in step.attention] == [196, 196]
 
 
 def test_fp8_uses_the_scaled_matrix_product(on_h100):
@@ -93,6 +104,20 @@ def test_plan_predicts_the_peak_of_the_activations(
     setting = f"train.activation_checkpointing={checkpointing}"
     step = on_h100(trace_step, recipe, setting, images=images, accumulating=True)
     assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.activation=swiglu",
+        "model.activation=quick_gelu",
+        "model.layer_scale=1e-5 model.position=rope model.registers=4",
+    ],
+)
+def test_plan_predicts_the_activations_of_each_option(on_h100, settings):
+    words = ["l16_i21k", "model.depth=12", "model.pool=mean", *settings.split()]
+    step = on_h100(trace_step, *words, images=256, accumulating=True)
+    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("class_token_only", [False, True], ids=["ordinary", "last"])

@@ -61,8 +61,13 @@ def test_training_flops_are_the_published_ones(name, gflops):
     assert named(name).training_flops / 1e9 == pytest.approx(gflops, rel=1e-3)
 
 
-def test_the_flop_formula_agrees_with_torchs_counter():
-    config = replace(SMALL, pre_logits=True, pool="mean")  # Here no token's work is spared.
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+@pytest.mark.parametrize(
+    "pool", ["mean", "attention", "token_mean"]
+)  # These spare no token's work.
+def test_the_flop_formula_agrees_with_torchs_counter(pool, activation):
+    config = replace(SMALL, pre_logits=True, pool=pool, registers=2, activation=activation)
+    assert config.parameters == count(config)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         ViT(config)(torch.empty(1, 3, 32, 48))
     assert 3 * counter.get_total_flops() == config.training_flops
@@ -157,3 +162,23 @@ def test_an_image_with_its_sides_swapped_is_refused():
 @pytest.mark.parametrize("name", ["L/16", "l/16", "ViT-L/16", "vit_l16", "L16", "L_16"])
 def test_model_names_as_people_write_them(name):
     assert named_size(name) == {"depth": 24, "width": 1024, "heads": 16, "patch": 16}
+
+
+@pytest.mark.parametrize("position", ["learned", "relative", "sincos", "rope"])
+@pytest.mark.parametrize("pool", ["token", "mean", "attention"])
+def test_kept_patches_keep_their_places_behind_registers(position, pool):
+    model = scrambled(replace(SMALL, position=position, pool=pool, registers=3))
+    images, shuffled = torch.randn(2, 3, 32, 48), torch.stack([torch.randperm(24) for _ in "ab"])
+    torch.testing.assert_close(model(images, keep=shuffled), model(images))
+    assert not torch.allclose(model(images, keep=shuffled[:, :12]), model(images), atol=1e-4)
+
+
+def test_each_options_parameters_belong_to_the_layer_that_they_act_in():
+    options = {"registers": 1, "pre_norm": True, "layer_scale": 0.1, "key_bias": False}
+    model = ViT(replace(SMALL, pool="attention", **options))
+    names = ["reg_token", "norm_pre.bias", "blocks.1.ls2.gamma", "blocks.2.attn.q_bias"]
+    names += ["attn_pool.latent"]
+    assert set(names) <= model.state_dict().keys()
+    assert [model.layer_of(name) for name in names] == [0, 0, 2, 3, 4]
+    assert (model.blocks[0].ls1.gamma == 0.1).all()
+    assert model.reg_token.std().item() == pytest.approx(1e-6, rel=0.3)

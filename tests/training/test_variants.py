@@ -30,6 +30,22 @@ VARIANTS = {
     "relative": ["model.position=relative"],
     "qk-norm": ["model.qk_norm=true"],
     "sincos-mean": ["model.position=sincos", "model.position_at=every", "model.pool=mean"],
+    "dinov2": [
+        *("model.layer_scale=0.5", "model.registers=2", "model.activation=swiglu"),
+        *("model.pool=token_mean", "train.patch_drop=0.25", "train.full_from=0.5"),
+    ],
+    "dinov3": [
+        "model.position=rope",
+        "model.key_bias=false",
+        "model.registers=1",
+        "model.pool=distilled",
+    ],
+    "siglip": ["model.pool=attention", "model.proj_bias=false", "model.mlp_bias=false"],
+    "clip": [
+        *("model.pre_norm=true", "model.patch_bias=false", "model.qkv_bias=false"),
+        *("model.activation=quick_gelu", "model.pool=mean", "model.class_token=true"),
+        "model.last_norm=after_pool",
+    ],
     "overlapping": ["model.stride=4"],
     "hybrid": ["model.stages=[1,1]", "model.channels=32"],
     "resnet": RESNET,
@@ -86,7 +102,7 @@ def test_units_are_recomputed_and_frozen_under_zero_3(dataset, on_two_ranks, nam
     assert column(f"{two}-frozen") == pytest.approx(column("one"), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["hybrid", "resnet", "relative", "masked"])
+@pytest.mark.parametrize("name", ["hybrid", "resnet", "relative", "masked", "dinov3"])
 def test_bf16_follows_fp32_and_resumes_exactly(dataset, tmp_path, name):
     train(words(dataset, "fp32", name, "train.zero_stage=1"))
     half = ["train.precision=bf16", "train.zero_stage=1"]
@@ -100,6 +116,11 @@ def test_bf16_follows_fp32_and_resumes_exactly(dataset, tmp_path, name):
     ("overrides", "message"),
     [
         (["model.position=none", "model.position_at=every"], "adds none"),
+        (["model.class_token=false"], "reads the class token"),
+        (["model.pool=distilled"], "Set registers=1"),
+        (["model.position=rope", "model.heads=16"], "divisible by 4"),
+        (["model.rope_base=10"], "is for position=rope"),
+        ([*VARIANTS["masked"], "model.pool=attention"], "model.pool=attention cannot apply"),
         (["model.stride=9"], "skip pixels"),
         (["model.stride=3"], "Use a resolution of 14 or 17"),
         (["model.stages=[1,1,1]"], "multiples of 16"),

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -70,23 +69,15 @@ def test_the_preprocessing_goes_along(run, tmp_path, format, crop):
     assert load_model("out")[1].preprocessing == pixels
 
 
-def test_average_pooling_and_fixed_positions_reach_timm_only(cli, dataset, tmp_path):
-    train(
-        small(dataset, "run", "model.pre_logits=false", "model.pool=mean", "model.position=sincos")
-    )
-    assert "average pooling" in cli("export", "run", "out", "--format=hf", expect=2).err
-    cli("export", "run", "out", "--format=timm")
-    images = torch.randn(2, 3, 16, 16)
-    close(theirs(tmp_path / "out", "timm")[0](images), load_model("run")[0](images))
-
-
-def test_qk_norm_reaches_timm_only_and_comes_back(cli, dataset):
-    train(small(dataset, "run", "model.pre_logits=false", "model.qk_norm=true"))
-    assert "QK-norm" in cli("export", "run", "out", "--format=hf", expect=2).err
-    cli("export", "run", "out", "--format=timm")
-    images = torch.randn(2, 3, 16, 16)
-    close(theirs("out", "timm")[0](images), load_model("run")[0](images))
-    close(load_model("out")[0](images), load_model("run")[0](images))
+@pytest.mark.parametrize("setting", ["model.pool=mean model.position=sincos", "model.qk_norm=true"])
+def test_what_transformers_has_no_class_for_reaches_it_as_a_timm_model(cli, dataset, setting):
+    train(small(dataset, "run", "model.pre_logits=false", *setting.split()))
+    assert "timm must be installed" in cli("export", "run", "out", "--format=hf").err
+    (model, info), image = load_model("run"), picture(0, (16, 16))
+    guesses = transformers.pipeline("image-classification", "out")(image)
+    expected = model(Preprocess(info)(image)[None])[0].softmax(0).tolist()
+    found = {guess["label"]: guess["score"] for guess in guesses}
+    assert found == pytest.approx(dict(zip(info.classes, expected, strict=True)), abs=1e-4)
 
 
 @pytest.mark.parametrize("format", ["hf", "timm"])
@@ -249,9 +240,10 @@ def vit(**options):
         ("a.safetensors", lambda: pickled(vit()), "is a pickle"),
         ("a.jpg", lambda: encode(picture(0)), "not a safetensors file"),
         ("a.safetensors", lambda: saved({"conv1.weight": torch.ones(1)}), "not a ViT"),
-        ("a.safetensors", lambda: saved(vit(init_values=1.0)), "also has blocks.0.ls1.gamma"),
-        ("a.safetensors", lambda: saved(vit(qkv_bias=False)), "lacks blocks.0.attn.qkv.bias"),
-        ("a.safetensors", lambda: saved(vit(no_embed_class=True)), "pos_embed"),
+        ("a.safetensors", lambda: saved(vit(scale_mlp_norm=True)), "also has blocks.0.mlp.norm"),
+        ("a.safetensors", lambda: saved(vit(final_norm=False)), "lacks norm.bias"),
+        ("a.safetensors", lambda: saved(vit(in_chans=1)), "a single channel"),
+        ("a.safetensors", lambda: saved(vit() | {"module.cls_token": torch.ones(1)}), "copies"),
     ],
 )
 def test_bad_weights_are_named(cli, tmp_path, name, content, message):
@@ -279,10 +271,63 @@ def test_a_crop_that_is_not_square_survives_transformers(cli, run):
     assert (theirs("out", "hf")[1](image)[0] - close_to).abs().max() < 0.04
 
 
-def test_another_architectures_folder_and_a_pickled_one(cli, run, tmp_path):
-    cli("export", run, "out", "--format=hf")
-    config = tmp_path / "out/config.json"
-    config.write_text(config.read_text().replace('"vit"', '"deit"'))
-    assert "model_type is deit" in cli("info", "out", expect=2).err
-    shutil.move("out/model.safetensors", "out/pytorch_model.bin")
-    assert "never loaded" in cli("info", "out", expect=2).err
+@pytest.mark.parametrize("prefix", ["", "opt/target/"])
+def test_a_training_checkpoints_npz_reads_as_a_published_one(cli, prefix):
+    np.savez("plain.npz", **googles_arrays())
+    state = {"opt/state/step": np.array(7)} if prefix else {}
+    np.savez("vit.npz", **{prefix + name: a for name, a in googles_arrays().items()}, **state)
+    images = torch.randn(2, 3, 24, 24)
+    close(load_model("vit.npz")[0](images), load_model("plain.npz")[0](images))
+    assert ("optimizer's state" in cli("export", "vit.npz", "out", "--format=hf").err) == bool(
+        state
+    )
+
+
+def big_visions_arrays(pool, stacked):
+    names = {
+        "Attention_1": "Attention_0",
+        "LayerNorm_2": "LayerNorm_1",
+        "MlpBlock_3": "MlpBlock_0",
+        "Transformer/posembed_input/": "",
+    }
+    arrays = googles_arrays()
+    for old, new in names.items():
+        arrays = {name.replace(old, new): array for name, array in arrays.items()}
+    arrays["pos_embedding"], token = arrays["pos_embedding"][:, 1:], arrays.pop("cls")
+    first = {name: array for name, array in arrays.items() if "encoderblock_0" in name}
+    if pool == "map":
+        head = {
+            n.replace("Transformer/encoderblock_0", "MAPHead_0"): a / 2 for n, a in first.items()
+        }
+        arrays |= {name: array for name, array in head.items() if "LayerNorm_1" not in name}
+    arrays |= {"map": {"MAPHead_0/probe": token}, "token": {"cls": token}, "avg": {}}[pool]
+    for name in first if stacked else ():
+        pair = [arrays.pop(name.replace("block_0", f"block_{n}")) for n in (0, 1)]
+        arrays[name.replace("encoderblock_0", "encoderblock")] = np.stack(pair)
+    return arrays
+
+
+@pytest.mark.parametrize(
+    ("pool", "prefix", "stacked"),
+    [("map", "params/img/", True), ("avg", "params/", False), ("token", "params/", False)],
+)
+def test_a_npz_of_big_vision_reads_as_timm_reads_it(cli, pool, prefix, stacked):
+    arrays = {prefix + name: array for name, array in big_visions_arrays(pool, stacked).items()}
+    text = {"params/txt/head/bias": np.zeros(3), "params/t": np.ones(1)} if "img" in prefix else {}
+    np.savez("vit.npz", **arrays, **text)
+    size = {"img_size": 24, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    pooling = {"global_pool": pool, "class_token": pool == "token", "no_embed_class": True}
+    oracle = timm.models.VisionTransformer(
+        **size, **pooling, fc_norm=False, mlp_ratio=1.5, num_classes=3, act_layer="gelu_tanh"
+    )
+    oracle.load_pretrained("vit.npz")
+    images = torch.randn(2, 3, 24, 24)
+    close(load_model("vit.npz")[0](images), oracle(images))
+    said = cli("export", "vit.npz", "out", "--format=timm").err
+    assert ("the text tower" in said and "params/t" in said) == bool(text)
+
+
+def test_a_npz_in_bfloat16_is_read():
+    halves = {name: torch.tensor(array).bfloat16() for name, array in googles_arrays().items()}
+    np.savez("raw.npz", **{n: t.view(torch.int16).numpy().view("V2") for n, t in halves.items()})
+    assert load_model("raw.npz")[0].head.bias.equal(halves["head/bias"].float())

@@ -9,7 +9,7 @@ import transformers
 from vitscale.errors import UserError
 from vitscale.models.resize import with_resolution
 from vitscale.runs.loading import load_model
-from vitscale.weights.files import from_hub
+from vitscale.weights.hub import from_hub
 
 pytestmark = pytest.mark.slow
 

@@ -1,17 +1,24 @@
 """The settings that come with other libraries' weights."""
 
 import json
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 import transformers
 
+from tests.support.backbones import saved_by_transformers, transformers_output
 from tests.support.pictures import picture
 from vitscale.api import load
 from vitscale.runs.loading import load_model
 from vitscale.weights.exporting import export
+from vitscale.weights.families import reading
 
 
 @pytest.fixture
@@ -78,10 +85,8 @@ def test_pixels_are_normalised_as_transformers_does(oracle, settings):
     torch.testing.assert_close(load("vit").preprocess(image), expected)
 
 
-def test_preprocessing_that_is_assumed_or_differs_gets_a_warning(cli, oracle, image):
+def test_preprocessing_that_is_assumed_gets_a_warning(cli, oracle, image):
     assert "assuming" not in cli("predict", "vit", image).err
-    change("vit/preprocessor_config.json", do_center_crop=True)
-    assert "keeps its proportions" in cli("predict", "vit", image).err
     Path("vit/preprocessor_config.json").unlink()
     assert "assuming pixels in [-1, 1]" in cli("predict", "vit", image).err
 
@@ -100,3 +105,130 @@ def test_labels_may_be_numbers_in_a_table_and_may_repeat_in_a_file(oracle):
 def test_a_file_of_our_own_stands_for_its_folder(trained):
     (file, *_) = (trained / "final").glob("*.safetensors")
     assert load_model(file)[1] == load_model(trained)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "processor"),
+    [
+        ("deit", transformers.DeiTImageProcessor(size=40, crop_size=32)),
+        ("clip", transformers.CLIPImageProcessor(size=32, crop_size=32)),
+        ("siglip", transformers.SiglipImageProcessor(size={"height": 32, "width": 32})),
+        ("dinov2", transformers.BitImageProcessor(size=20, crop_size=16)),
+        ("dinov3", transformers.DINOv3ViTImageProcessor(size={"height": 24, "width": 48})),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_family_keeps_its_preprocessing(name, processor):
+    saved_by_transformers(name, "saved")
+    processor.save_pretrained("saved")
+    image = picture(0, (160, 80))
+    expected = processor(image, return_tensors="pt").pixel_values[0]
+    torch.testing.assert_close(load("saved").preprocess(image), expected, rtol=0, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("mae", "the decoder"), ("siglip", "the text tower"), ("clip", "projection")],
+)
+def test_what_is_left_out_is_named(cli, name, words):
+    saved_by_transformers(name, "saved")
+    assert words in cli("export", "saved", "out", "--format=timm").err
+
+
+def assert_is(folder, oracle):
+    pixels = torch.randn(2, 3, 32, 32)
+    found = load(folder).model(pixels)
+    torch.testing.assert_close(found, transformers_output(oracle, pixels), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "model.", "module._orig_mod."])
+def test_a_state_dict_saved_from_a_training_loop(oracle, prefix):
+    tensors = {prefix + name: tensor for name, tensor in oracle.state_dict().items()}
+    safetensors.torch.save_file(tensors, "vit/model.safetensors")
+    assert_is("vit", oracle)
+
+
+def test_a_timm_model_that_transformers_saved():
+    arguments = {"depth": 1, "img_size": 32}
+    pixels = timm.get_pretrained_cfg("vit_tiny_patch16_224").to_dict()
+    config = transformers.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224",
+        label_names=["a", "b", "c"],
+        model_args=arguments,
+        pretrained_cfg=pixels,
+    )
+    oracle = transformers.TimmWrapperForImageClassification(config).eval()
+    oracle.save_pretrained("saved")
+    assert_is("saved", oracle)
+    assert load("saved").classes == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "40KB"])
+def test_an_fp16_variant_is_read_if_it_is_the_only_one(cli, oracle, shard_size):
+    oracle.half().save_pretrained("half", variant="fp16", max_shard_size=shard_size)
+    assert_is("half", oracle.float())
+    oracle.save_pretrained("half", variant="ema")
+    assert "several sets of weights" in cli("info", "half", expect=2).err
+
+
+@pytest.mark.parametrize(
+    "name", ["deit-distilled", "dinov2-swiglu", "mae", "siglip", "clip", "dinov3"]
+)
+def test_a_folder_with_no_config(cli, monkeypatch, name):
+    monkeypatch.setitem(reading._HEADS, 32, 2)
+    oracle = saved_by_transformers(name, "saved")
+    Path("saved/config.json").unlink()
+    assert_is("saved", oracle)
+    said = cli("export", "saved", "out", "--format=timm").err
+    assert f"assuming a {oracle.config.model_type}" in said
+
+
+def test_a_runs_weights_that_lost_their_description_are_not_guessed_at(cli, trained):
+    shutil.copytree(trained, "run")
+    Path("run/final/model.json").unlink()
+    assert "no weights" in cli("export", "run/final", "out", "--format=hf", expect=2).err
+
+
+def test_one_output_is_a_sigmoid(oracle):
+    oracle.config.num_labels = 1
+    transformers.ViTForImageClassification(oracle.config).save_pretrained("one")
+    assert load_model("one")[1].loss == "sigmoid"
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "it's a $checkpoint.pth"])
+def test_a_pickle_is_refused_with_a_command_that_converts_it(cli, oracle, file):
+    Path("vit/model.safetensors").unlink()
+    state = oracle.state_dict()
+    torch.save(state if file.endswith(".bin") else {"model": state, "epoch": 3}, f"vit/{file}")
+    refusal, command = cli("info", "vit", expect=2).err.strip().split("\n")
+    assert "never loaded" in refusal
+    python, *words = shlex.split(command)
+    assert python == "python"
+    subprocess.run([sys.executable, *words], check=True)
+    assert_is("vit", oracle)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "swin"}, "model_type is swin.\nThe supported families are ViT, DeiT"),
+        ({"architecture": "resnet50"}, "architecture is resnet50.\nThe supported families"),
+        ({"architecture": "vit_base_patch16_rpn_224"}, "supported families"),
+        ({"model_type": "dinov2", "num_channels": 4}, "4 channels"),
+        ({"architecture": "vit_x", "model_args": {"in_chans": 1}}, "a single channel"),
+        ({"architecture": "vit_x", "model_args": {"pool_include_prefix": True}}, "include_prefix"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_download(cli, monkeypatch, config, message):
+    asked = []
+
+    def download(repository, file, revision):
+        asked.append(file)
+        Path("commit").mkdir(exist_ok=True)
+        Path("commit", file).write_text(json.dumps(config if file == "config.json" else {}))
+        return f"commit/{file}"
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert message in cli("info", "hf://owner/name", expect=2).err
+    assert "config.json" in asked
+    assert not [file for file in asked if "safetensors" in file]

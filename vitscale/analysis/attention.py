@@ -17,15 +17,19 @@ class Summary(NamedTuple):
 
 def attention_weights(layer: Attention, z: Tensor, offsets: Any) -> Tensor:
     """A of Eq. 6, (batch, head, query, key), which the fused kernel never writes out."""
-    q, k, _ = layer.project(z)
+    q, k, _ = layer.project(z, offsets=offsets)
+    return _softmax(q, k, offsets.logits(q) if offsets else None)
+
+
+def _softmax(q: Tensor, k: Tensor, bias: Tensor | None = None) -> Tensor:
     logits = q @ k.mT / q.shape[-1] ** 0.5
-    return (logits + offsets.logits(q) if offsets else logits).softmax(-1)
+    return (logits if bias is None else logits + bias).softmax(-1)
 
 
 def mean_distance(weights: Tensor, grid: Grid, step: int) -> Tensor:
     """How far each head looks from a patch, averaged over the patches: (batch, head).
 
-    The class token has no place, so its row and column are left out and each row is rescaled.
+    The class and register tokens have no place, so they are left out and each row is rescaled.
     """
     count = grid[0] * grid[1]
     places = step * torch.cartesian_prod(*(torch.arange(side) for side in grid)).to(weights)
@@ -57,7 +61,20 @@ def summarise(model: ViT, images: Tensor) -> Summary:
         for layer in model.modules():
             if isinstance(layer, Attention):
                 hooks.enter_context(layer.register_forward_pre_hook(look))
-        model.features(images)
+        patches = model.patch_features(images).flatten(1, 2)
     assert flow is not None
-    to_output = flow[:, 0, 1:] if config.pool == "token" else flow.mean(1)
+    to_output = (_read_by_head(model, patches) @ flow)[:, 0, config.prefix_tokens :]
     return Summary(torch.stack(distances, 1), to_output.unflatten(1, config.grid))
+
+
+def _read_by_head(model: ViT, patches: Tensor) -> Tensor:
+    """Each token's share of what the pooling reads: (batch, 1, token)."""
+    config, prefix = model.config, model.config.prefix_tokens
+    shares = patches.new_zeros(len(patches), 1, config.tokens)
+    if model.attn_pool is not None:
+        q, k, _ = model.attn_pool.project(patches)
+        shares[..., prefix:] = _softmax(q, k).mean(1)
+    elif config.pool in ("mean", "token_mean"):
+        shares[..., prefix:] = 1 / config.patches
+    shares[..., : config.reads_class_token + (config.pool == "distilled")] = 1
+    return shares / shares.sum(-1, keepdim=True)

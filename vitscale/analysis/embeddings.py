@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitscale.models.positions import added_positions
+from vitscale.models.resize import resized_weights
 from vitscale.models.vit import ViT
 
 
@@ -21,7 +22,8 @@ def position_similarity(model: ViT) -> Tensor | None:
 
     With a table for each layer, it is the first layer's. None if nothing is added to the tokens.
     """
-    config, learned = model.config, model.state_dict().get("pos_embed")
+    config = model.config
+    learned = resized_weights(model, config.with_own_positions()).get("pos_embed")
     table = added_positions(config, learned, config.grid, torch.device("cpu"))
     if table is None:
         return None

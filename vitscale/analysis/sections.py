@@ -40,6 +40,9 @@ def model_section(source: str, info: ModelInfo) -> Section:
         facts["Positions"] = shape.position + (
             f" ({shape.position_at})" * (shape.position_at != "stem")
         )
+        facts["Pooling"] = shape.pool + f", with {shape.registers} registers" * bool(
+            shape.registers
+        )
     return Section("Model", source, facts)
 
 
@@ -59,7 +62,8 @@ def position_section(model: Classifier) -> Section:
     if not isinstance(model, ViT) or model.config.position == "none":
         return Section(title, "This model has no position embedding.")
     if (similarity := position_similarity(model)) is None:
-        return Section(title, "Relative positions belong to offsets, so no patch has an embedding.")
+        kind = "Rotary" if model.config.position == "rope" else "Relative"
+        return Section(title, f"{kind} positions belong to offsets, so no patch has an embedding.")
     text = "Each tile shows how like one patch's embedding is to that of every patch."
     figure = figures.position_grid(similarity.numpy())
     return Section(title, text, file="positions.png", figure=figure)

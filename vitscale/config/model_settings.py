@@ -14,7 +14,15 @@ from vitscale.config.setting import (
     Word,
     setting,
 )
-from vitscale.models.config import Placement, Position, named_size
+from vitscale.models.config import (
+    Activation,
+    Interpolation,
+    LastNorm,
+    Placement,
+    Pool,
+    Position,
+    named_size,
+)
 
 
 def _parse_freeze(value: Any) -> Any:
@@ -45,18 +53,32 @@ class ModelSettings(Section):
     depth: Count | None = setting(None, "The number of Transformer blocks.", "resolved")
     heads: Count | None = setting(None, "The number of attention heads.", "resolved")
     mlp: Count | None = setting(
-        None, "The MLP's hidden size. The default is 4 times the width.", "resolved"
+        None,
+        "The MLP's hidden size. The default is 4 times the width, or 8/3 of it with SwiGLU.",
+        "resolved",
     )
     pre_logits: bool | None = setting(
         None,
         "Put a tanh layer before the head. The default is true for a supervised ViT.",
         "resolved",
     )
-    pool: Annotated[Literal["token", "mean"] | None, Word] = setting(
+    pool: Annotated[Pool | None, Word] = setting(
         None,
-        "Read the class token (the default), or average the patch tokens and have no class token.",
+        "What the head reads: the class `token` (the default), the `mean` of the patches, an "
+        "`attention` pool of them, the token beside that mean (`token_mean`), or the token and the "
+        "first register (`distilled`).",
         "resolved",
     )
+    class_token: bool | None = setting(
+        None, "Have a class token. By default there is one only if the head reads it.", "resolved"
+    )
+    registers: Whole | None = setting(
+        None, "The number of register tokens. The default is 0.", "resolved"
+    )
+    last_norm: Annotated[LastNorm | None, Word] = setting(
+        None, "Where the last LayerNorm is. The default is `before_pool`.", "resolved"
+    )
+    pre_norm: bool | None = setting(None, "Apply LayerNorm before the first block.", "resolved")
     position: Annotated[Position | None, Word] = setting(
         None, "The kind of position embedding. The default is `learned`.", "resolved"
     )
@@ -65,6 +87,9 @@ class ModelSettings(Section):
         "Add positions at the stem (the default), at every layer, or at every layer with shared "
         "weights.",
         "resolved",
+    )
+    rope_base: Positive | None = setting(
+        None, "The base of the periods of rotary positions. The default is 100.", "resolved"
     )
     stride: Count | None = setting(
         None, "Pixels from one patch to the next. The default is the patch size.", "resolved"
@@ -75,14 +100,32 @@ class ModelSettings(Section):
     channels: Count | None = setting(
         None, "The width of a ResNet's first convolution. The default is 64.", "resolved"
     )
-    activation: Annotated[Literal["gelu_tanh", "gelu"] | None, Word] = setting(
-        None, "GELU's tanh approximation (the default), or the exact form.", "resolved"
+    activation: Annotated[Activation | None, Word] = setting(
+        None, "The MLP's activation. The default is GELU's tanh approximation.", "resolved"
     )
     norm_eps: Positive | None = setting(
         None, "LayerNorm's epsilon. The default is 1e-6.", "resolved"
     )
     qk_norm: bool | None = setting(
         None, "Apply LayerNorm to each attention head's queries and keys.", "resolved"
+    )
+    layer_scale: Positive | None = setting(
+        None, "Use LayerScale, starting at this value, such as 1e-5.", "resolved"
+    )
+    patch_bias: bool | None = setting(
+        None, "Give the patch embedding a bias. The default is true.", "resolved"
+    )
+    qkv_bias: bool | None = setting(
+        None, "Give the queries, keys and values a bias. The default is true.", "resolved"
+    )
+    key_bias: bool | None = setting(
+        None, "If false, only the queries and values have that bias.", "resolved"
+    )
+    proj_bias: bool | None = setting(
+        None, "Give attention's output layer a bias. The default is true.", "resolved"
+    )
+    mlp_bias: bool | None = setting(
+        None, "Give the MLP's layers biases. The default is true.", "resolved"
     )
     dropout: Rate = setting(0, "The dropout probability.", "resolved")
     drop_path: Rate = setting(
@@ -106,8 +149,10 @@ class ModelSettings(Section):
 
 
 class TransferSettings(Section):
-    interpolation: Annotated[Literal["bilinear", "bicubic"], Word] = setting(
-        "bilinear", "How position embeddings are resized."
+    interpolation: Annotated[Interpolation | None, Word] = setting(
+        None,
+        "How position embeddings are resized. The default is the way of the weights' source.",
+        "resolved",
     )
     head: Annotated[Literal["linear", "mlp", "keep"], Word] = setting(
         "linear",

@@ -16,3 +16,5 @@ class Preprocessing(BaseModel):
     intensity: tuple[float, float] | None = Field(
         default=None, exclude_if=lambda value: value is None
     )
+    # Whether the image loses its proportions before it is cropped, as DeiT's does in transformers.
+    squash: bool = Field(default=False, exclude_if=lambda value: not value)

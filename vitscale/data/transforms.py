@@ -93,16 +93,19 @@ class EvalTransform:
     """A full decode and an antialiased resize.
 
     With `crop` None the whole image is squashed to the resolution. Otherwise it keeps its
-    proportions, and the model sees that share of the largest central window.
+    proportions, and the model sees that share of the largest central window. With `squash` too, it
+    sees that share of each side.
     """
 
     resolution: tuple[int, int]
     crop: float | None
     filter: str = "bilinear"
+    squash: bool = False
 
     @classmethod
     def of(cls, info: _DescribedModel) -> Self:
-        return cls(info.architecture.resolution, info.preprocessing.crop, info.preprocessing.filter)
+        pixels = info.preprocessing
+        return cls(info.architecture.resolution, pixels.crop, pixels.filter, pixels.squash)
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
         return self.of_pixels(decode(data))
@@ -115,9 +118,10 @@ class EvalTransform:
         height, width = self.resolution
         box = None
         if self.crop is not None:
-            scale = self.crop * min(image.height / height, image.width / width)
-            left = max(0.0, (image.width - scale * width) / 2)
-            top = max(0.0, (image.height - scale * height) / 2)
+            down, across = image.height / height, image.width / width
+            down, across = (down, across) if self.squash else (min(down, across),) * 2
+            left = max(0.0, (image.width - self.crop * across * width) / 2)
+            top = max(0.0, (image.height - self.crop * down * height) / 2)
             box = (left, top, image.width - left, image.height - top)
         return np.asarray(image.resize((width, height), Image.Resampling[self.filter.upper()], box))
 

@@ -12,7 +12,7 @@ from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
 from vitscale.evaluation.prediction import as_trained
 from vitscale.models.classifier import Classifier
-from vitscale.models.positions import Interpolation
+from vitscale.models.config import Interpolation
 from vitscale.models.resize import with_resolution
 from vitscale.weights.description import ModelInfo
 
@@ -39,10 +39,12 @@ class Loaded(NamedTuple):
     preprocess: Preprocess
     classes: list[str]  # The names of its outputs.
 
-    def at(self, resolution: Size, interpolation: Interpolation = "bilinear") -> "Loaded":
+    def at(self, resolution: Size, interpolation: Interpolation | None = None) -> "Loaded":
         """At another resolution. All weights but the positions are shared with this model."""
-        if interpolation not in get_args(Interpolation):
-            raise UserError(f"The interpolation is bilinear or bicubic, not {interpolation!r}.")
+        if interpolation not in (None, *get_args(Interpolation)):
+            known = ", ".join(get_args(Interpolation))
+            raise UserError(f"The interpolation is one of {known}, not {interpolation!r}.")
         info = self.preprocess.info.at(resolution)
         model = with_resolution(self.model, info.architecture.resolution, interpolation)
+        info = info.model_copy(update={"architecture": model.config})
         return Loaded(model, Preprocess(info), self.classes)

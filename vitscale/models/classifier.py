@@ -23,7 +23,7 @@ class Classifier(nn.Module):
         self.config = config
 
     def add_head(self, bias: float) -> None:
-        width, classes = self.config.width, self.config.classes
+        width, classes = self.config.head_inputs, self.config.classes
         self.pre_logits: nn.Module = pre_logits(width) if self.config.pre_logits else nn.Identity()
         self.head: nn.Module = Head(width, classes, bias) if classes else nn.Identity()
 
@@ -44,6 +44,10 @@ class Classifier(nn.Module):
         """The image representation y, (batch, width). A ViT sees only the patches in `keep`."""
         raise NotImplementedError
 
+    def readout(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        """What the head reads, (batch, head inputs). In most models that is y."""
+        return self.features(images, keep)
+
     def patch_features(self, images: Tensor) -> Tensor:
         """The last layer's output at each place, (batch, rows, columns, width)."""
         raise NotImplementedError
@@ -60,10 +64,9 @@ class Classifier(nn.Module):
             raise ValueError(f"The outputs are {', '.join(get_args(Output))}, not {output!r}.")
         if output == "patches":
             return self.patch_features(images)
-        y = self.features(images, keep)
         if output == "pooled":
-            return y
-        y = self.pre_logits(y)
+            return self.features(images, keep)
+        y = self.pre_logits(self.readout(images, keep))
         return y if output == "pre_logits" else self.head(y)
 
 

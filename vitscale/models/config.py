@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
-Position = Literal["learned", "learned_2d", "relative", "sincos", "none"]
+Position = Literal["learned", "learned_2d", "relative", "sincos", "rope", "none"]
+Pool = Literal["token", "mean", "attention", "token_mean", "distilled"]
+LastNorm = Literal["before_pool", "after_pool", "none"]
+Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "swiglu"]
+# The first two align the corners, as the paper's code does. The others align pixels' centres.
+Interpolation = Literal[
+    "bilinear", "bicubic", "bilinear_centres", "bicubic_centres", "bicubic_antialiased"
+]
 Placement = Literal["stem", "every", "shared"]
 # Whose epsilons the standardised convolutions and their group norms have.
 Epsilons = Literal["google", "timm"]
@@ -48,6 +55,11 @@ def named_size(name: str) -> dict[str, Any]:
         f"{name!r} is not a model name. Write SIZE/PATCH, such as L/16, with a size from "
         f"{', '.join(SIZES)}; a hybrid, such as R50+B/16; or a ResNet, such as R152x2."
     )
+
+
+def usual_mlp(width: int, activation: str | None) -> int:
+    """SwiGLU has three matrices, so it is two thirds as wide, rounded up to a multiple of 8."""
+    return (8 * width // 3 + 7) // 8 * 8 if activation == "swiglu" else 4 * width
 
 
 class Convolution(NamedTuple):
@@ -100,21 +112,33 @@ class ViTConfig:
     mlp: int
     classes: int
     pre_logits: bool = False
-    pool: Literal["token", "mean"] = "token"
+    pool: Pool = "token"
     position: Position = "learned"
     position_at: Placement = "stem"
-    # The grid whose coordinates fixed positions span, if the model has since been resized.
+    # The grid that the positions were made for, if they are resampled in every pass.
     position_extent: tuple[int, int] | None = None
     stride: int | None = None  # Less than `patch` makes patches overlap.
     stages: tuple[int, ...] = ()  # The units in each stage of a hybrid's ResNet.
     channels: int = 64  # Of that ResNet's root.
     epsilons: Epsilons = "google"
-    activation: Literal["gelu_tanh", "gelu"] = "gelu_tanh"
+    activation: Activation = "gelu_tanh"
     norm_eps: float = 1e-6
     dropout: float = 0.0
     drop_path: float = 0.0
     kind: Literal["vit"] = "vit"
     qk_norm: bool = False
+    class_token: bool | None = None  # By default there is one if the pooling reads it.
+    registers: int = 0
+    layer_scale: float | None = None  # The value that it starts at.
+    pre_norm: bool = False
+    last_norm: LastNorm = "before_pool"
+    patch_bias: bool = True
+    qkv_bias: bool = True
+    key_bias: bool = True  # With `qkv_bias`, whether the keys have one too.
+    proj_bias: bool = True
+    mlp_bias: bool = True
+    rope_base: float = 100.0
+    interpolation: Interpolation = "bilinear"  # How learned positions are resized.
 
     def __post_init__(self) -> None:
         if self.step > self.patch:
@@ -136,19 +160,31 @@ class ViTConfig:
             raise ValueError(f"{self.heads} heads do not divide the width {self.width}.")
         if self.width % (parts := {"sincos": 4, "learned_2d": 2}.get(self.position, 1)):
             raise ValueError(f"{self.position} positions need a width divisible by {parts}.")
-        if self.position_at != "stem" and self.position in ("none", "relative"):
+        if self.position_at != "stem" and self.position in ("none", "relative", "rope"):
             raise ValueError(
                 f"position_at={self.position_at} says where an embedding is added to the tokens, "
                 f"and position={self.position} adds none."
             )
+        if self.position == "rope" and self.width // self.heads % 4:
+            raise ValueError("rope positions need heads whose width is divisible by 4.")
+        if self.position != "rope" and self.rope_base != 100:
+            raise ValueError(f"rope_base is for position=rope, not {self.position}.")
+        if self.reads_class_token and not self.has_class_token:
+            raise ValueError(f"pool={self.pool} reads the class token, and there is none.")
+        if self.pool == "distilled" and not self.registers:
+            raise ValueError("pool=distilled reads the first register token. Set registers=1.")
         if not self.stages and self.channels != 64:
             raise ValueError("channels is the width of a hybrid's ResNet, but there are no stages.")
         _check_norms(self.convolutions)
 
     def at(self, resolution: tuple[int, int]) -> Self:
         """This architecture at another resolution."""
-        extent = (self.position_extent or self.grid) if self.position == "sincos" else None
+        extent = self.position_grid if self.position == "sincos" else self.position_extent
         return replace(self, resolution=resolution, position_extent=extent)
+
+    def with_own_positions(self) -> Self:
+        """With learned positions for its own grid, and not ones that every pass resizes."""
+        return replace(self, position_extent=None) if self.position == "learned" else self
 
     @property
     def step(self) -> int:
@@ -175,15 +211,49 @@ class ViTConfig:
         return self.grid[0] * self.grid[1]
 
     @property
+    def reads_class_token(self) -> bool:
+        return self.pool in ("token", "token_mean", "distilled")
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.reads_class_token if self.class_token is None else self.class_token
+
+    @property
+    def prefix_tokens(self) -> int:
+        """Those before the patches: the class token, and then the registers."""
+        return self.has_class_token + self.registers
+
+    @property
     def tokens(self) -> int:
-        return self.patches + (self.pool == "token")
+        return self.prefix_tokens + self.patches
+
+    @property
+    def head_inputs(self) -> int:
+        return self.width * (2 if self.pool in ("token_mean", "distilled") else 1)
+
+    @property
+    def mlp_outputs(self) -> int:
+        """Of the MLP's first layer, which in SwiGLU holds the gates too."""
+        return self.mlp * (2 if self.activation == "swiglu" else 1)
+
+    @property
+    def position_grid(self) -> tuple[int, int]:
+        return self.position_extent or self.grid
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether its positions are made to fit each input, as DINOv2's and DINOv3's are."""
+        return self.position == "rope" or (
+            self.position == "learned" and bool(self.position_extent)
+        )
 
     @property
     def position_shape(self) -> tuple[int, int, int] | None:
         """Of the learned positions: the tables, the entries of each, and their width."""
-        (rows, columns), tables = self.grid, self.depth if self.position_at == "every" else 1
+        rows, columns = self.position_grid
+        tables = self.depth if self.position_at == "every" else 1
         return {
-            "learned": (tables, self.tokens, self.width),
+            "learned": (tables, self.has_class_token + rows * columns, self.width),
             "learned_2d": (tables, rows + columns, self.width // 2),
             "relative": (self.depth, (2 * rows - 1) * (2 * columns - 1), self.width // self.heads),
         }.get(self.position)
@@ -193,29 +263,38 @@ class ViTConfig:
         shape = {"depth": self.depth, "width": self.width, "heads": self.heads}
         stem = f"R{2 + 3 * sum(self.stages)}+" if self.stages else ""
         for size, known in SIZES.items():
-            if known == shape and self.mlp == 4 * self.width:
+            if known == shape and self.mlp == usual_mlp(self.width, self.activation):
                 return f"{stem}ViT-{size}/{self.patch}"
         return f"{stem}ViT (depth {self.depth}, width {self.width}, patch {self.patch})"
 
     @property
     def parameters(self) -> int:
-        d = self.width
-        resnet = sum(c.weights + 2 * c.outputs for c in self.convolutions)
-        block = 4 * d * d + 2 * d * self.mlp + 9 * d + self.mlp
-        block += self.qk_norm * 4 * d // self.heads
-        stem = resnet + (self._patch_values + 1) * d + (self.pool == "token") * d
-        top = 2 * d + self.pre_logits * (d + 1) * d + (d + 1) * self.classes
+        d, y, mlp = self.width, self.head_inputs, self._mlp_weights
+        mlp_biases = self.mlp_outputs + d
+        stem = sum(c.weights + 2 * c.outputs for c in self.convolutions)
+        stem += (self._patch_values + self.patch_bias + self.prefix_tokens + 2 * self.pre_norm) * d
+        block = 4 * d * d + mlp + 4 * d + self.mlp_bias * mlp_biases
+        block += (self.qkv_bias * (2 + self.key_bias) + self.proj_bias) * d
+        block += self.qk_norm * 4 * d // self.heads + bool(self.layer_scale) * 2 * d
+        top = (self.last_norm != "none") * 2 * d + (y + 1) * (self.pre_logits * y + self.classes)
+        top += (self.pool == "attention") * (4 * d * d + 7 * d + mlp + self.mlp_bias * mlp_biases)
         return stem + math.prod(self.position_shape or [0]) + self.depth * block + top
 
     @property
     def training_flops(self) -> int:
         """The matrix products of one image's forward and backward pass, two FLOPs a term."""
-        d, n = self.width, self.tokens
-        block = n * (4 * d * d + 2 * d * self.mlp) + 2 * n * n * d
+        d, n, y = self.width, self.tokens, self.head_inputs
+        block = n * (4 * d * d + self._mlp_weights) + 2 * n * n * d
         resnet = sum(c.weights * c.pixels for c in self.convolutions)
         stem = resnet + self.patches * self._patch_values * d
-        top = self.pre_logits * d * d + d * self.classes
+        top = y * (self.pre_logits * y + self.classes)
+        if self.pool == "attention":
+            top += 2 * d * (d + self.patches * (d + 1)) + self._mlp_weights
         return 3 * 2 * (stem + self.depth * block + top)
+
+    @property
+    def _mlp_weights(self) -> int:
+        return self.width * (self.mlp_outputs + self.mlp)
 
     @property
     def convolutions(self) -> list[Convolution]:
@@ -246,9 +325,16 @@ class ResNetConfig:
     def at(self, resolution: tuple[int, int]) -> Self:
         return replace(self, resolution=resolution)
 
+    def with_own_positions(self) -> Self:
+        return self
+
     @property
     def width(self) -> int:
         return self.channels * 2 << len(self.stages)
+
+    @property
+    def head_inputs(self) -> int:
+        return self.width
 
     @property
     def depth(self) -> int:

@@ -1,17 +1,28 @@
 """The same model at another resolution: the patch size stays and the sequence grows."""
 
+from torch import Tensor
+
 from vitscale.models.classifier import Classifier
-from vitscale.models.positions import Interpolation, resize_table
+from vitscale.models.config import Architecture, Interpolation
+from vitscale.models.positions import resize_table
 
 
 def with_resolution(
-    model: Classifier, resolution: tuple[int, int], method: Interpolation = "bilinear"
+    model: Classifier, resolution: tuple[int, int], method: Interpolation | None = None
 ) -> Classifier:
     """`model` for images of (height, width) pixels. All other weights are shared with it."""
-    old, new, weights = model.config, model.config.at(resolution), model.state_dict()
-    if old.kind == "vit" and new.kind == "vit" and "pos_embed" in weights:
-        weights["pos_embed"] = resize_table(old, weights["pos_embed"], new.grid, method)
-    resized = model.from_weights(new, weights).train(model.training)
+    new = model.config.at(resolution)
+    new = new.with_own_positions() if method else new
+    resized = model.from_weights(new, resized_weights(model, new, method)).train(model.training)
     for name, parameter in resized.named_parameters():
         parameter.requires_grad_(model.get_parameter(name).requires_grad)
     return resized
+
+
+def resized_weights(
+    model: Classifier, new: Architecture, method: Interpolation | None = None
+) -> dict[str, Tensor]:
+    old, weights = model.config, model.state_dict()
+    if old.kind == "vit" and new.kind == "vit" and "pos_embed" in weights:
+        weights["pos_embed"] = resize_table(old, weights["pos_embed"], new.position_grid, method)
+    return weights

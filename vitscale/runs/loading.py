@@ -5,9 +5,9 @@ from os import PathLike, fspath
 from vitscale.console import log
 from vitscale.models.classifier import Classifier
 from vitscale.models.resize import with_resolution
-from vitscale.runs.origin import locate_weights
+from vitscale.runs.origin import is_foreign, locate_weights
 from vitscale.storage.locations import Location
-from vitscale.weights.description import ModelInfo, is_foreign
+from vitscale.weights.description import ModelInfo
 from vitscale.weights.importing import import_weights
 from vitscale.weights.native import read_model
 

@@ -6,12 +6,27 @@ from vitscale.console import log
 from vitscale.errors import DamagedFileError, UserError
 from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, checkpoint_steps
 from vitscale.storage.locations import Location
-from vitscale.weights.description import Description, ModelInfo, is_foreign, is_own_file
+from vitscale.weights.description import HUB, PICKLES, Description, ModelInfo, is_own_file
 
 
 class Origin(NamedTuple):
     info: ModelInfo
     identity: str
+
+
+def is_foreign(where: str) -> bool:
+    """Whether WEIGHTS are another library's: a hub name, a file, or a folder with no model.json."""
+    if where.startswith(HUB):
+        return True
+    given = Location.of(where)
+    if not given.is_folder():
+        return given.exists() and not is_own_file(given)
+    if Description.is_in(given) or (given / "config.json").exists():
+        return not Description.is_in(given)
+    # What a kill leaves of a run's own weights is not to be read by guessing.
+    if RunRecord.is_in(given) or RunRecord.is_in(RunFolder.around(given).root):
+        return False
+    return any(name.lower().endswith((".safetensors", *PICKLES)) for name in given.entries())
 
 
 def run_of(weights: str) -> RunFolder | None:

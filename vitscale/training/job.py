@@ -275,6 +275,8 @@ class Job:
                 for name, value in plugin.fixed_settings().items()
             },
             "train.steps": self.steps,
+            "transfer.interpolation": recipe.transfer.interpolation
+            or getattr(self.model.architecture, "interpolation", "bilinear"),
             "train.cooldown_steps": recipe.train.cooldown_steps,
             "train.warmup_steps": self.warmup_steps,
             "train.clip": recipe.deepspeed.get("gradient_clipping", recipe.train.clip),

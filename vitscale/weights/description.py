@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import fields
+from itertools import dropwhile
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
@@ -16,6 +17,7 @@ from vitscale.storage.documents import Document, UnknownFieldError
 from vitscale.storage.locations import Location
 
 HUB = "hf://"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 MODEL = "model"  # The kind of file that holds weights. Other kinds hold optimizer state.
 AVERAGE = "average"  # The kind that holds a checkpoint's averaged weights.
 OBJECTIVE = "objective."  # Tensors that only the training objective uses have names that start so.
@@ -130,9 +132,18 @@ class Description(Document):
 
     @property
     def oldest_version(self) -> int:
-        shape = self.model.architecture
-        has_qk_norm = shape.kind == "vit" and shape.qk_norm
-        return 2 if self.model.preprocessing.intensity or has_qk_norm else 1
+        """Version 1 knows the fields up to `kind`, and only the paper's choices of three."""
+        shape, pixels = self.model.architecture, self.model.preprocessing
+        if pixels.intensity or pixels.squash:
+            return 2
+        later = list(dropwhile(lambda field: field.name != "kind", fields(shape)))
+        is_plain = shape.kind != "vit" or (
+            all(getattr(shape, field.name) == field.default for field in later)
+            and shape.pool in ("token", "mean")
+            and shape.position != "rope"
+            and shape.activation in ("gelu", "gelu_tanh")
+        )
+        return 1 if is_plain else 2
 
     @property
     def weight_files(self) -> list[TensorFile]:
@@ -142,16 +153,6 @@ class Description(Document):
     def fingerprint(self) -> str:
         digests = "".join(file.sha256 for file in self.weight_files)
         return hashlib.sha256(digests.encode()).hexdigest()[:16]
-
-
-def is_foreign(where: str) -> bool:
-    """Whether WEIGHTS are another library's: a hub name, a file, or a folder with config.json."""
-    if where.startswith(HUB):
-        return True
-    given = Location.of(where)
-    if given.is_folder():
-        return (given / "config.json").exists() and not Description.is_in(given)
-    return given.exists() and not is_own_file(given)
 
 
 def is_own_file(file: Location) -> bool:

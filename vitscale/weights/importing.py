@@ -2,8 +2,12 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from pydantic import ValidationError
 
 from vitscale.config.schema import Loss
 from vitscale.console import counted, log
@@ -13,9 +17,28 @@ from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type
 from vitscale.storage.locations import Location
 from vitscale.weights.description import HUB, ModelInfo
-from vitscale.weights.families import google, huggingface, timm
-from vitscale.weights.families.reading import Reading, Tensors
-from vitscale.weights.files import from_hub, read_settings, read_stored
+from vitscale.weights.families import google
+from vitscale.weights.families.hf import exchange as hf
+from vitscale.weights.families.reading import (
+    SUPPORTED,
+    Reading,
+    Settings,
+    Tensors,
+    UnsupportedError,
+    check_channels,
+    patch_size,
+)
+from vitscale.weights.families.timm import exchange as timm
+from vitscale.weights.files import read_settings, read_stored
+from vitscale.weights.hub import from_hub
+
+# What DistributedDataParallel, torch.compile, Lightning and transformers put into tensors' names.
+_WRAPPERS = re.compile(r"^((module|model|timm_model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_PARTS = {
+    r"text_|(.*/)?txt/": "the text tower",
+    r"decoder": "the decoder",
+    r"opt/": "the optimizer's state",
+}
 
 
 class Imported(NamedTuple):
@@ -26,29 +49,14 @@ class Imported(NamedTuple):
 
 def import_weights(where: str, quietly: bool = False) -> Imported:
     on_hub = where.startswith(HUB)
-    place = from_hub(where.removeprefix(HUB)) if on_hub else Location.of(where)
-    title, folder = where if on_hub else str(place), place if place.is_folder() else place.parent
-    tensors, fingerprint = read_stored(place)
-    try:
-        if place.name.lower().endswith(".npz"):
-            reading = google.of_google(tensors)
-        elif "model_type" in (config := read_settings(folder / "config.json")):
-            processor = read_settings(folder / "preprocessor_config.json")
-            reading = huggingface.of_transformers(tensors, config, processor)
-        else:
-            reading = timm.of_timm(tensors, config)
+    title = where if on_hub else str(Location.of(where))
+    with _explained(title):
+        place = from_hub(where.removeprefix(HUB), _config) if on_hub else Location.of(where)
+        folder = place if place.is_folder() else place.parent
+        config = {} if place.name.lower().endswith(".npz") else _config(folder)
+        tensors, fingerprint = read_stored(place)
+        reading = _reading(_unwrapped(tensors), config, folder)
         model = _model(reading)
-    except KeyError as error:
-        raise UserError(f"{title} is not a ViT: it has no {error}.") from None
-    except (
-        ValueError,
-        TypeError,
-        IndexError,
-        RuntimeError,
-        ArithmeticError,
-        AttributeError,
-    ) as error:
-        raise UserError(f"{title} is not a model that vitscale can load: {error}") from None
 
     shape = model.config
     # Names that match no dataset's, so that accuracy is never computed on a guessed alignment.
@@ -64,18 +72,87 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
             *(count, len(tensors), title, shape.name, size, head),
         )
         if reading.unused:
-            log.info(
-                "Left out what its own library does not use: %s", first_few(list(reading.unused))
-            )
+            log.info("Left out what the image model does not use: %s", _named(reading.unused))
         for warning in reading.warnings:
             log.warning("%s %s", title, warning)
         if shape.classes and not reading.tensors["head.weight"].any():
             log.warning("The head of %s is all zeros: it cannot classify until fine-tuned.", title)
-    loss: Loss = "sigmoid" if reading.sigmoid else "softmax"
+    # The softmax of one output is always 1.
+    loss: Loss = "sigmoid" if reading.sigmoid or shape.classes == 1 else "softmax"
     info = ModelInfo(
         architecture=shape, preprocessing=reading.preprocessing, loss=loss, classes=classes
     )
     return Imported(model.eval(), info, fingerprint)
+
+
+@contextmanager
+def _explained(title: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{title} is not a ViT: it has no {error}.\n{SUPPORTED}") from None
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        RuntimeError,
+        ArithmeticError,
+        AttributeError,
+    ) as error:
+        families = f"\n{SUPPORTED}" if isinstance(error, UnsupportedError) else ""
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise UserError(
+            f"{title} is not a model that vitscale can load: {cause}.{families}"
+        ) from None
+
+
+def _config(folder: Location) -> Settings:
+    """The folder's config.json, once it is known to be of a supported model."""
+    config = read_settings(folder / "config.json")
+    if _is_of_transformers(config):
+        hf.family_of(config)
+    elif config:
+        timm.stated(config)
+    return config
+
+
+def _is_of_transformers(config: Settings) -> bool:
+    return config.get("model_type", "timm_wrapper") != "timm_wrapper"
+
+
+def _unwrapped(tensors: Tensors) -> Tensors:
+    plain = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    if len(plain) < len(tensors):
+        raise ValueError("it has several copies of a tensor, under different prefixes")
+    return plain
+
+
+def _reading(tensors: Tensors, config: Settings, folder: Location) -> Reading:
+    if any("/" in name for name in tensors):
+        return google.of_google(tensors)
+    guessed = None if config else hf.guessed_config(tensors)
+    if not _is_of_transformers(guessed or config):
+        return timm.of_timm(tensors, config)
+    of_both_towers = read_settings(folder / "processor_config.json").get("image_processor")
+    processor = of_both_towers or read_settings(folder / "preprocessor_config.json")
+    reading = hf.of_transformers(tensors, guessed or config, processor)
+    if not guessed:
+        return reading
+    assumed = "a {model_type} model with {num_attention_heads} heads".format(**guessed)
+    warning = f"has no config.json: assuming {assumed}, and transformers' defaults."
+    return reading._replace(warnings=[warning, *reading.warnings])
+
+
+def _named(unused: Sequence[str]) -> str:
+    """Every tensor, or the part of the model that it belongs to."""
+    parts = defaultdict(list)
+    for name in unused:
+        part = next((words for start, words in _PARTS.items() if re.match(start, name)), name)
+        parts[part].append(name)
+    return ", ".join(
+        part if names == [part] else f"{part} ({counted(len(names), 'tensor')}, as {min(names)})"
+        for part, names in parts.items()
+    )
 
 
 def _model(reading: Reading) -> Classifier:
@@ -83,7 +160,7 @@ def _model(reading: Reading) -> Classifier:
     stated = {
         "classes": len(tensors.get("head.weight", ())),
         "pre_logits": "pre_logits.fc.weight" in tensors,
-        **reading.architecture,
+        **{key: value for key, value in reading.architecture.items() if value is not None},
     }
     config = _resnet(tensors, stated) if "stem.conv.weight" in tensors else _vit(tensors, stated)
     expected = model_type(config).shell(config).state_dict()
@@ -101,26 +178,37 @@ def _model(reading: Reading) -> Classifier:
 
 
 def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
-    width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
-    stem = _convolutional(tensors, "patch_embed.backbone.")
-    patch *= 2 << len(stem["stages"]) if stem else 1
-    has_token = "cls_token" in tensors
-    side = patch * math.isqrt(tensors["pos_embed"].shape[1] - has_token)
+    """What the config does not state, the tensors tell."""
+    (width, channels), patch = tensors["patch_embed.proj.weight"].shape[:2], patch_size(tensors)
+    if not (stem := _convolutional(tensors, "patch_embed.backbone.")):
+        check_channels(channels)
     depth = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
-    if (promised := stated.pop("depth", None)) not in (None, depth):
+    if (promised := stated.pop("depth", depth)) != depth:
         raise ValueError(f"its config.json has {promised} blocks, and its weights have {depth}")
-    return ViTConfig(
-        patch=patch,
-        width=width,
-        depth=depth,
-        mlp=len(tensors["blocks.0.mlp.fc1.weight"]),
-        pool="token" if has_token else "mean",
-        qk_norm="blocks.0.attn.q_norm.bias" in tensors,
-        **{"resolution": (side, side), **stem, **stated},
-    )
+    has_token, no_key_bias = "cls_token" in tensors, "blocks.0.attn.q_bias" in tensors
+    found: Settings = {
+        "mlp": tensors["blocks.0.mlp.fc2.weight"].shape[1],
+        "pool": "attention" if "attn_pool.latent" in tensors else "token" if has_token else "mean",
+        "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
+        "qk_norm": "blocks.0.attn.q_norm.bias" in tensors,
+        "pre_norm": "norm_pre.weight" in tensors,
+        "patch_bias": "patch_embed.proj.bias" in tensors,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in tensors or no_key_bias,
+        "key_bias": not no_key_bias,
+        "proj_bias": "blocks.0.attn.proj.bias" in tensors,
+        "mlp_bias": "blocks.0.mlp.fc1.bias" in tensors,
+        **stem,
+        **stated,
+    }
+    if has_token and found["pool"] in ("mean", "attention"):
+        found["class_token"] = True
+    if "resolution" not in found:
+        found["resolution"] = (patch * math.isqrt(tensors["pos_embed"].shape[1] - has_token),) * 2
+    return ViTConfig(patch=patch, width=width, depth=depth, **found)
 
 
 def _resnet(tensors: Tensors, stated: dict[str, Any]) -> ResNetConfig:
+    check_channels(tensors["stem.conv.weight"].shape[1])
     return ResNetConfig(
         **{"resolution": (224, 224), "stages": (), **_convolutional(tensors, ""), **stated}
     )

@@ -42,7 +42,7 @@ def _fitted(inference: Inference, task: FewshotTask) -> list[Probe]:
     numbers, rows = np.unique(task.support, return_inverse=True)
     device, classes = inference.device, len(task.dataset.classes)
     # The last column says whether the sample could be read.
-    table = torch.zeros(len(numbers), inference.info.architecture.width + 1, device=device)
+    table = torch.zeros(len(numbers), inference.info.architecture.head_inputs + 1, device=device)
     reader = SplitReader(task.dataset, SUPPORT_SPLIT, only=numbers)
     for batch, features in inference.outputs(reader, "pre_logits"):
         readable = batch.weights.any(1, keepdim=True)

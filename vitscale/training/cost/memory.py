@@ -82,7 +82,7 @@ class Footprint:
         if stage == 1:
             return 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.
         if stage == 2 and is_fp32:
-            largest = model.width * (model.mlp if model.kind == "vit" else model.width)
+            largest = model.width * (model.mlp_outputs if model.kind == "vit" else model.width)
             straddling = largest * (ranks - 1) // ranks
             return 4 * (share + straddling + (bucket if bucket < count else 0))
         return 4 * (share + (bucket if stage == 3 else 0))
@@ -99,15 +99,27 @@ class Footprint:
         kept += size * self._feature_map_values
         if model.kind != "vit":
             return kept
+        kept += (
+            (model.pre_norm + 5 * (model.pool == "attention")) * model.tokens * model.width * size
+        )
         masks = (2 * model.width + model.mlp) * (model.dropout > 0)
         block = model.tokens * ((8 * model.width + 2 * model.mlp) * size + masks)
         block += model.qk_norm * model.tokens * 4 * model.width * size
+        block += bool(model.layer_scale) * model.tokens * 2 * model.width * size
+        block += (model.position == "rope") * model.tokens * 2 * model.width * size
+        # What the activation keeps between its own steps.
+        block += (
+            {"swiglu": 2, "quick_gelu": 1}.get(model.activation, 0)
+            * model.tokens
+            * model.mlp
+            * size
+        )
         if model.position == "relative" or self.recipe.train.attention == "math":
             block += 7 * model.heads * model.tokens**2 * size
         recompute = self.recipe.train.activation_checkpointing
         if not recompute:
             return kept + model.depth * block
-        widths = 7 * model.width + model.mlp if recompute == "selective" else model.width
+        widths = 7 * model.width + model.mlp_outputs if recompute == "selective" else model.width
         return kept + model.depth * model.tokens * widths * size + block
 
     @property

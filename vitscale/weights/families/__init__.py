@@ -1,1 +1,1 @@
-"""Other libraries' weights: one file for each, with both its import and its export."""
+"""Other libraries' weights: one file for each family, with both its import and its export."""

@@ -1,46 +1,92 @@
-"""Google's .npz checkpoints of ViTs and hybrids, in."""
+"""Google's .npz checkpoints, in: those of vision_transformer and of big_vision."""
 
 import re
 
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.weights.families.reading import Reading, Tensors, renamed, with_fused_qkv
+from vitscale.weights.families.reading import (
+    Reading,
+    Settings,
+    Tensors,
+    renamed,
+    with_class_position,
+    with_fused_qkv,
+    without,
+)
 
 _BLOCK = "Transformer.encoderblock_{}."
+_PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "proj"}
+
+
+def _layers(theirs: str, attention: str, mlp: str, numbers: tuple[int, int]) -> dict[str, str]:
+    """Flax numbers a block's layers, in one count for vision_transformer and by kind otherwise."""
+    dense = {f"{theirs}MlpBlock_{numbers[1]}.Dense_{n}": f"{mlp}.fc{n + 1}" for n in (0, 1)}
+    module = f"{theirs}MultiHeadDotProductAttention_{numbers[0]}"
+    return dense | {f"{module}.{a}": f"{attention}.{b}" for a, b in _PROJECTIONS.items()}
+
+
+# Each of Google's names, and ours.
 _GOOGLE = {
-    "cls_token": "cls",
-    "pos_embed": "Transformer.posembed_input.pos_embedding",
-    "patch_embed.proj": "embedding",
-    "blocks.{}.norm1": _BLOCK + "LayerNorm_0",
-    "blocks.{}.attn.q": _BLOCK + "MultiHeadDotProductAttention_1.query",
-    "blocks.{}.attn.k": _BLOCK + "MultiHeadDotProductAttention_1.key",
-    "blocks.{}.attn.v": _BLOCK + "MultiHeadDotProductAttention_1.value",
-    "blocks.{}.attn.proj": _BLOCK + "MultiHeadDotProductAttention_1.out",
-    "blocks.{}.norm2": _BLOCK + "LayerNorm_2",
-    "blocks.{}.mlp.fc1": _BLOCK + "MlpBlock_3.Dense_0",
-    "blocks.{}.mlp.fc2": _BLOCK + "MlpBlock_3.Dense_1",
-    "norm": "Transformer.encoder_norm",
-    "pre_logits.fc": "pre_logits",
-    "head": "head",
-    "patch_embed.backbone.stem.conv": "conv_root",
-    "patch_embed.backbone.stem.norm": "gn_root",
+    "cls": "cls_token",
+    "pos_embedding": "pos_embed",
+    "Transformer.posembed_input.pos_embedding": "pos_embed",
+    "embedding": "patch_embed.proj",
+    "conv_root": "patch_embed.backbone.stem.conv",
+    "gn_root": "patch_embed.backbone.stem.norm",
+    _BLOCK + "LayerNorm_0": "blocks.{}.norm1",
+    _BLOCK + "LayerNorm_1": "blocks.{}.norm2",
+    _BLOCK + "LayerNorm_2": "blocks.{}.norm2",
+    **_layers(_BLOCK, "blocks.{}.attn", "blocks.{}.mlp", (1, 3)),
+    **_layers(_BLOCK, "blocks.{}.attn", "blocks.{}.mlp", (0, 0)),
+    "Transformer.encoder_norm": "norm",
+    "MAPHead_0.probe": "attn_pool.latent",
+    "MAPHead_0.LayerNorm_0": "attn_pool.norm",
+    **_layers("MAPHead_0.", "attn_pool", "attn_pool.mlp", (0, 0)),
+    "pre_logits": "pre_logits.fc",
 }
 
 
 def of_google(arrays: Tensors) -> Reading:
-    query = arrays["Transformer/encoderblock_0/MultiHeadDotProductAttention_1/query/kernel"]
-    return Reading(from_google(arrays), {"heads": query.shape[1]}, Preprocessing())
+    arrays, unused = _of_the_image_model(arrays)
+    queries = [array for name, array in arrays.items() if name.endswith("/query/kernel")]
+    if not queries:
+        raise KeyError("attention layers")
+    tensors, warnings = from_google(arrays), []
+    architecture: Settings = {"heads": queries[0].shape[-2]}
+    if "pos_embedding" in arrays:  # big_vision adds the class token after the positions.
+        tensors = with_class_position(tensors, patches_only=True)
+    elif "pos_embed" not in tensors:
+        architecture |= {"position": "sincos", "resolution": (224, 224)}
+        warnings.append("has no position embeddings: assuming sin-cos ones, at 224 px.")
+    return Reading(tensors, architecture, Preprocessing(), None, False, warnings, unused)
+
+
+def _of_the_image_model(arrays: Tensors) -> tuple[Tensors, list[str]]:
+    """A training checkpoint has optimizer state beside the model, and SigLIP a text tower."""
+    places = ("opt/target/img/", "params/img/", "img/", "opt/target/", "params/")
+    prefix = next((p for p in places if f"{p}embedding/kernel" in arrays), "")
+    used, unused = without(arrays, f"(?!{prefix})")
+    return {name.removeprefix(prefix): array for name, array in used.items()}, unused
+
+
+def _unstacked(arrays: Tensors) -> Tensors:
+    """big_vision can keep all the blocks' arrays of one name stacked."""
+    single, stacked = without(arrays, "Transformer/encoderblock/")
+    return single | {
+        name.replace("/encoderblock/", f"/encoderblock_{number}/"): array
+        for name in stacked
+        for number, array in enumerate(arrays[name])
+    }
 
 
 def from_google(arrays: Tensors) -> Tensors:
     """Flax keeps a kernel's inputs first, and gives attention's heads an axis of their own."""
-    table = {theirs: ours for ours, theirs in _GOOGLE.items()}
     tensors = {}
-    for path, array in arrays.items():
+    for path, array in _unstacked(arrays).items():
         name = re.sub(r"\.(kernel|scale)$", ".weight", path.replace("/", "."))
-        name = renamed(_unit_renamed(name), table)
-        if re.search(r"attn\.[qkv]\.", name):
+        name = renamed(_unit_renamed(name), _GOOGLE)
+        if re.search(r"attn(_pool)?\.[qkv]\.", name):
             array = array.flatten(-2)
-        elif name.endswith("attn.proj.weight"):
+        elif name.endswith(("attn.proj.weight", "attn_pool.proj.weight")):
             array = array.flatten(0, 1)
         elif re.search(r"backbone.*norm", name):
             array = array.flatten()  # The published files have (1, 1, 1, channels).

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.weights.description import ModelInfo
 
 Tensors = dict[str, Tensor]
 Settings = dict[str, Any]
@@ -23,7 +23,24 @@ _ACTIVATIONS = {
     "gelu_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
 }
+# The number of heads that published models of each width have.
+_HEADS = {128: 4, 896: 14, 1152: 16, 1280: 16, 1408: 16, 1664: 16, 4096: 32}
+# The modules that have a fused layer, its name, and those of its parts.
+FUSED = (
+    (r"blocks\.\d+\.attn", "qkv", ("q", "k", "v")),
+    ("attn_pool", "kv", ("k", "v")),
+    (r"blocks\.\d+\.mlp", "fc1", ("gate", "up")),
+)
+SUPPORTED = (
+    "The supported families are ViT, DeiT, DeiT III, MAE, DINOv2, DINOv3, SigLIP, CLIP, and the "
+    "hybrid ViTs and BiT ResNets of timm."
+)
+
+
+class UnsupportedError(ValueError):
+    """The model is of no family that can be read."""
 
 
 class Reading(NamedTuple):
@@ -33,7 +50,7 @@ class Reading(NamedTuple):
     classes: list[str] | None = None
     sigmoid: bool = False
     warnings: Sequence[str] = ()  # Each follows the name of the weights.
-    unused: Sequence[str] = ()  # Tensors that their own library does not use either.
+    unused: Sequence[str] = ()  # Tensors that play no part in the image model's outputs.
 
 
 def class_names(labels: Settings | list[Any] | None) -> list[str]:
@@ -59,8 +76,51 @@ def as_pair(size: int | list[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def problem_type(info: ModelInfo) -> str:
-    return f"{'multi' if info.loss == 'sigmoid' else 'single'}_label_classification"
+def usual_heads(width: int, key: str) -> int:
+    if width not in _HEADS and width % 64:
+        raise ValueError(f"its number of heads is not known. Give it in config.json, as {key}")
+    return _HEADS.get(width, width // 64)
+
+
+def check_channels(count: int) -> None:
+    if count != 3:
+        kind = "a single channel" if count == 1 else f"{count} channels"
+        raise ValueError(f"it takes images of {kind}, and vitscale's models take RGB")
+
+
+def patch_size(tensors: Tensors) -> int:
+    """In pixels of the image, which a hybrid's ResNet has shrunk before the patches are cut."""
+    stages = {name.split(".")[3] for name in tensors if ".backbone.stages." in name}
+    return tensors["patch_embed.proj.weight"].shape[-1] * (2 << len(stages) if stages else 1)
+
+
+def without(tensors: Tensors, unused: str) -> tuple[Tensors, list[str]]:
+    """The tensors whose names do not begin with the pattern `unused`, and the names that do."""
+    names = [name for name in tensors if re.match(unused, name)]
+    return {name: t for name, t in tensors.items() if not re.match(unused, name)}, names
+
+
+def with_class_position(tensors: Tensors, patches_only: bool) -> Tensors:
+    """Our table has an entry for the class token, and none for the registers.
+
+    A position that is only ever added to a learned token can as well be part of that token.
+    """
+    table, classes = tensors["pos_embed"], int("cls_token" in tensors)
+    if patches_only:
+        return tensors | {"pos_embed": F.pad(table, (0, 0, classes, 0))}
+    if (registers := tensors.get("reg_token")) is None:
+        return tensors
+    token, theirs, patches = table.tensor_split([classes, classes + registers.shape[1]], dim=1)
+    return tensors | {"pos_embed": torch.cat([token, patches], 1), "reg_token": registers + theirs}
+
+
+def with_one_head(tensors: Tensors) -> Tensors:
+    """Distilled DeiT averages a head on each of two tokens. Ours reads the two side by side."""
+    rest, _ = without(tensors, r"head_dist\.")
+    return rest | {
+        "head.weight": torch.cat([tensors["head.weight"], tensors["head_dist.weight"]], dim=1),
+        "head.bias": (tensors["head.bias"] + tensors["head_dist.bias"]) / 2,
+    }
 
 
 def renamed(name: str, table: dict[str, str]) -> str:
@@ -72,10 +132,15 @@ def renamed(name: str, table: dict[str, str]) -> str:
 
 
 def with_fused_qkv(tensors: Tensors) -> Tensors:
-    """Each block's separate query, key and value as one qkv."""
-    parts: dict[str, Tensors] = defaultdict(dict)
-    for name in list(tensors):
-        if match := re.fullmatch(r"(blocks\.\d+\.attn\.)([qkv])(\.\w+)", name):
-            parts[f"{match[1]}qkv{match[3]}"][match[2]] = tensors.pop(name)
-    fused = {name: torch.cat([p[x] for x in "qkv" if x in p]) for name, p in parts.items()}
-    return tensors | fused
+    """Separate matrices as one: each block's q, k and v, a pool's k and v, and SwiGLU's two."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if re.fullmatch(r"blocks\.\d+\.attn\.q\.bias", name)]:
+        if (block := name.removesuffix("q.bias")) + "k.bias" not in tensors:
+            tensors |= {f"{block}{x}_bias": tensors.pop(f"{block}{x}.bias") for x in "qv"}
+    for module, whole, parts in FUSED:
+        found: dict[str, Tensors] = defaultdict(dict)
+        for name in list(tensors):
+            if match := re.fullmatch(rf"({module}\.)({'|'.join(parts)})(\.\w+)", name):
+                found[f"{match[1]}{whole}{match[3]}"][match[2]] = tensors.pop(name)
+        tensors |= {n: torch.cat([p[x] for x in parts if x in p]) for n, p in found.items()}
+    return tensors

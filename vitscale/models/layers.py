@@ -1,0 +1,93 @@
+"""The layers that later work added to the paper's Transformer."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vitscale.models.config import Activation, ViTConfig
+
+
+class QuickGELU(nn.Module):
+    """CLIP's approximation."""
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z * torch.sigmoid(1.702 * z)
+
+
+class SwiGLU(nn.Module):
+    """The first half of the channels gates the second (arXiv 2002.05202)."""
+
+    def forward(self, z: Tensor) -> Tensor:
+        gates, values = z.chunk(2, dim=-1)
+        return F.silu(gates) * values
+
+
+def activation(name: Activation) -> nn.Module:
+    if name in ("gelu", "gelu_tanh"):
+        return nn.GELU("tanh" if name == "gelu_tanh" else "none")
+    return SwiGLU() if name == "swiglu" else QuickGELU()
+
+
+class LayerScale(nn.Module):
+    """A learned factor for each channel of a branch (arXiv 2103.17239)."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((config.width,), float(config.layer_scale or 1)))
+
+    def forward(self, branch: Tensor) -> Tensor:
+        return branch * self.gamma
+
+
+class DropPath(nn.Module):
+    """Stochastic depth: in training, each image skips the branch with probability `rate`."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.used = rate > 0
+        self.keep = torch.tensor(1 - rate, device="cpu")  # A tensor, so blocks compile only once.
+
+    def forward(self, branch: Tensor) -> Tensor:
+        if not (self.training and self.used):
+            return branch
+        kept = torch.rand(branch.shape[0], 1, 1, device=branch.device) < self.keep
+        return branch * kept / self.keep
+
+
+class AttentionPool(nn.Module):
+    """One learned query attends to the patches, and an MLP follows (arXiv 2106.04560)."""
+
+    def __init__(self, config: ViTConfig, mlp: nn.Module) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        self.latent = nn.Parameter(torch.empty(1, 1, width))
+        self.q, self.kv, self.proj = (nn.Linear(width, n * width) for n in (1, 2, 1))
+        self.norm, self.mlp = nn.LayerNorm(width, eps=config.norm_eps), mlp
+        nn.init.xavier_uniform_(self.latent[0].detach())
+        for layer in (self.q, self.kv, self.proj):
+            initialise_squares(layer)
+
+    def project(self, z: Tensor) -> list[Tensor]:
+        """q, k and v, each (batch, head, token, channel)."""
+        parts = self.q(self.latent.expand(z.shape[0], -1, -1)), *self.kv(z).chunk(2, dim=-1)
+        return [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
+
+    def forward(self, z: Tensor) -> Tensor:
+        q, k, v = self.project(z)
+        y = self.proj(attend_plainly(q, k, v, None).flatten(1))
+        return y + self.mlp(self.norm(y))
+
+
+def initialise_squares(layer: nn.Linear) -> None:
+    """Xavier for each square matrix: on a fused one the range would be too narrow."""
+    for matrix in layer.weight.detach().split(layer.in_features):
+        nn.init.xavier_uniform_(matrix)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+def attend_plainly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, /) -> Tensor:
+    """For a single query, cuDNN's fused backward kernel is reported to give NaNs."""
+    exact = torch.promote_types(q.dtype, torch.float32)  # As the fused kernels are inside.
+    logits = q.to(exact) @ k.to(exact).mT / q.shape[-1] ** 0.5
+    return (logits if bias is None else logits + bias).softmax(-1).to(v.dtype) @ v

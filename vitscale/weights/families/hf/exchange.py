@@ -1,0 +1,135 @@
+"""Finds the family of one of transformers' models, and reads or writes the model with it."""
+
+import math
+import re
+
+from vitscale.models.config import Architecture
+from vitscale.weights.description import ModelInfo
+from vitscale.weights.families.hf.dino import DINOv2, DINOv2WithRegisters, DINOv3
+from vitscale.weights.families.hf.family import Family
+from vitscale.weights.families.hf.processor import output_size, preprocessing_of, processor_of
+from vitscale.weights.families.hf.towers import CLIP, SigLIP
+from vitscale.weights.families.hf.vit import MAE, DeiT, PlainViT
+from vitscale.weights.families.reading import (
+    Reading,
+    Settings,
+    Tensors,
+    UnsupportedError,
+    check_channels,
+    class_names,
+    is_sigmoid,
+    usual_heads,
+    without,
+)
+from vitscale.weights.families.writing import Written, problem_type, unexpressed, unfused
+
+# An export is of the first that can express the model. A file with no config is of the last that
+# it has the marker of.
+FAMILIES = (PlainViT(), MAE(), DeiT(), DINOv2(), DINOv2WithRegisters(), DINOv3(), SigLIP(), CLIP())
+CLASSIFIER_USAGE = (
+    'from transformers import pipeline\n\nmodel = pipeline("image-classification", "FOLDER")'
+)
+BACKBONE_USAGE = (
+    'from transformers import AutoModel\n\nmodel = AutoModel.from_pretrained("FOLDER"{})'
+)
+
+
+def from_transformers(tensors: Tensors) -> Tensors:
+    """A plain ViT's tensors with our names."""
+    return PlainViT().with_our_names({n.removeprefix("vit."): t for n, t in tensors.items()})
+
+
+def to_transformers(tensors: Tensors) -> Tensors:
+    return PlainViT().with_their_names(unfused(tensors))
+
+
+def family_of(config: Settings) -> tuple[Family, Settings]:
+    """With what the config says of the architecture. Raises ValueError if that is not supported."""
+    kind = config["model_type"]
+    family = next((each for each in FAMILIES if kind in each.model_types), None)
+    if family is None:
+        raise UnsupportedError(f"its model_type is {kind}")
+    tower = config.get("vision_config_dict") or config.get("vision_config") or config
+    check_channels(tower.get("num_channels", 3))
+    return family, family.architecture(family.defaults | tower)
+
+
+def guessed_config(tensors: Tensors) -> Settings | None:
+    """For transformers' tensors that come with no config.json. None if they are not such."""
+    marked = [each for each in FAMILIES if any(re.search(each.marker, name) for name in tensors)]
+    if not marked:
+        return None
+    family = marked[-1]
+    ours = family.with_our_names(_of_the_image_model(family, tensors)[0])
+    width, _, patch, _ = ours["patch_embed.proj.weight"].shape
+    is_gated = len(ours["blocks.0.mlp.fc1.weight"]) != ours["blocks.0.mlp.fc2.weight"].shape[1]
+    return {
+        "model_type": family.model_types[0],
+        "patch_size": patch,
+        "image_size": patch * math.isqrt(ours["pos_embed"].shape[-2])
+        if "pos_embed" in ours
+        else 224,
+        "num_hidden_layers": None,
+        "num_attention_heads": usual_heads(width, "num_attention_heads"),
+        "qkv_bias": None,
+        **(
+            {"use_swiglu_ffn": True, "use_gated_mlp": True, "hidden_act": "silu"}
+            if is_gated
+            else {}
+        ),
+    }
+
+
+def of_transformers(tensors: Tensors, config: Settings, processor: Settings) -> Reading:
+    family, architecture = family_of(config)
+    tensors, unused = _of_the_image_model(family, tensors)
+    tensors, implied = family.imported(family.with_our_names(tensors))
+    if architecture.get("position_extent") or architecture.get("position") == "rope":
+        architecture["resolution"] = output_size(processor) or architecture["resolution"]
+    pixels = preprocessing_of(processor, _default_processor(family, architecture["resolution"]))
+    warnings = []
+    if not processor:
+        usual = "the usual preprocessing of its family" if family.processor else "pixels in [-1, 1]"
+        warnings.append(f"has no preprocessor_config.json: assuming {usual}.")
+    if config.get("problem_type") == "regression":
+        warnings.append("was trained for regression. Its outputs are values, not probabilities.")
+    classes = class_names(config.get("id2label")) if "head.weight" in tensors else None
+    stated = architecture | implied
+    return Reading(tensors, stated, pixels, classes, is_sigmoid(config), warnings, unused)
+
+
+def _default_processor(family: Family, resolution: tuple[int, int]) -> Settings:
+    """The families' own crops are for 224 px. A plain ViT's is of the model's size."""
+    return family.processor if family.processor else {"crop_size": list(resolution)}
+
+
+def _of_the_image_model(family: Family, tensors: Tensors) -> tuple[Tensors, list[str]]:
+    """Without the classifier's prefix. With them, the names of the other tensors."""
+    has_head = any(name.endswith("classifier.weight") for name in tensors)
+    used, unused = without(tensors, f"({re.escape(family.prefix)})?({family.unused(has_head)})")
+    return {name.removeprefix(family.prefix): t for name, t in used.items()}, unused
+
+
+def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written | None:
+    """None if transformers has no class of its own for the model."""
+    if shape.kind != "vit":
+        return None
+    fitting = (each for each in FAMILIES if not unexpressed(shape, each.expressible(shape)))
+    if (family := next(fitting, None)) is None:
+        return None
+    tensors, settings = family.exported(shape, tensors)
+    config = {
+        "model_type": family.model_types[0],
+        "architectures": [family.classes[shape.classes > 0]],
+        **({} if "vision_config" in settings else family.common_settings(shape)),
+        **settings,
+    }
+    needs_no_pooler = isinstance(family, PlainViT) and not shape.pre_logits
+    usage = BACKBONE_USAGE.format(", add_pooling_layer=False" * needs_no_pooler)
+    if shape.classes:
+        usage, config["problem_type"] = CLASSIFIER_USAGE, problem_type(info)
+        config["id2label"] = dict(enumerate(info.classes))
+        config["label2id"] = {name: number for number, name in enumerate(info.classes)}
+    processor = processor_of(info.preprocessing, shape.resolution)
+    documents = {"preprocessor_config.json": processor, "config.json": config}
+    return Written(family.with_their_names(tensors), documents, usage)

@@ -1,0 +1,62 @@
+"""The settings of transformers' image processors, in and out."""
+
+import numpy as np
+
+from vitscale.console import log
+from vitscale.data.preprocessing import Preprocessing
+from vitscale.weights.families.reading import Settings, as_pair
+
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+
+
+def preprocessing_of(stated: Settings, defaults: Settings) -> Preprocessing:
+    """`defaults` are those of the family's image processor."""
+    processor = defaults | {key: value for key, value in stated.items() if value is not None}
+    mean, std = (processor.get(key, 0.5) for key in ("image_mean", "image_std"))
+    if processor.get("do_normalize") is False:
+        mean, std = 0, 1
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    mean, std = (np.broadcast_to(value, 3) / round(255 * factor, 9) for value in (mean, std))
+    found = {"mean": mean.tolist(), "std": std.tolist()}
+    found["filter"] = _FILTERS.get(processor.get("resample", 2), "bilinear")
+    if processor.get("do_center_crop"):
+        size = processor["size"]
+        # A bare number is the short side, unless the family's processor resizes to a square.
+        sides = size if isinstance(size, dict) else defaults.get("size", {})
+        found["crop"] = min(1, min(output_size(processor) or (224,)) / min(_sides(size)))
+        found["squash"] = bool(sides.get("height"))
+    return Preprocessing.model_validate(found)
+
+
+def output_size(processor: Settings) -> tuple[int, int] | None:
+    size = processor.get("crop_size" if processor.get("do_center_crop") else "size")
+    return _sides(size) if size else None
+
+
+def _sides(size: Settings | list[int] | int) -> tuple[int, int]:
+    if not isinstance(size, dict):
+        return as_pair(size)
+    return (size["height"], size["width"]) if size.get("height") else as_pair(size["shortest_edge"])
+
+
+def processor_of(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings:
+    height, width = resolution
+    processor: Settings = {
+        "image_processor_type": "ViTImageProcessor",
+        "do_resize": True,
+        "size": {"height": height, "width": width},
+        "do_center_crop": False,
+        "resample": 3 if pixels.filter == "bicubic" else 2,
+        "do_normalize": True,
+        "image_mean": pixels.mean,
+        "image_std": pixels.std,
+    }
+    if pixels.crop:
+        processor["image_processor_type"] = "BitImageProcessor"  # ViT's own is made to squash.
+        processor |= {"do_center_crop": True, "crop_size": processor["size"]}
+        larger = {side: round(size / pixels.crop) for side, size in processor["size"].items()}
+        keeps_proportions = height == width and not pixels.squash
+        processor["size"] = {"shortest_edge": larger["height"]} if keeps_proportions else larger
+        if height != width and not pixels.squash:
+            log.warning("transformers will squash images of another shape before it crops them.")
+    return processor

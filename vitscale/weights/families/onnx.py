@@ -1,0 +1,74 @@
+"""ONNX, out. The graph is run by onnxruntime, and compared with the model, before it is kept."""
+
+import importlib.util
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from vitscale.console import log
+from vitscale.errors import UserError
+from vitscale.models.classifier import Classifier
+from vitscale.storage.locations import Location
+from vitscale.weights.description import ModelInfo
+from vitscale.weights.families.reading import Settings
+from vitscale.weights.families.writing import probe_images
+
+USAGE = (
+    'import onnxruntime\n\nmodel = onnxruntime.InferenceSession("FOLDER/model.onnx")\n'
+    '(outputs,) = model.run(None, {"images": images})  # See preprocessing.json.'
+)
+_TOLERANCE = 1e-4  # Of the largest output, or of 1 if that is more.
+_LARGEST_SINGLE_FILE = 1.9e9  # A protobuf holds up to 2 GB.
+
+
+def write_graph(model: Classifier, folder: Location) -> None:
+    if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
+        raise UserError("--format onnx needs two more packages: pip install onnxscript onnxruntime")
+    import onnxruntime
+
+    images = probe_images(model.config.resolution)
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        file = Path(scratch, "model.onnx")
+        _trace(model, images[:2], file)
+        session, expected = onnxruntime.InferenceSession(file), model(images)
+        difference = max(
+            (torch.tensor(session.run(None, {"images": images[:n].numpy()})[0]) - expected[:n])
+            .abs()
+            .nan_to_num(torch.inf)
+            .max()
+            .item()
+            for n in (1, 3)
+        )
+        if difference > _TOLERANCE * max(1, expected.abs().max().nan_to_num().item()):
+            raise UserError(
+                f"In onnxruntime the outputs differ from the model's by {difference:.1e}, so "
+                "nothing was written. Upgrade onnxruntime and onnxscript, or use --format timm."
+            )
+        log.info("In onnxruntime the outputs are within %.0e of the model's.", difference)
+        for part in sorted(Path(scratch).iterdir(), reverse=True):  # The graph follows its data.
+            (folder / part.name).write(part.read_bytes())
+
+
+def _trace(model: Classifier, images: torch.Tensor, file: Path) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of what is not installed.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        torch.onnx.export(
+            model,
+            (images,),
+            file,
+            input_names=["images"],
+            output_names=["logits" if model.config.classes else "features"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            external_data=4 * model.config.parameters > _LARGEST_SINGLE_FILE,
+            verbose=False,
+        )
+
+
+def documents(info: ModelInfo) -> dict[str, Settings]:
+    height, width = info.architecture.resolution
+    pixels = {"height": height, "width": width, **info.preprocessing.model_dump()}
+    labels = {"labels.json": {"activation": info.loss, "labels": info.classes}}
+    return {"preprocessing.json": pixels, **(labels if info.classes else {})}
