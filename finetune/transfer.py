@@ -50,9 +50,15 @@ def _has_new_pre_logits(old: Architecture, new: Architecture) -> bool:
 
 
 def _has_new_norm(old: ViTConfig, new: ViTConfig) -> bool:
-    """As in MAE, a norm that moves across a pooling of patches starts afresh."""
-    moves = old.last_norm != new.last_norm and new.last_norm != "none"
-    return moves and (old.last_norm == "none" or new.pool not in ("token", "distilled"))
+    """As in MAE, the last norm starts afresh if it is given another kind of input."""
+    if "none" in (old.last_norm, new.last_norm):
+        return old.last_norm == "none" != new.last_norm
+
+    def reads(config: ViTConfig) -> str:
+        is_of_tokens = config.last_norm == "before_pool" or config.pool in ("token", "distilled")
+        return "tokens" if is_of_tokens else config.pool
+
+    return reads(old) != reads(new)
 
 
 def freeze(model: Classifier, blocks: int | str) -> None:

@@ -135,7 +135,7 @@ def test_the_manual_lists_every_recipe():
     assert [name for name in recipe_names() if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("key", ["train.mask_ratio", "train.temperature", "model.registers"])
+@pytest.mark.parametrize("key", ["train.mask_ratio", "train.temperature", "model.experts"])
 def test_a_key_with_no_near_one_gets_no_suggestion(key):
     with pytest.raises(UserError, match="lists the keys"):
         load_recipe("tiny", [f"{key}=1"])

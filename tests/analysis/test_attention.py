@@ -50,9 +50,23 @@ def test_a_model_that_attends_evenly(pool, share):
     torch.testing.assert_close(rollout, torch.full((1, 2, 3), share))
 
 
-def test_the_weights_are_those_that_the_fused_kernel_applies():
-    model, z = vit(position="relative"), torch.randn(2, 7, 32)
-    offsets = Positions(model.config, 50 * model.pos_embed, (2, 3), z, None).offsets(0)
+@pytest.mark.parametrize(
+    ("pool", "own_share"), [("token", 0), ("distilled", 0), ("attention", 1), ("token_mean", 1 / 2)]
+)
+def test_rollout_starts_from_what_the_head_reads_and_leaves_the_registers_out(pool, own_share):
+    model = vit(pool=pool, registers=2, class_token=True)
+    for name, parameter in model.named_parameters():
+        parameter.data *= not name.endswith(("qkv.weight", "kv.weight"))
+    # Two even layers leave a token a quarter of itself, and spread the rest over all nine.
+    expected = torch.full((1, 2, 3), 3 / 4 / 9 + own_share / 6 / 4)
+    torch.testing.assert_close(summarise(model, torch.randn(1, 3, 16, 24)).rollout, expected)
+
+
+@pytest.mark.parametrize("position", ["relative", "rope"])
+def test_the_weights_are_those_that_the_fused_kernel_applies(position):
+    model, z = vit(position=position), torch.randn(2, 7, 32)
+    table = None if model.pos_embed is None else 50 * model.pos_embed
+    offsets = Positions(model.config, table, (2, 3), z, None).offsets(0)
     layer = model.blocks[0].attn
     heads = attention_weights(layer, z, offsets) @ layer.project(z)[2]
     torch.testing.assert_close(

@@ -69,7 +69,9 @@ def test_the_preprocessing_goes_along(run, tmp_path, format, crop):
     assert load_model("out")[1].preprocessing == pixels
 
 
-@pytest.mark.parametrize("setting", ["model.pool=mean model.position=sincos", "model.qk_norm=true"])
+@pytest.mark.parametrize(
+    "setting", ["model.pool=attention model.position=sincos", "model.qk_norm=true"]
+)
 def test_what_transformers_has_no_class_for_reaches_it_as_a_timm_model(cli, dataset, setting):
     train(small(dataset, "run", "model.pre_logits=false", *setting.split()))
     assert "timm must be installed" in cli("export", "run", "out", "--format=hf").err

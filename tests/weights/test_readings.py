@@ -154,6 +154,7 @@ def test_a_timm_model_that_transformers_saved():
     config = transformers.TimmWrapperConfig(
         architecture="vit_tiny_patch16_224",
         label_names=["a", "b", "c"],
+        num_labels=3,
         model_args=arguments,
         pretrained_cfg=pixels,
     )

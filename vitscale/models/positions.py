@@ -39,14 +39,14 @@ class Offsets(NamedTuple):
 class Rotation(NamedTuple):
     """Rotary positions: channels j and j + half of each query and key turn through an angle."""
 
-    cos: Tensor  # (1 or batch, 1, token, channels / 2)
+    cos: Tensor  # (1 or batch, token, 1, channels / 2)
     sin: Tensor
 
     def logits(self, q: Tensor) -> None:
         return None
 
     def rotate(self, x: Tensor) -> Tensor:
-        cos, sin = (table[:, :, : x.shape[2]] for table in self)
+        cos, sin = (table[:, : x.shape[1]] for table in self)
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
@@ -71,7 +71,7 @@ class Positions:
             self._relative = F.pad(table, (0, 0, 0, 1)), index
         if config.position == "rope":
             angles = _rope_angles(config, grid, z.device)
-            angles = (angles[None] if kept is None else angles[kept])[:, None]
+            angles = (angles[None] if kept is None else angles[kept])[:, :, None]
             self._rotation = Rotation(angles.cos(), angles.sin())
 
     def add(self, z: Tensor, layer: int) -> Tensor:

@@ -78,8 +78,9 @@ class Attention(nn.Module):
         if self.q_bias is not None and self.v_bias is not None:
             q, v = q + self.q_bias, v + self.v_bias
         q, k, v = (part.unflatten(-1, (-1, self.channels)) for part in (q, k, v))
-        q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))
-        return [offsets.rotate(q), offsets.rotate(k), v] if offsets else [q, k, v]
+        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (offsets.rotate(q), offsets.rotate(k)) if offsets else (q, k)
+        return [part.transpose(1, 2) for part in (q, k, v)]
 
     def forward(self, z: Tensor, offsets: Relative | None, first_only: bool) -> Tensor:
         q, k, v = self.project(z, first_only, offsets)
