@@ -75,7 +75,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "vitscale.tracking": "vitscale.runs.tracking",
     "vitscale.training.engine": "vitscale.training.zero.engine",
     "vitscale.training.group": ("vitscale.distributed.group", "vitscale.distributed.devices"),
-    "vitscale.training.job": "vitscale.training.datasets",
+    "vitscale.training.job": ("vitscale.training.datasets", "vitscale.training.sampling"),
     "vitscale.training.lock": "vitscale.runs.lock",
     "vitscale.training.memory": "vitscale.training.cost.memory",
     "vitscale.training.meter": ("vitscale.training.cost.meter", "vitscale.distributed.devices"),

@@ -14,8 +14,9 @@ from vitscale.runs.origin import origin_of
 from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.datasets import mixed_with, open_dataset
-from vitscale.training.job import micro_batch_size, parts_of_train
+from vitscale.training.job import micro_batch_size
 from vitscale.training.phases import phases
+from vitscale.training.sampling import parts_of_train
 
 # The name, training samples, classes, and mean bytes of a sample.
 KNOWN_DATASETS: dict[KnownDataset, tuple[str, int, int, float]] = {

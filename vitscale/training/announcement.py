@@ -62,8 +62,10 @@ def _announce_fork(job: Job) -> None:
 
 
 def _announce_data(job: Job, step: int) -> None:
-    roots = [job.dataset.root, *(each.dataset.root for each in job.mixed)]
-    for root, (size, _, share) in zip(roots, job.sources, strict=True) if job.mixed else ():
+    roots = [job.dataset.root, *(each.dataset.root for each in job.sampling.mixed)]
+    for root, (size, _, share) in (
+        zip(roots, job.sampling.sources, strict=True) if job.sampling.mixed else ()
+    ):
         epochs = share * job.images_after(job.steps) / size
         log.info(
             f"{share:.1%} of each batch is from {root}: {epochs:.3g} epochs of "

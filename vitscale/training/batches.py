@@ -32,7 +32,7 @@ def training_feed(job: Job, phase: Phase) -> Feed:
         job.training_samples(),
         job.order,
         _transform(job, phase),
-        read_window(job.order, job.ranks, job.sample_bytes),
+        read_window(job.order, job.ranks, job.sampling.sample_bytes),
     )
 
 

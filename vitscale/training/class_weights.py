@@ -40,9 +40,9 @@ def class_weights(job: Job) -> tuple[float, ...] | None:
 def _balanced(job: Job) -> tuple[float, ...]:
     """scikit-learn's weights for a softmax, and negatives over positives for a sigmoid."""
     parts = [(job.dataset, job.dataset.split(job.recipe.data.train_split))]
-    parts += [(each.dataset, each.split) for each in job.mixed]
+    parts += [(each.dataset, each.split) for each in job.sampling.mixed]
     shares = dict.fromkeys(job.model.classes, 0.0)  # Of the images in a batch.
-    for (dataset, split), (*_, part) in zip(parts, job.sources, strict=True):
+    for (dataset, split), (*_, part) in zip(parts, job.sampling.sources, strict=True):
         for name, count in zip(dataset.classes, split.class_counts, strict=True):
             shares[name] += part * count / split.samples
     if job.model.loss == "sigmoid":

@@ -142,7 +142,7 @@ def train(
 
 def _check_agreement(job: Job, group: Group) -> None:
     """Each rank has opened the data and the parent for itself, and either may just have grown."""
-    mine = job.dataset.manifest.appends, job.order_identity, job.parent and job.parent.step
+    mine = job.dataset.manifest.appends, job.sampling.identity, job.parent and job.parent.step
     if any(other != mine for other in group.each(lambda: mine)):
         error = VitscaleError(
             "The ranks found different datasets, or different checkpoints to fork. If one was just "

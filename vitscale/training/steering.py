@@ -56,7 +56,7 @@ def with_lineage(job: Job) -> Job:
     if not wanted:
         return job
     point = forks.fork_point(wanted)
-    course = forks.inherited_course(point, job.order_identity, job.recipe.train.batch_size)
+    course = forks.inherited_course(point, job.sampling.identity, job.recipe.train.batch_size)
     job = replace(job, course=course)
     return replace(job, parent=forks.parent_of(point, job.run, job.experiment, job.model))
 

@@ -123,5 +123,5 @@ class Steps:
         step_seconds = max(share * self.image_seconds, job.layout.host_seconds(model))
         views, filter = job.objective.extra_views(), job.model.preprocessing.filter
         augment = job.recipe.augment
-        decoding = core_seconds(job.sample_bytes, model.resolution, augment, views, filter)
+        decoding = core_seconds(job.sampling.sample_bytes, model.resolution, augment, views, filter)
         return math.ceil(share * decoding / step_seconds)

@@ -58,7 +58,7 @@ class Validation:
                 for shots, scores in score_fewshot(inference, job.probe).items():
                     row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
             if (evaluator := job.recipe.plugin("evaluator")) and self._is_time(progress.step):
-                row |= _evaluated(evaluator, inference, job.evaluator_samples())
+                row |= _evaluated(evaluator, inference, job.sampling.evaluator_reader())
         except Stopped:
             pass  # The loop finds the request too, and saves.
         if engine.step_was_applied:
@@ -68,7 +68,10 @@ class Validation:
     def try_evaluator(self, between_batches: Callable[[], None]) -> None:
         """Before training, so that a mistake in it costs no steps."""
         if evaluator := self.job.recipe.plugin("evaluator"):
-            inference, samples = self._inference(between_batches), self.job.evaluator_samples()
+            inference, samples = (
+                self._inference(between_batches),
+                self.job.sampling.evaluator_reader(),
+            )
             try:
                 scores = _evaluated(evaluator, inference, samples)
             except VitscaleError:
