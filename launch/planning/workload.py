@@ -115,5 +115,6 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
     else:
         source = origin_of(finetuning.starting_weights(recipe)).info.architecture
         model = finetuning.architecture(recipe, source, classes)
+    shuffled = shuffled and not recipe.data.balance  # Then too, each sample is read alone.
     trained_on, _ = parts_of_train(samples, recipe.data)
     return Workload(recipe, model, data, len(trained_on) + mixed_in, sample_bytes, shuffled)

@@ -20,7 +20,7 @@ from vitscale.config.setting import (
 
 KnownDataset = Literal["imagenet-21k", "imagenet-1k", "cifar-10", "oxford-pets"]
 LEAST_BLUR_SIGMA = 0.1
-_Probability = Annotated[float, Field(ge=0, le=1)]
+_ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 
 
 class MixedSettings(Section):
@@ -67,6 +67,11 @@ class DataSettings(Section):
         "The fraction of the remaining images to train on. It is a random subset that contains "
         "each smaller one.",
     )
+    balance: _ZeroToOne = setting(
+        0,
+        "Class-balanced sampling. At 1 every class is drawn equally often, at 0.5 by "
+        "the square root of its size, and at 0 by its size.",
+    )
     workers: Whole | None = setting(
         None,
         "Loader processes per rank. The default is as many as the GPU needs, up to its spare "
@@ -102,13 +107,13 @@ class AugmentSettings(Section):
     hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = setting(
         0, "Shift the hue by up to this fraction of the colour circle, from 0 to 0.5."
     )
-    blur: _Probability = setting(0, "The probability that an image gets a Gaussian blur.")
+    blur: _ZeroToOne = setting(0, "The probability that an image gets a Gaussian blur.")
     blur_sigma: Annotated[float, Field(ge=LEAST_BLUR_SIGMA, le=50)] = setting(
         2,
         "The blur's standard deviation is drawn between 0.1 and this, in pixels at the model's "
         "resolution.",
     )
-    random_erasing: _Probability = setting(
+    random_erasing: _ZeroToOne = setting(
         0, "The probability that a box of 2% to 33% of an image is replaced with noise."
     )
     randaugment_ops: Whole = setting(0, "RandAugment operations per image.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vitscale.config.data_settings import AugmentSettings
-from vitscale.data.mixture import MixedOrder
+from vitscale.data.mixture import Order
 from vitscale.data.order import SampleOrder, Window, micro_batches
 from vitscale.data.views import View
 
@@ -45,7 +45,7 @@ def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
     )
 
 
-def read_window(order: SampleOrder | MixedOrder, ranks: int, sample_bytes: float) -> Window | None:
+def read_window(order: Order, ranks: int, sample_bytes: float) -> Window | None:
     """The steps that a rank reads at once. With a large share, it reads step by step."""
     window = order.window
     return window if window and window.size / ranks * sample_bytes <= _WINDOW_BYTES else None

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from vitscale.data.balance import BalancedOrder
 from vitscale.data.order import MAX_BLOCK, SampleOrder, Window, generator
 from vitscale.data.reader import Sample, SplitReader
 
@@ -26,7 +27,7 @@ class MixedOrder:
     With a `window` it is one lane's block, so that a rank still reads whole blocks.
     """
 
-    orders: tuple[SampleOrder, ...]
+    orders: tuple[SampleOrder | BalancedOrder, ...]
     weights: tuple[int, ...]
     window: Window | None = None
 
@@ -65,6 +66,9 @@ class MixedOrder:
             turns, rows = (turns - taken)[~mine], rows[~mine]
             first, rest = first + order.size, rest - weight
         return samples
+
+
+Order = SampleOrder | BalancedOrder | MixedOrder
 
 
 class MixedReader:

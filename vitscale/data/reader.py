@@ -103,6 +103,21 @@ class SplitReader:
 
         return np.concatenate(list(request_threads(os.getpid()).map(read, self.shards)))
 
+    def labelled(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair of a sample's number and one of its labels, as two arrays."""
+        numbers = np.full(self.starts[-1], -1)
+        numbers[self._stored(np.arange(len(self)))] = np.arange(len(self))
+
+        def read(shard: Shard, first: int) -> np.ndarray:
+            data = self._indexes.read(shard, 0, shard.index_bytes)
+            labels = np.frombuffer(data, record_type(shard.max_labels))["labels"]
+            own = numbers[first : first + shard.samples]
+            rows, columns = np.nonzero((labels != NO_LABEL) & (own >= 0)[:, None])
+            return np.stack([own[rows], labels[rows, columns]])
+
+        pairs = np.hstack(list(request_threads(os.getpid()).map(read, self.shards, self.starts)))
+        return pairs[0], pairs[1]
+
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
         if self._picked is not None:
             return self._picked[numbers]

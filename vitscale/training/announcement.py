@@ -3,6 +3,8 @@
 import logging
 
 from vitscale.console import counted, log
+from vitscale.data.balance import BalancedOrder
+from vitscale.data.mixture import MixedOrder
 from vitscale.training.datasets import outdated
 from vitscale.training.job import Job
 from vitscale.training.optim.schedule import learning_rate
@@ -62,14 +64,22 @@ def _announce_fork(job: Job) -> None:
 
 
 def _announce_data(job: Job, step: int) -> None:
-    roots = [job.dataset.root, *(each.dataset.root for each in job.sampling.mixed)]
-    for root, (size, _, share) in (
-        zip(roots, job.sampling.sources, strict=True) if job.sampling.mixed else ()
-    ):
+    sampling = job.sampling
+    roots = [job.dataset.root, *(each.dataset.root for each in sampling.mixed)]
+    orders = job.order.orders if isinstance(job.order, MixedOrder) else [job.order]
+    for root, order, (size, _, share) in zip(roots, orders, sampling.sources, strict=True):
         epochs = share * job.images_after(job.steps) / size
-        log.info(
-            f"{share:.1%} of each batch is from {root}: {epochs:.3g} epochs of "
-            f"{counted(size, 'image')}"
+        if sampling.mixed:
+            log.info(
+                f"{share:.1%} of each batch is from {root}: {epochs:.3g} epochs of "
+                f"{counted(size, 'image')}"
+            )
+        if isinstance(order, BalancedOrder):
+            _announce_balance(order, epochs)
+    if job.recipe.data.balance and not job.cache and not all(root.is_local for root in roots):
+        log.warning(
+            "data.balance makes one request for each image. Set data.cache_dir, or copy the "
+            "dataset to each node's disk."
         )
     grown = outdated(job.dataset)
     for used in grown.values():
@@ -77,3 +87,13 @@ def _announce_data(job: Job, step: int) -> None:
     newest = dict.fromkeys(f"{section}.version" for section in grown)
     if grown and (command := fork_command(job, step, newest)):
         log.info("To go on with the new images, fork it:\n  %s", command)
+
+
+def _announce_balance(order: BalancedOrder, epochs: float) -> None:
+    counts = order.counts
+    passes = epochs * order.size * order.quotas / order.quotas.sum() / counts
+    log.info(
+        f"Balanced sampling makes {passes[counts.argmax()]:.3g} passes over the largest class "
+        f"({counted(counts.max(), 'image')}), and {passes[counts.argmin()]:.3g} over the smallest "
+        f"({counted(counts.min(), 'image')})."
+    )

@@ -24,6 +24,11 @@ def class_weights(job: Job) -> tuple[float, ...] | None:
             "its weights, and pass them to a function of vitscale.losses."
         )
     if train.class_weights == "balanced":
+        if job.recipe.data.balance:
+            raise UserError(
+                "data.balance and train.class_weights=balanced would correct the same imbalance "
+                "twice. Keep one, or state the weights."
+            )
         return _balanced(job)
     stated = dict(map(parse_class_weight, train.class_weights))
     for name in sorted(stated.keys() - set(classes)):

@@ -12,8 +12,7 @@ from vitscale.config.setting import on_resume
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import Dataset
-from vitscale.data.mixture import MixedOrder, MixedReader
-from vitscale.data.order import SampleOrder
+from vitscale.data.mixture import MixedReader, Order
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.task import FewshotTask
@@ -82,7 +81,7 @@ class Job:
         return self.sampling.cache
 
     @cached_property
-    def order(self) -> SampleOrder | MixedOrder:
+    def order(self) -> Order:
         batch_size = self.course.order_batch_size or self.recipe.train.batch_size
         return self.sampling.order(batch_size, lanes=self.run_version > 1)
 

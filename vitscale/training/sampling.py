@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from vitscale.config.data_settings import DataSettings
+from vitscale.data.balance import BalancedOrder
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import Dataset, Shard
-from vitscale.data.mixture import MixedOrder, MixedReader, whole_weights
-from vitscale.data.order import SampleOrder
+from vitscale.data.mixture import MixedOrder, MixedReader, Order, whole_weights
+from vitscale.data.order import SampleOrder, generator
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.training.datasets import Mixed, check_labels, mixed_with
@@ -46,7 +47,9 @@ class Sampling:
         shares = zip(splits, self.sources, strict=True)
         return sum(share * split.bytes / split.samples for split, (*_, share) in shares)
 
-    def order(self, batch_size: int, lanes: bool) -> SampleOrder | MixedOrder:
+    def order(self, batch_size: int, lanes: bool) -> Order:
+        if self.settings.balance:
+            return self._balanced_order()
         if self.mixed:
             return MixedOrder.for_training(self.sources, self.seed, batch_size, lanes)
         ((size, shuffled, _),) = self.sources
@@ -65,6 +68,7 @@ class Sampling:
             "data.mix": ", ".join(mix) or None,
             "data.holdout": data.holdout,
             "data.subset": data.subset,
+            "data.balance": data.balance,
             "seed": self.seed,
         }
 
@@ -117,6 +121,8 @@ class Sampling:
                 "Both data.holdout and data.val_split say what to validate on. Keep one: "
                 "add data.holdout=0 to use the split."
             )
+        if data.balance and len(self.dataset.classes) < 2:
+            raise UserError(f"data.balance needs several classes, and {self.dataset.root} has one.")
         if self.uses_labels:
             check_labels(self.dataset)
         if self.val_split:
@@ -127,6 +133,15 @@ class Sampling:
                         f"{each.section} would train on the images that the run validates on. "
                         "Leave it out, or validate on another split."
                     )
+
+    def _balanced_order(self) -> Order:
+        """Each dataset of a mix is balanced within itself, and so keeps its weight."""
+        orders = []
+        for number, reader in enumerate(self._training_readers()):
+            seed = generator(self.seed, "mix", number).getrandbits(63)
+            orders.append(BalancedOrder.of(*reader.labelled(), seed, self.settings.balance))
+        weights = whole_weights([share for *_, share in self.sources])
+        return MixedOrder(tuple(orders), weights) if self.mixed else orders[0]
 
     def _training_readers(self) -> list[SplitReader]:
         split = self.settings.train_split
