@@ -120,7 +120,7 @@ def evaluate(
         + (f"centre-cropped to {crop:g}" if crop else "squashed"),
         *summary.metric_lines(found, ranges),
         *summary.class_lines(found, per_class),
-        *["Most confused:"] * bool(pairs),
+        *[f"Most confused{', by the likeliest class' * found.multi_label}:"] * bool(pairs),
         *(escaped("  {count:>7,} {label} taken for {predicted}".format(**pair)) for pair in pairs),
     ]
     facts = summary.facts(found, ranges)

@@ -146,6 +146,13 @@ def test_intervals_agree_with_scipys_and_the_binomial():
     assert ours["top1"] == pytest.approx(tuple(exact), abs=0.002)
 
 
+def test_the_interval_of_a_calibrated_models_error_reaches_zero():
+    logits, rng = made_up(0, 1000, 4)[0], np.random.default_rng(0)
+    truth = rng.multinomial(1, probabilities(logits, "softmax")).astype(bool)
+    assert intervals(assessed(logits, truth), 200)["ece"][0] == 0
+    assert intervals(assessed(3 * logits, truth), 200)["ece"][0] > 0.1
+
+
 def test_intervals_contain_the_metric_even_with_two_images_in_a_class():
     truth = np.eye(300, dtype=bool).repeat(2, 0)
     found = assessed((made_up(0, 600, 300, signal=0)[0] + 5 * truth).astype(np.float32), truth)

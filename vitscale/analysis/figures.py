@@ -77,7 +77,7 @@ def confusion(counts: np.ndarray, labels: list[str], predictions: list[str]) -> 
     axes.set_yticks(range(len(rows)), rows)
     axes.tick_params(length=0, labelsize=9)
     for row, column in zip(*counts.nonzero(), strict=True):
-        ink = "white" if shares[row, column] > 0.4 else "black"
+        ink = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, counts[row, column], color=ink, size=8, ha="center", va="center")
     bar = axes.inset_axes((1 + 0.15 / figure.get_figwidth(), 0, 0.15 / figure.get_figwidth(), 1))
     figure.colorbar(shown, bar, label="Share of the label's images", format=PercentFormatter(1))

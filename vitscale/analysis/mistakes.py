@@ -16,7 +16,7 @@ from vitscale.data.reader import SplitReader
 from vitscale.errors import first_few
 from vitscale.evaluation.assessment import Assessment
 
-_SHOWN, _SIDE = 24, 288
+_SHOWN, _SIDE = 25, 288
 
 
 def mistake_section(found: Assessment, reader: SplitReader) -> Section:

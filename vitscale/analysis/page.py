@@ -11,7 +11,7 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd }
 img { max-width: 100% }
 th { text-align: left; padding-right: 2rem; vertical-align: top; white-space: nowrap }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }
-.gallery.small { grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)) }
+.gallery.small { grid-template-columns: repeat(auto-fill, minmax(11rem, 1fr)) }
 .small img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f4f4f4 }
 .numbers { overflow-x: auto; margin: 1rem 0 }
 .numbers table { border-collapse: collapse; font-variant-numeric: tabular-nums }

@@ -1,6 +1,7 @@
 """The parts of a report. One that has no meaning for a model is a sentence that says why."""
 
 import itertools
+import re
 import statistics
 import time
 
@@ -131,7 +132,9 @@ def run_section(rows: list[Row]) -> Section:
     keys = sorted({key for row in rows for key, value in row.items() if value is not None})
     panels = {
         "Loss": [key for key in keys if key.endswith("loss")],
-        "Accuracy": [k for k in keys if k.endswith("top1") or k.removeprefix("fewshot_").isdigit()],
+        "Accuracy": [
+            key for key in keys if re.search(r"(top1|^val_(balanced.*|map)|shot_\d+)$", key)
+        ],
         "Learning rate": ["lr"],
         "Gradient norm": [key for key in keys if key == "grad_norm"],
         "Throughput": ["images_per_second"],

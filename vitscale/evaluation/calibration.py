@@ -14,9 +14,12 @@ class Calibration(NamedTuple):
     totals: np.ndarray  # For each bin: the predictions, and their probabilities and outcomes.
 
     def error(self, weights: np.ndarray) -> np.ndarray:
-        """The expected calibration error, for each column of the images' weights."""
-        for_each_image = self.totals[:, 0].sum() / len(self.gaps)
-        return np.abs(self.gaps.T @ weights).sum(0) / (for_each_image * weights.sum(0))
+        """The expected calibration error, for each resample's column of the images' weights."""
+        return np.abs(self.gaps.T @ weights).sum(0) / self.totals[:, 0].sum()
+
+    def noise(self, weights: np.ndarray) -> np.ndarray:
+        """The error that each resample would have if the model were perfectly calibrated."""
+        return self.error(weights - 1)
 
     def curve(self) -> np.ndarray:
         """For each bin that is not empty: its predictions, mean probability and mean outcome."""
