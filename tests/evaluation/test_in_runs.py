@@ -173,7 +173,8 @@ def test_balanced_weights_are_scikit_learns(imbalanced):
     assert weights("train.class_weights=balanced") == pytest.approx(wanted)
     odds = weights("train.class_weights=balanced", "train.loss=sigmoid")
     assert odds == pytest.approx([4 / 12, 13 / 3, 15])
-    assert weights("train.class_weights=[red=3, blue = 0.5]") == (0.5, 1, 3)
+    for form in ("[red=3, blue = 0.5]", "red=3,blue=0.5", "{red: 3, blue: 0.5}"):
+        assert weights(f"train.class_weights={form}") == (0.5, 1, 3)
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,16 @@ def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
     return parsed
 
 
+def _with_class_weights_listed(layer: dict[str, Any]) -> dict[str, Any]:
+    """They may be written as a mapping, whose names have become parts of keys."""
+    prefix = "train.class_weights."
+    rest = {key: value for key, value in layer.items() if not key.startswith(prefix)}
+    named = [f"{key.removeprefix(prefix)}={layer[key]}" for key in layer if key not in rest]
+    return rest | {"train.class_weights": named} if named else layer
+
+
 def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[str, Any]:
+    layer = _with_class_weights_listed(layer)
     for key in (key.removeprefix("sweep.grid.") for key in layer):
         for reserved, ours in _RESERVED.items():
             if f"{key}.".startswith(f"{reserved}."):

@@ -38,5 +38,5 @@ def collapse(found: Assessment) -> str | None:
     return (
         f"The model predicts {answer}. Its balanced accuracy is "
         f"{found.scores()['balanced_accuracy']:.1%}. Train for longer or at another learning rate, "
-        "or try train.class_weights=balanced if the classes are imbalanced."
+        "or, if the classes are imbalanced, try data.balance=1 or train.class_weights=balanced."
     )
