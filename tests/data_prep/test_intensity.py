@@ -148,7 +148,7 @@ def test_the_weights_carry_the_range_to_predict_and_preprocess(cli, trained, tmp
     assert best["probability"] == pytest.approx(expected, rel=1e-6)
 
     assert "no intensity range" in cli("predict", trained, file, expect=2).err
-    cli("predict", trained, file, "--intensity=-1000,3000")
+    cli("predict", trained, file, "--intensity=-1000,3000", "--attention=maps")
     with pytest.raises(UserError, match="int32"):
         load(trained).preprocess(Image.open(file))
 
