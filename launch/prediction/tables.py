@@ -27,9 +27,9 @@ _MONTH = (
 )
 # A spreadsheet runs a formula, and turns 007 into 7, 1e3 into 1000, and 3-9 or SEPT2 into a date.
 _CHANGED_BY_SPREADSHEETS = re.compile(
-    r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
-    r"|(?!(0|[1-9]\d{0,10})\Z)[\s.$(]*\d[\d\s.,:/%)-]*(e[+-]?\d+|[ap]m)?\Z"
-    rf"|({_MONTH}[ /-]?\d{{1,4}}|\d{{1,2}}[ /-]?{_MONTH})\Z",
+    r"\s*[=+\-@#'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
+    r"|(?!(0|[1-9]\d{0,10})\Z)[\s.$€£¥(]*\d[\d\s.,:/%€)-]*(e[+-]?\d+|[ap]m)?\Z"
+    rf"|(true|false|(?=.*\d)[\d ./-]*{_MONTH}[\d ,./-]*)\Z",
     re.IGNORECASE,
 )
 

@@ -186,14 +186,18 @@ def test_a_multi_label_model_lists_every_class_over_the_threshold(cli, dataset, 
     assert all(name in printed for name in ("blue", "; also", "green", "red"))
 
 
-@pytest.mark.parametrize(
-    "name", ["=1+1", " =A1", "+x", "-x", "@x", "\tx", "'x", "007", "1e3", "3-9", "SEPT2", "1" * 16]
-)
+FORMULAS = "=1+1", " =A1", "+x", "-x", "@x", "\tx", "'x"
+VALUES = "007", "1e3", "1" * 16, "€5", "3-9", "SEPT2", "5 Jan 2020", "true", "#N/A"
+
+
+@pytest.mark.parametrize("name", FORMULAS + VALUES)
 def test_what_a_spreadsheet_would_change_gets_an_apostrophe(name):
     assert as_text(name) == f"'{name}"
 
 
-@pytest.mark.parametrize("name", ["cat", "0", "42", "007.jpg", "./1.jpg", "a=b", "mayfly", ""])
+@pytest.mark.parametrize(
+    "name", ["cat", "0", "42", "007.jpg", "./1.jpg", "a=b", "may", "mayfly2", ""]
+)
 def test_other_names_stay_as_they_are(name):
     assert as_text(name) == name
 
