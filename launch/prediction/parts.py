@@ -16,7 +16,7 @@ from vitscale.errors import DamagedFileError
 from vitscale.evaluation.prediction import Prediction
 from vitscale.storage.locations import Location
 
-LEAST, MEAN, MOST = 256, 1024, 4096  # A part's images.
+LEAST, MEAN, MOST = 512, 1024, 1536  # A part's images.
 
 
 class Part(NamedTuple):

@@ -14,6 +14,7 @@ from launch.prediction.parts import Part
 from launch.prediction.tables import Columns
 from vitscale.console import counted, log, progress
 from vitscale.console.redaction import redact
+from vitscale.distributed.devices import release_freed_memory
 from vitscale.distributed.group import Group
 from vitscale.evaluation.features import weights_digest
 from vitscale.evaluation.prediction import Predictor
@@ -108,6 +109,7 @@ def _label(
                 found.append(each)
                 advance(1)
             output.parts.save(part, found)
+            release_freed_memory()
 
 
 def _digest(value: object) -> str:

@@ -41,6 +41,11 @@ def keep_freed_memory() -> None:
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def release_freed_memory() -> None:
+    """Gives back the holes in the heap, which would otherwise add up over a long job."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
