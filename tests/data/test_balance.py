@@ -122,6 +122,13 @@ def test_what_cannot_work_is_refused(cli, long_tail, images):
     assert "several classes" in cli("pretrain", *words, expect=2).err
 
 
+def test_a_fork_can_turn_it_on(long_tail):
+    train(small(long_tail, "run", "train.steps=2"))
+    fork = train(small(long_tail, "fork", "fork=run", "train.steps=3", "data.balance=1"))
+    assert "data.balance" in fork.parent.changes
+    assert Counter(each.labels[0] for each in drawn(fork, 120)) == {0: 40, 1: 40, 2: 40}
+
+
 def test_plan_counts_a_request_for_each_image(cli):
     facts = json.loads(cli("plan", "l16_i21k", "data.balance=1", "--json").out)
     assert facts["storage_requests_per_second"] == pytest.approx(

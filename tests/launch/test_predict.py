@@ -387,6 +387,9 @@ def test_images_and_tables_may_be_on_s3(cli, trained, images, s3):
         {r["file"]: (images / r["file"]).read_bytes() for r in rows("b.csv")},
     )
     assert len(rows("b.csv")) == 37
+    assert f"{Path(s3).name}/in/z.jpg" in (
+        f.name for f in listing.walk(Location(s3).parent, None, 2)
+    )
 
 
 @pytest.mark.slow
