@@ -24,14 +24,26 @@ _FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation", "pool",
 
 
 def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architecture:
-    stated, transfer = recipe.model.architecture(), recipe.transfer
-    if not objective_class(recipe).uses_labels:
+    if not outputs_of(recipe, ["a", "b"]):
         raise UserError(
-            f"Fine-tuning is supervised, and train.objective={recipe.train.objective} uses no "
-            "labels. Leave it out."
+            f"Fine-tuning trains a head, and train.objective={recipe.train.objective} gives the "
+            "model none. To go on training the weights without one, run the same command as "
+            "`vitscale pretrain`, with the same init."
         )
-    if stated.pop("pre_logits", False):
+    if recipe.model.pre_logits:
         raise UserError("In fine-tuning, set transfer.head=mlp in place of model.pre_logits.")
+    pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[recipe.transfer.head]
+    return adapted(recipe, source, classes, pre_logits)
+
+
+def outputs_of(recipe: Recipe, dataset_classes: list[str]) -> list[str]:
+    return objective_class(recipe).outputs(recipe, dataset_classes)
+
+
+def adapted(recipe: Recipe, source: Architecture, classes: int, pre_logits: bool) -> Architecture:
+    """The weights' architecture with the recipe's changes, once the objective has accepted it."""
+    stated, transfer = recipe.model.architecture(), recipe.transfer
+    stated.pop("pre_logits", None)
     known = {field.name for field in fields(source)}
     for key, value in stated.items():
         if key not in known and value:
@@ -50,7 +62,6 @@ def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architec
     changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
     if source.kind == "vit":
         changes |= _with_same_tokens(source, changes, transfer.head)
-    pre_logits = {"linear": False, "mlp": True, "keep": source.pre_logits}[transfer.head]
     try:
         resized = source.with_own_positions().at(resolution)
         model = replace(resized, **changes, classes=classes, pre_logits=pre_logits)
@@ -83,32 +94,43 @@ def kept_outputs(recipe: Recipe, source: ModelInfo, classes: list[str]) -> list[
 def starting_weights(recipe: Recipe) -> str:
     if not recipe.init:
         raise UserError(
-            "Fine-tuning needs weights to start from. Add init=RUN to the command, or to pretrain, "
-            "name a model with model.name."
+            "Fine-tuning needs weights to start from. Add init=RUN to the command. To start from "
+            "nothing, name a model with model.name and run `vitscale pretrain`."
         )
     return recipe.init
 
 
 def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
     """Resolve and check the job. This is quick, and writes nothing."""
-    source, identity = identify(starting_weights(recipe))
+    origin = identify(starting_weights(recipe))
+    return job_from("finetune", recipe, ranks, origin, architecture)
+
+
+def job_from(
+    stage: str,
+    recipe: Recipe,
+    ranks: int,
+    origin: Origin,
+    describe: Callable[[Recipe, Architecture, int], Architecture],
+) -> Job:
+    """A job of either stage that starts from stored weights."""
+    source, identity = origin
     source = _resizing_bilinearly(source) if _began_in_version_1(recipe) else source
     dataset = open_dataset(recipe)
-    if outputs := kept_outputs(recipe, source, dataset.classes):
+    classes = outputs_of(recipe, dataset.classes)
+    shape = describe(recipe, source.architecture, len(classes))
+    if outputs := kept_outputs(recipe, source, classes):
         identity += f", outputs {zlib.crc32(str(outputs).encode()):08x}"
-    model = ModelInfo(
-        architecture=architecture(recipe, source.architecture, len(dataset.classes)),
-        preprocessing=Preprocessing(
-            mean=source.preprocessing.mean,
-            std=source.preprocessing.std,
-            crop=recipe.eval.crop,
-            filter=source.preprocessing.filter,
-            intensity=dataset.manifest.intensity,
-        ),
-        loss=recipe.train.activation,
-        classes=dataset.classes,
+    pixels = Preprocessing(
+        mean=source.preprocessing.mean,
+        std=source.preprocessing.std,
+        crop=recipe.eval.crop,
+        filter=recipe.augment.filter or source.preprocessing.filter,
+        intensity=dataset.manifest.intensity,
     )
-    return Job("finetune", recipe, dataset, model, ranks, identity).checked()
+    loss = recipe.train.activation
+    model = ModelInfo(architecture=shape, preprocessing=pixels, loss=loss, classes=classes)
+    return Job(stage, recipe, dataset, model, ranks, identity).checked()
 
 
 def _began_in_version_1(recipe: Recipe) -> bool:
@@ -135,6 +157,6 @@ def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = Non
     def build_model() -> Classifier:
         assert job.recipe.init
         source, info = load_model(job.recipe.init)
-        return starting_model(job, source, kept_outputs(job.recipe, info, job.dataset.classes))
+        return starting_model(job, source, kept_outputs(job.recipe, info, job.model.classes))
 
     train_objective(job, build_model, stop, trainer)

@@ -76,6 +76,7 @@ def starting_model(job: Job, source: Classifier, outputs: list[int] | None) -> C
     model = transfer(source, new, method, job.head_bias, outputs)
     classes = counted(new.classes, "class", "classes")
     changes = [f"the head kept for {classes}" if outputs else f"a zero head for {classes}"]
+    changes = changes if new.classes else ["no head"]
     if old.classes and not outputs:
         changes.append(f"the old head of {old.classes:,} dropped")
     if old.pre_logits and not new.pre_logits:

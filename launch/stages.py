@@ -7,6 +7,7 @@ from finetune import finetuning
 from pretrain import pretraining
 from vitscale.config.schema import Recipe
 from vitscale.training.job import Job
+from vitscale.training.objective import objective_class
 
 
 class Stage(NamedTuple):
@@ -21,6 +22,10 @@ STAGES = {stage.name: stage for stage in (PRETRAIN, FINETUNE)}
 
 
 def stage_of(recipe: Recipe) -> Stage:
-    """For commands that take either kind. A fine-tuning recipe takes its model from `init`."""
-    names_a_model = recipe.model.name or recipe.model.width
-    return PRETRAIN if names_a_model and not recipe.init else FINETUNE
+    """For commands that take either kind. Fine-tuning trains the model of `init` on labels."""
+    if not recipe.init and (recipe.model.name or recipe.model.width):
+        return PRETRAIN
+    if recipe.plugin("objective"):
+        return FINETUNE if objective_class(recipe).uses_labels else PRETRAIN
+    uses_labels = recipe.train.objective == "supervised" or recipe.objective.get("label_weight")
+    return FINETUNE if uses_labels else PRETRAIN

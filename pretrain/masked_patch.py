@@ -16,6 +16,7 @@ from vitscale.models.classifier import Classifier, Head
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
 from vitscale.training.objective import LossFunction, Model, Objective, Outcome
+from vitscale.training.restoring import attach
 
 CORRUPTED = 0.5  # The share of an image's patches to predict. Of those:
 MASKED, SWAPPED = 0.8, 0.1  # The rest stay as they are.
@@ -48,14 +49,16 @@ class MaskedPatch(Objective):
             "data.holdout": recipe.data.holdout and not recipe.eval.evaluator,
             "data.val_split": recipe.data.val_split and not recipe.eval.evaluator,
         }
-        if found := [key for key, value in unused.items() if value]:
-            raise UserError(
-                f"Masked patch prediction sees every patch and no label, so {' and '.join(found)} "
-                "cannot apply. Remove that from the recipe."
-            )
+        self.refuse("Masked patch prediction sees every patch and no label", unused)
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
-        return MaskedViT(self.config)
+        model = MaskedViT(self.config)
+        if not self.setup.recipe.init:
+            return model
+        for name, parameter in starting_model().named_parameters():
+            own = model.get_parameter(name).requires_grad_(parameter.requires_grad)
+            own.data = parameter.data
+        return attach(model, model.objective, self.setup.recipe)
 
     def loss(self, model: Model, batch: Batch) -> Outcome:
         setup = self.setup

@@ -1,14 +1,17 @@
-"""The pretraining job: a fresh model, and the objective that the recipe names."""
+"""The pretraining job: the objective that the recipe names, on a fresh model or stored weights."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from finetune import finetuning
 from vitscale.config.model_settings import TransferSettings
 from vitscale.config.schema import Recipe
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ResNetConfig, ViTConfig, usual_mlp
+from vitscale.runs.origin import Origin, origin_of
 from vitscale.training.datasets import open_dataset
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
@@ -17,19 +20,62 @@ from vitscale.weights.description import ModelInfo
 
 def architecture(recipe: Recipe, classes: int) -> Architecture:
     """The model that the recipe describes, once its objective has accepted it."""
-    model = _described(recipe, classes)
+    names = [f"class {number}" for number in range(classes)]
+    return _architecture(recipe, len(finetuning.outputs_of(recipe, names)))
+
+
+def _architecture(recipe: Recipe, outputs: int) -> Architecture:
+    if recipe.init:
+        source = origin_of(recipe.init).info
+        return _continued(_with_settings_of(source, recipe), source.architecture, outputs)
+    model = _described(recipe, outputs)
     new_objective(Setup(recipe, model)).check()
     return model
 
 
-def _described(recipe: Recipe, classes: int) -> Architecture:
+def _continued(recipe: Recipe, source: Architecture, outputs: int) -> Architecture:
+    """A head stays as it was in pretraining, with its pre-logits layer."""
+    if not outputs and recipe.transfer.head != "linear":
+        raise UserError("The objective trains no head, so transfer.head cannot apply.")
+    usual = bool(outputs) and (source.pre_logits or recipe.transfer.head == "mlp")
+    pre_logits = usual if recipe.model.pre_logits is None else recipe.model.pre_logits
+    if recipe.transfer.head == "keep" and pre_logits != source.pre_logits:
+        raise UserError(
+            "A kept head needs its pre-logits layer as it was. Set model.pre_logits=null."
+        )
+    return finetuning.adapted(recipe, source, outputs, pre_logits)
+
+
+def _with_settings_of(source: ModelInfo, recipe: Recipe) -> Recipe:
+    """The sizes of a decoder or of heads that the weights have, unless the recipe states them."""
+    stored = dict(source.objective)
+    if stored.pop("name", None) != recipe.train.objective:
+        return recipe
+    known = {key: stored[key] for key in objective_class(recipe).inherited if key in stored}
+    return recipe.model_copy(update={"objective": known | recipe.objective})
+
+
+def _keeping_the_head(source: ModelInfo, recipe: Recipe) -> Recipe:
+    """If it is for the very classes of the run, and reads what it did."""
+    classes, old = finetuning.outputs_of(recipe, open_dataset(recipe).classes), source.architecture
+    same = all(
+        getattr(recipe.model, key) in (None, getattr(old, key, None))
+        for key in ("pre_logits", "pool", "last_norm")
+    )
+    is_same_task = sorted({*classes}) == sorted(source.classes) != []
+    if not (is_same_task and same and recipe.transfer.head == "linear"):
+        return recipe
+    return recipe.model_copy(
+        update={"transfer": recipe.transfer.model_copy(update={"head": "keep"})}
+    )
+
+
+def _described(recipe: Recipe, outputs: int) -> Architecture:
     # The second is in the config.yaml of runs of version 1.
-    unset = TransferSettings(), TransferSettings(interpolation="bilinear")
-    if recipe.init or recipe.transfer not in unset:
-        raise UserError("init and transfer.* belong to fine-tuning. Use: vitscale finetune")
-    stated = {"resolution": (224, 224), **recipe.model.architecture()}
-    has_head = objective_class(recipe).uses_labels
-    stated["classes"] = classes if has_head else 0
+    if recipe.transfer not in (TransferSettings(), TransferSettings(interpolation="bilinear")):
+        raise UserError("transfer.* says how to start from stored weights. Name them with init=.")
+    stated = {"resolution": (224, 224), **recipe.model.architecture(), "classes": outputs}
+    has_head = outputs > 0
     try:
         return _resnet(stated) if stated.get("kind") == "resnet" else _vit(stated, has_head)
     except ValueError as error:
@@ -41,7 +87,7 @@ def _vit(stated: dict[str, Any], has_head: bool) -> ViTConfig:
         raise UserError(
             "The recipe does not say which model to pretrain. Set model.name, such as B/16, or "
             f"else {', '.join(f'model.{key}' for key in missing)}.\n"
-            "If it is a fine-tuning recipe, use: vitscale finetune"
+            "To start from stored weights instead, add init=WEIGHTS."
         )
     mlp = usual_mlp(stated["width"], stated.get("activation"))
     return ViTConfig(**{"mlp": mlp, "pre_logits": has_head, **stated})
@@ -57,17 +103,22 @@ def _resnet(stated: dict[str, Any]) -> ResNetConfig:
     return ResNetConfig(**{key: value for key, value in stated.items() if key in known})
 
 
-def resolve_job(recipe: Recipe, ranks: int) -> Job:
+def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
     """Resolve and check the job. This is quick, and writes nothing."""
-    _described(recipe, classes=1)  # Its mistakes are reported even before there is a dataset.
+    if recipe.init:
+        origin = identify(recipe.init)
+        recipe = _keeping_the_head(origin.info, _with_settings_of(origin.info, recipe))
+        return finetuning.job_from("pretrain", recipe, ranks, origin, _continued)
+    _described(recipe, outputs=1)  # Its mistakes are reported even before there is a dataset.
     dataset = open_dataset(recipe)
-    shape = architecture(recipe, len(dataset.classes))
-    model = ModelInfo(
-        architecture=shape,
-        preprocessing=Preprocessing(crop=recipe.eval.crop, intensity=dataset.manifest.intensity),
-        loss=recipe.train.activation,
-        classes=dataset.classes if shape.classes else [],
+    classes = finetuning.outputs_of(recipe, dataset.classes)
+    pixels = Preprocessing(
+        crop=recipe.eval.crop,
+        filter=recipe.augment.filter or "bilinear",
+        intensity=dataset.manifest.intensity,
     )
+    shape, loss = _architecture(recipe, len(classes)), recipe.train.activation
+    model = ModelInfo(architecture=shape, preprocessing=pixels, loss=loss, classes=classes)
     return Job("pretrain", recipe, dataset, model, ranks).checked()
 
 
@@ -75,5 +126,7 @@ def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = Non
     from vitscale.models.kinds import model_type
     from vitscale.training.session import train_objective
 
+    if job.recipe.init:
+        return finetuning.run(job, stop, trainer)
     shape = job.model.architecture
     train_objective(job, lambda: model_type(shape)(shape, job.head_bias), stop, trainer)

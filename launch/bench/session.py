@@ -43,7 +43,13 @@ def bench(
     recipe, world = load_recipe(name, overrides), World.from_environment()
     stage = stage_of(recipe)
     with tempfile.TemporaryDirectory(prefix="vitscale-bench-") as folder:
-        fixed = [_ENDLESS, "train.epochs=null", "fewshot.data=null", "eval.evaluator=null"]
+        fixed = [
+            _ENDLESS,
+            "train.epochs=null",
+            "fewshot.data=null",
+            "knn.data=null",
+            "eval.evaluator=null",
+        ]
         fixed += [f"run.dir={folder}/run", "fork=null", "spikes.action=warn"]
         if not recipe.data.root:  # Each rank makes the same images.
             root = generated_dataset(Path(folder), recipe.model.resolution or (224, 224))
@@ -117,7 +123,7 @@ def _needs_more_memory(candidate: Job, first: Job, group: Group) -> bool:
 
 def _with_planned_classes(job: Job, recipe: Recipe) -> Job:
     """The head is as large as on the dataset that the generated images stand in for."""
-    if not job.model.architecture.classes:
+    if not job.model.architecture.classes or recipe.train.objective == "distill":
         return job
     _, _, classes, _ = planned_dataset(recipe)
     changes = {

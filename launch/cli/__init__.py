@@ -13,7 +13,18 @@ from typing import Annotated, NoReturn
 import typer
 
 import vitscale
-from launch.cli import bench, cluster, data, models, prediction, runs, scoring, sweeps, training
+from launch.cli import (
+    bench,
+    cluster,
+    data,
+    models,
+    prediction,
+    probes,
+    runs,
+    scoring,
+    sweeps,
+    training,
+)
 from launch.cli.recipe_help import CommandWithRecipes
 from launch.slurm.srun import adopt_srun
 from vitscale.console import show_log
@@ -30,7 +41,7 @@ app = typer.Typer(
 COMMANDS: list[Callable[..., None]] = [
     *(training.demo, data.shard, data.index, data.verify, data.info),
     *(training.pretrain, training.finetune, sweeps.sweep, runs.runs),
-    *(scoring.evaluate, scoring.fewshot, scoring.embed),
+    *(scoring.evaluate, scoring.fewshot, probes.knn, probes.linear, scoring.embed),
     *(prediction.predict, models.export, models.log_model, models.report),
     *(cluster.plan, bench.bench, cluster.submit, cluster.doctor, cluster.env),
 ]

@@ -92,10 +92,10 @@ def evaluate(
     opened = Dataset.open(dataset)
     split = split or opened.held_out_split() or "val"
     reader = SplitReader(opened, split)
-    info = _framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
+    info = framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
     names = opened.classes_up_to(split)
     info.outputs_for(names)
-    _start_ranks(context, devices)
+    start_ranks(context, devices)
 
     from vitscale.evaluation import summary
     from vitscale.evaluation.accuracy import assess
@@ -105,7 +105,7 @@ def evaluate(
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution, classes)
-    info = _framed(info, crop, squash)
+    info = framed(info, crop, squash)
     inference = Inference.on_devices(model, info, batch_size, workers, precision)
     found = assess(inference, reader, info.outputs_for(names), is_multi_label(opened, multi_label))
     if not inference.world.is_leader:
@@ -126,7 +126,7 @@ def evaluate(
     facts = summary.facts(found, ranges)
     facts |= {"split": split, "resolution": [height, width], "crop": crop}
     facts |= {"per_class": found.per_label().per_class(info.classes), "confused": pairs}
-    _say(facts, lines, as_json)
+    say(facts, lines, as_json)
     for doubt in doubts(found, info.loss):
         log.warning("%s", doubt)
 
@@ -165,30 +165,25 @@ def fewshot(
     Example:
       vitscale fewshot runs/l16_i21k /data/cifar --shots 1,5,10
     """
-    from vitscale.config.setting import parse_list
     from vitscale.data.manifest import Dataset
     from vitscale.evaluation.fewshot.task import FewshotTask
 
-    wanted = None
-    if shots is not None:
-        wanted = [int(word) if word.isdecimal() else 0 for word in parse_list(shots)]
-        if not (wanted and all(wanted)):
-            raise UserError(f"--shots takes whole numbers such as 1,5,10, not {shots!r}.")
+    wanted = None if shots is None else counts(shots, "--shots")
     task = FewshotTask.of(Dataset.open(dataset), split, wanted, seeds)
-    _start_ranks(context, devices)
+    start_ranks(context, devices)
 
     from vitscale.evaluation.fewshot.scoring import score_fewshot
     from vitscale.evaluation.inference import Inference
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution)
-    info = _framed(info, crop, squash)
+    info = framed(info, crop, squash)
     scores = score_fewshot(Inference.on_devices(model, info, batch_size, workers, precision), task)
     count = scores[task.shots[0]].images
     lines = [f"top-1 on {counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}:"]
     lines += [f"{n:>4}-shot  {s.mean:.2%} +- {s.std:.2%}" for n, s in scores.items()]
     by_shots = {n: {"mean": s.mean, "std": s.std, "top1": s.top1} for n, s in scores.items()}
-    _say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
+    say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
 
 
 def embed(
@@ -235,28 +230,37 @@ def embed(
     opened = Dataset.open(dataset)
     split = split or opened.held_out_split() or "train"
     opened.split(split)
-    _start_ranks(context, devices)
+    start_ranks(context, devices)
 
     from vitscale.evaluation.features import embed
     from vitscale.evaluation.inference import Inference
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution)
-    info = _framed(info, crop, squash)
+    info = framed(info, crop, squash)
     inference = Inference.on_devices(model, info, batch_size, workers, precision)
     embed(inference, model, opened, split, features, destination)
 
 
-def _framed(info: "ModelInfo", crop: float | None, squash: bool) -> "ModelInfo":
+def counts(text: str, flag: str) -> list[int]:
+    from vitscale.config.setting import parse_list
+
+    wanted = [int(word) if word.isdecimal() else 0 for word in parse_list(text)]
+    if not (wanted and all(wanted)):
+        raise UserError(f"{flag} takes whole numbers such as 1,5,10, not {text!r}.")
+    return wanted
+
+
+def framed(info: "ModelInfo", crop: float | None, squash: bool) -> "ModelInfo":
     if crop and squash:
         raise UserError("--crop and --squash are two ways to frame an image. Keep one.")
     if not (crop or squash):
         return info
-    pixels = info.preprocessing.model_copy(update={"crop": crop})
+    pixels = info.preprocessing.model_copy(update={"crop": crop, "squash": False})
     return info.model_copy(update={"preprocessing": pixels})
 
 
-def _start_ranks(context: typer.Context, devices: int | None) -> None:
+def start_ranks(context: typer.Context, devices: int | None) -> None:
     """Returns only in a process that is itself to do the work."""
     from launch.local import local_ranks, run_ranks
 
@@ -264,6 +268,6 @@ def _start_ranks(context: typer.Context, devices: int | None) -> None:
         raise typer.Exit(run_ranks(context.obj, count))
 
 
-def _say(facts: dict[str, object], lines: list[str], as_json: bool) -> None:
+def say(facts: dict[str, object], lines: list[str], as_json: bool) -> None:
     if World.from_environment().is_leader:
         print(json.dumps(facts) if as_json else "\n".join(lines))

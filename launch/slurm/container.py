@@ -45,8 +45,8 @@ class Container:
         if Path(recipe_name).is_file():
             read.append(str(Path(recipe_name).parent))
         for recipe in recipes:
-            inputs = recipe.data.root, recipe.fewshot.data, recipe.init, recipe.transfer.classes
-            read += [*filter(None, inputs), *(each.root for each in recipe.data.mix.values())]
+            names = recipe.transfer.classes, recipe.objective.get("teacher_classes")
+            read += [*recipe.datasets, *recipe.weights, *filter(None, names)]
             if recipe.fork:  # A checkpoint's recipe is in its run's folder.
                 given = Location.of(recipe.fork)
                 read.append(run.root.url if (run := RunFolder.of_checkpoint(given)) else given.url)

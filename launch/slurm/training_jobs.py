@@ -87,11 +87,9 @@ def check_dry_run(check: Callable[[], object], recipes: Sequence[Recipe]) -> Non
         check()
     except VitscaleError as error:
         try:
-            datasets = {root for each in recipes for root in (each.data.root, each.fewshot.data)}
-            datasets |= {other.root for each in recipes for other in each.data.mix.values()}
-            for root in filter(None, datasets):
+            for root in {root for each in recipes for root in each.datasets}:
                 Dataset.open(root)
-            for weights in filter(None, {x for each in recipes for x in (each.init, each.fork)}):
+            for weights in {x for each in recipes for x in (*each.weights, each.fork) if x}:
                 origin_of(weights)
         except VitscaleError:
             pass

@@ -76,4 +76,9 @@ def _scoring(job: Job, recorded: bool) -> dict[str, Any]:
     if (probe := recipe.fewshot).data:
         settings["fewshot.data"] = PurePosixPath(probe.data).name  # It may have moved.
         settings |= {"fewshot.split": probe.split, "fewshot.seeds": probe.seeds}
+    if (knn := recipe.knn).data:
+        settings["knn.data"] = PurePosixPath(knn.data).name
+        settings |= {
+            f"knn.{key}": getattr(knn, key) for key in ("split", "k", "train_images", "images")
+        }
     return settings

@@ -125,7 +125,12 @@ def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
         log.warning("%s has finished with no value for %s, and is not ranked.", trial.name, metric)
     lasts = [last for last in lasts if metric in last]
     values = [last[metric] for last in lasts if last[metric] is not None]
-    shown = {"val_top1", "val_average_top1", *(f"fewshot_{n}" for n in job.recipe.fewshot.shots)}
+    shown = {
+        "knn_top1",
+        "val_top1",
+        "val_average_top1",
+        *(f"fewshot_{n}" for n in job.recipe.fewshot.shots),
+    }
     per_image = sum(phase.flops * len(phase.steps) for phase in job.phases)
     return {
         "variant": trial.variant,

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from finetune import finetuning
 from launch.stages import PRETRAIN, stage_of
+from pretrain import pretraining
 from vitscale.config.keys import flatten
 from vitscale.config.recipes import load_recipe
 from vitscale.config.schema import Recipe
@@ -92,7 +93,7 @@ class Sweep:
     def resolve_jobs(self, ranks: int) -> list[Job]:
         identify = cache(origin_of)  # It reads the whole of another library's weights.
         return [
-            PRETRAIN.resolve_job(recipe, ranks)
+            pretraining.resolve_job(recipe, ranks, identify)
             if stage_of(recipe) is PRETRAIN
             else finetuning.resolve_job(recipe, ranks, identify)
             for recipe in (trial.recipe for trial in self.trials)

@@ -1,4 +1,5 @@
 import io
+import math
 import random
 
 import numpy as np
@@ -154,3 +155,26 @@ def test_training_resizes_with_the_models_filter(dataset):
     assert not np.array_equal(training_feed(job, job.phases[0]).transform(PNG, 0), expected)
     job.model.preprocessing = job.model.preprocessing.model_copy(update={"filter": "bicubic"})
     assert np.array_equal(training_feed(job, job.phases[0]).transform(PNG, 0), expected)
+
+
+def test_grey_and_solarised_images_are_torchvisions():
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 7, 3), dtype=np.uint8)
+    image = Image.fromarray(pixels)
+    np.testing.assert_equal(ours.solarize(pixels), np.asarray(F.solarize(image, 128)))
+    np.testing.assert_allclose(ours.grayscale(pixels).astype(int), F.to_grayscale(image, 3), atol=1)
+
+
+def test_the_chances_of_colour_changes_and_the_largest_crop():
+    data = encode(picture(0, (64, 48)), "PNG")
+
+    def changed(**settings):
+        plain, other = (
+            TrainTransform((8, 8), AugmentSettings(**each), 0) for each in ({}, settings)
+        )
+        return np.mean([not np.array_equal(plain(data, n), other(data, n)) for n in range(300)])
+
+    assert changed(grayscale=0.2) == pytest.approx(0.2, abs=0.07)
+    assert changed(saturation_jitter=0.9, jitter_probability=0.8) == pytest.approx(0.8, abs=0.08)
+    transform = TrainTransform((8, 8), AugmentSettings(max_area=0.3), 0)
+    areas = [math.prod(transform.draw((100, 100), n).box[2:]) / 1e4 for n in range(300)]
+    assert (min(areas), max(areas)) == pytest.approx((0.05, 0.3), abs=0.015)

@@ -124,6 +124,11 @@ def trace_step(recipe, *settings, images=4, left_on_cpu=None, accumulating=False
 
     with fake_tensors():
         move_to_gpu(model, DTYPES[precision])
+        for name in (*objective.saved, *objective.constant):
+            if torch.is_tensor(state := getattr(objective, name)):
+                setattr(objective, name, torch.empty(state.shape, dtype=state.dtype, device=CUDA))
+            else:
+                move_to_gpu(state, torch.float32)
         if left_on_cpu:
             stray = torch.empty_like(model.get_parameter(left_on_cpu), device="cpu")
             model.load_state_dict({left_on_cpu: stray}, assign=True, strict=False)
@@ -136,7 +141,9 @@ def trace_step(recipe, *settings, images=4, left_on_cpu=None, accumulating=False
             loss.backward()
     return SimpleNamespace(
         loss=(loss.device.type, loss.dtype, tuple(loss.shape)),
-        without_gradient=[name for name, p in parameters.items() if p.grad is None],
+        without_gradient=[
+            name for name, p in parameters.items() if p.requires_grad and p.grad is None
+        ],
         operations=trace.operations,
         attention=trace.attention,  # The kernel and the number of queries of each fused call.
         peak_bytes=trace.peak_bytes,
@@ -156,6 +163,8 @@ def first_batch(job, images):
         weights=torch.ones(images, 1, device=CUDA),
         damaged={},
     )
+    sizes = [view.size(phase.resolution) for view in job.objective.extra_views()]
+    batch = batch._replace(views=tuple(torch.empty(images, 3, *s, device=CUDA) for s in sizes))
     if augment.mixup or augment.cutmix:
         batch = Mix.draw(augment, 0, 0, phase.resolution).apply(batch, batch.positions)
     if phase.kept < phase.patches:

@@ -57,6 +57,27 @@ def test_every_variant_runs_forward_and_backward_without_waiting(on_h100, settin
     assert not step.operations & WAITS
 
 
+@pytest.mark.parametrize(
+    ("recipe", "images", "tolerance"), [("l16_mae", 128, 0.15), ("l16_dino", 64, 0.15)]
+)
+def test_objectives_without_labels_run_without_waiting_and_as_planned(
+    on_h100, recipe, images, tolerance
+):
+    step = on_h100(trace_step, recipe, "model.depth=8", images=images, accumulating=True)
+    assert step.loss == ("cuda", torch.float32, ())
+    assert step.without_gradient == []
+    assert not step.operations & WAITS
+    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=tolerance)
+
+
+@pytest.mark.parametrize("target", ["logits", "features"])
+def test_distillation_runs_without_waiting(on_h100, trained, target):
+    settings = ["model.depth=2", f"objective.teacher={trained}", f"objective.target={target}"]
+    step = on_h100(trace_step, "s16_distill", *settings)
+    assert step.without_gradient == []
+    assert not step.operations & WAITS
+
+
 def test_a_tensor_left_on_the_cpu_is_noticed(on_h100):
     with pytest.raises(RuntimeError, match=r"cuda:0.*cpu|cpu.*cuda:0"):
         on_h100(trace_step, *SHALLOW, left_on_cpu="pos_embed")

@@ -35,6 +35,14 @@ def side_by_side(pixels: np.ndarray, rollout: torch.Tensor) -> Image.Image:
     return Image.fromarray(np.hstack([image, lit.round().astype(np.uint8)]))
 
 
+def in_a_row(pictures: list[Image.Image]) -> Image.Image:
+    """Each is enlarged to the size of the first, or more, with its pixels kept sharp."""
+    zoom = -(-_LEAST_SIDE // min(pictures[0].size))
+    size = zoom * pictures[0].width, zoom * pictures[0].height
+    enlarged = [np.asarray(each.resize(size, Image.Resampling.NEAREST)) for each in pictures]
+    return Image.fromarray(np.hstack(enlarged))
+
+
 def encoded(image: Image.Image, format: str = "PNG") -> bytes:
     image.save(file := io.BytesIO(), format, quality=90)
     return file.getvalue()

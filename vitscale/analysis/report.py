@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from vitscale.analysis import sections
+from vitscale.analysis.features import feature_sections
 from vitscale.analysis.page import page
 from vitscale.analysis.scores import score_sections
 from vitscale.config.schema import TrackingSettings
@@ -44,6 +45,7 @@ class Report:
     dataset: Dataset | None
     split: str
     folder: Location
+    weights: str = ""  # As given, since `source` is for showing.
 
     @classmethod
     def of(
@@ -66,7 +68,7 @@ class Report:
             dataset.split(split)
         model, info = load_model(weights, resolution, classes)
         model.to(pick_device(World()))
-        return cls(redact(weights), model, info, run_of(weights), dataset, split, folder)
+        return cls(redact(weights), model, info, run_of(weights), dataset, split, folder, weights)
 
     @property
     def page(self) -> Location:
@@ -81,6 +83,7 @@ class Report:
             sections.filter_section(self.model),
             sections.position_section(self.model),
             *sections.attention_sections(self.model, self.info, self.dataset, self.split, images),
+            *feature_sections(self.weights, self.model, self.info, self.dataset, self.split),
             *([sections.run_section(read_metrics(self.run.metrics))] if self.run else []),
         ]
         files = {PAGE: page(_TITLE + self.info.architecture.name, parts)}

@@ -127,7 +127,7 @@ def attention_sections(
 
 
 def run_section(rows: list[Row]) -> Section:
-    if not rows:
+    if not any(row["step"] for row in rows):
         return Section("Training", "The run has logged no step.")
     keys = sorted({key for row in rows for key, value in row.items() if value is not None})
     panels = {
@@ -135,13 +135,17 @@ def run_section(rows: list[Row]) -> Section:
         "Accuracy": [
             key for key in keys if re.search(r"(top1|^val_(balanced.*|map)|shot_\d+)$", key)
         ],
+        "Features": [k for k in keys if k in ("effective_rank", "train_teacher_entropy")],
         "Learning rate": ["lr"],
         "Gradient norm": [key for key in keys if key == "grad_norm"],
         "Throughput": ["images_per_second"],
         "Share of the peak rate, and of time spent waiting": ["mfu", "data_wait"],
     }
     resumed = [b for a, b in itertools.pairwise(rows) if b["restarts"] > a["restarts"]]
-    last, rate = rows[-1], statistics.median(row["images_per_second"] for row in rows)
+    last, rate = (
+        rows[-1],
+        statistics.median(row["images_per_second"] for row in rows if row["step"]),
+    )
     facts = {
         "Steps": f"{last['step']:,} ({last['epoch']:.3g} epochs)",
         "Throughput": f"{rate:,.1f} images a second (median)",

@@ -1,8 +1,8 @@
 """The keys of a recipe's `data` and `augment` sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vitscale.config.plugins import (
     CodeName,
@@ -96,6 +96,11 @@ class AugmentSettings(Section):
         "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",
     )
     min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
+    max_area: Share = setting(1.0, "The largest crop, as a fraction of the image's area.")
+    filter: Annotated[Literal["bilinear", "bicubic"] | None, Word] = setting(
+        None,
+        "How images are resized, in evaluation too. The default is bilinear, or as for `init`.",
+    )
     flip: bool = setting(True, "Flip half of the images horizontally.")
     vertical_flip: bool = setting(False, "Flip half of the images vertically.")
     quarter_turns: bool = setting(False, "Rotate each image by 0, 90, 180 or 270 degrees.")
@@ -106,6 +111,16 @@ class AugmentSettings(Section):
     )
     hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = setting(
         0, "Shift the hue by up to this fraction of the colour circle, from 0 to 0.5."
+    )
+    saturation_jitter: NonNegative | None = setting(
+        None, "Replaces `augment.color_jitter` for the saturation."
+    )
+    jitter_probability: _ZeroToOne = setting(
+        1.0, "The probability that an image's colours and hue are jittered."
+    )
+    grayscale: _ZeroToOne = setting(0, "The probability that an image is made grey.")
+    solarize: _ZeroToOne = setting(
+        0, "The probability that an image's values of 128 and more are inverted."
     )
     blur: _ZeroToOne = setting(0, "The probability that an image gets a Gaussian blur.")
     blur_sigma: Annotated[float, Field(ge=LEAST_BLUR_SIGMA, le=50)] = setting(
@@ -127,3 +142,9 @@ class AugmentSettings(Section):
         "Your own image transform, as `module:name`. It runs after the other augmentations, and "
         "before mixup.",
     )
+
+    @model_validator(mode="after")
+    def _areas_are_in_order(self) -> Self:
+        if self.min_area > self.max_area:
+            raise ValueError("augment.min_area is larger than augment.max_area")
+        return self

@@ -32,6 +32,6 @@ def metric_logged_as(key: str) -> Metric:
         name = key.removeprefix("val_").removeprefix("average_")
         if name in METRICS:
             return METRICS[name]
-    if key.startswith("fewshot_"):
+    if key.startswith(("fewshot_", "knn_")):
         return Metric(key)
     return Metric(key, "min" if "loss" in key else "max", "{:.4g}")

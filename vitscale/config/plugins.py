@@ -26,6 +26,9 @@ CODE_NAME = r"^[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*$"
 OBJECTIVES = {
     "supervised": "vitscale.training.supervised:Supervised",
     "masked_patch": "pretrain.masked_patch:MaskedPatch",
+    "mae": "pretrain.mae:MAE",
+    "dino": "pretrain.dino:DINO",
+    "distill": "pretrain.distill:Distill",
 }
 
 

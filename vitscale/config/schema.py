@@ -79,7 +79,8 @@ class TrainSettings(Section):
     )
     objective: ObjectiveName = setting(
         "supervised",
-        "What is learned: class labels, masked patches, or your own objective as `module:name`.",
+        "What is learned: class labels, a self-supervised task, a teacher's outputs, or your own "
+        "objective as `module:name`.",
     )
     loss: LossName = setting(
         "softmax",
@@ -107,6 +108,9 @@ class TrainSettings(Section):
         0,
         "Weight decay. It is multiplied by the learning rate, and applies only to weight matrices.",
     )
+    final_weight_decay: NonNegative | None = setting(
+        None, "The weight decay follows a cosine to this value. By default it is constant."
+    )
     clip: NonNegative = setting(0, "The limit of the global gradient norm. 0 turns clipping off.")
     schedule: Annotated[Literal["cosine", "linear", "constant", "rsqrt"], Word] = setting(
         "cosine",
@@ -132,6 +136,9 @@ class TrainSettings(Section):
     )
     layer_decay: Share = setting(
         1, "Layer-wise learning-rate decay: the factor from each block to the one before it."
+    )
+    head_lr_scale: Positive = setting(
+        1.0, "The head's learning rate as a multiple of `train.lr`, with any pre-logits layer's."
     )
     average: Rate = setting(
         0,
@@ -278,6 +285,23 @@ class FewshotSettings(Section):
     )
 
 
+class KnnSettings(Section):
+    data: str | None = setting(
+        None, "The labelled dataset of a k-NN evaluation that runs during training.", "free"
+    )
+    split: str | None = setting(
+        None, "The split that is classified. The default is the dataset's held-out split.", "free"
+    )
+    k: Count = setting(20, "The number of neighbours that vote.", "free")
+    train_images: Count | None = setting(
+        None, "Search only this many of the training images.", "free"
+    )
+    images: Count | None = setting(None, "Classify only this many images of the split.", "free")
+    every: Count | None = setting(
+        None, "Steps between evaluations. The default is `eval.every`.", "free"
+    )
+
+
 class SweepSettings(Section):
     grid: dict[str, Any] = setting(
         {}, "For `vitscale sweep`: a list of values for each key to vary.", "free"
@@ -324,7 +348,9 @@ class Recipe(Section):
     seed: Whole = setting(
         0, "The seed of the initial weights, the sample order, augmentation and dropout."
     )
-    init: str | None = setting(None, "The weights to fine-tune.", "resolved")
+    init: str | None = setting(
+        None, "The weights to fine-tune, or to continue pretraining from.", "resolved"
+    )
     fork: str | None = setting(
         None, "A run or a checkpoint whose whole state this run begins with.", "resolved"
     )
@@ -336,6 +362,7 @@ class Recipe(Section):
     spikes: SpikeSettings = SpikeSettings()
     eval: EvalSettings = EvalSettings()
     fewshot: FewshotSettings = FewshotSettings()
+    knn: KnnSettings = KnnSettings()
     sweep: SweepSettings = SweepSettings()
     run: RunSettings = RunSettings()
     tracking: TrackingSettings = TrackingSettings()
@@ -350,6 +377,18 @@ class Recipe(Section):
         "stage and precision cannot be set here.",
         "free",
     )
+
+    @property
+    def datasets(self) -> list[str]:
+        """Those that it names."""
+        roots = self.data.root, self.fewshot.data, self.knn.data
+        return [*filter(None, roots), *(each.root for each in self.data.mix.values())]
+
+    @property
+    def weights(self) -> list[str]:
+        """Those that it names, other than a fork's."""
+        teacher = self.objective.get("teacher") if self.train.objective == "distill" else None
+        return [str(each) for each in (self.init, teacher) if each]
 
     def code_name(self, section: str) -> str | None:
         """What the recipe chooses at the seam whose settings are in `section`."""

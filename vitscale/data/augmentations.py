@@ -1,4 +1,4 @@
-"""Colour jitter, Gaussian blur and random erasing, with torchvision's arithmetic and ranges.
+"""Colour changes, Gaussian blur and random erasing, with torchvision's arithmetic and ranges.
 
 Each takes uint8 RGB pixels, and leaves them as they are.
 """
@@ -18,12 +18,17 @@ _LEVELS = np.arange(256)
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
 
 
-def color_jitter(pixels: Pixels, strength: float, hue: float, rng: random.Random) -> Pixels:
-    """ColorJitter(strength, strength, strength, hue): four adjustments, in a random order."""
+def color_jitter(
+    pixels: Pixels, strength: float, hue: float, rng: random.Random, saturation: float | None = None
+) -> Pixels:
+    """ColorJitter(strength, strength, saturation, hue): four adjustments, in a random order."""
+    strengths = strength, strength, strength if saturation is None else saturation
     adjustments = [
-        (adjust, rng.uniform(max(0, 1 - strength), 1 + strength))
-        for adjust in (adjust_brightness, adjust_contrast, adjust_saturation)
-        if strength
+        (adjust, rng.uniform(max(0, 1 - most), 1 + most))
+        for adjust, most in zip(
+            (adjust_brightness, adjust_contrast, adjust_saturation), strengths, strict=True
+        )
+        if most
     ]
     if hue:
         adjustments.append((adjust_hue, rng.uniform(-hue, hue)))
@@ -42,8 +47,15 @@ def adjust_contrast(pixels: Pixels, amount: float) -> Pixels:
 
 
 def adjust_saturation(pixels: Pixels, amount: float) -> Pixels:
-    grey = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    return cv2.addWeighted(pixels, amount, grey, 1 - amount, 0)
+    return cv2.addWeighted(pixels, amount, grayscale(pixels), 1 - amount, 0)
+
+
+def grayscale(pixels: Pixels) -> Pixels:
+    return cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+
+
+def solarize(pixels: Pixels) -> Pixels:
+    return cv2.min(pixels, cv2.bitwise_not(pixels))
 
 
 def adjust_hue(pixels: Pixels, amount: float) -> Pixels:

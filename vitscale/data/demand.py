@@ -28,7 +28,7 @@ def core_seconds(
     pixel = _PIXEL_SECONDS + 1e-9 * _further_nanoseconds(augment, filter)
     extra = [(view.size(resolution), view.settings(augment)) for view in views]
     own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
-    return own + sum(core_seconds(sample_bytes, *each, filter=filter) for each in extra)
+    return own + sum(core_seconds(0, *each, filter=filter) for each in extra)
 
 
 def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:

@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     views: tuple[Tensor, ...] = ()  # The objective's extra views, each laid out like `images`
     step: int = 1  # In training: this step's number, counted from 1,
     steps: int = 1  # and the length of the run.
+    own: slice = slice(None)  # The rows that count. Any others complete the objective's groups.
 
 
 class Normalise:

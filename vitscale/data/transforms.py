@@ -3,8 +3,10 @@
 import io
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from functools import partial
+from typing import NamedTuple, Protocol, Self
 
 import cv2
 import numpy as np
@@ -13,7 +15,14 @@ from PIL import Image
 
 from vitscale.config.data_settings import AugmentSettings
 from vitscale.config.plugins import Plugin
-from vitscale.data.augmentations import Box, color_jitter, random_blur, random_erasing
+from vitscale.data.augmentations import (
+    Box,
+    color_jitter,
+    grayscale,
+    random_blur,
+    random_erasing,
+    solarize,
+)
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment
@@ -29,6 +38,13 @@ _BASELINE_FRAME = b"\xff\xc0"
 class _DescribedModel(Protocol):
     architecture: Architecture
     preprocessing: Preprocessing
+
+
+class Crop(NamedTuple):
+    box: Box
+    size: tuple[int, int]  # That it is resized to, before it is turned.
+    turns: int
+    rng: random.Random  # The stream that it was drawn from.
 
 
 @dataclass(frozen=True)
@@ -47,30 +63,54 @@ class TrainTransform:
     filter: str = "bilinear"
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
-        purpose = f"view {self.view}" if self.view else "augment"
-        rng, settings = generator(self.seed, purpose, position), self.settings
+        crop = self.draw(stored_size(data), position)
+        return self.augmented(resized_crop(data, crop.box, crop.size, self.filter), crop, position)
 
-        def own(name: str) -> random.Random:
-            return generator(self.seed, f"{purpose}/{name}", position)
-
-        turns = int(4 * own("turns").random()) if settings.quarter_turns else 0
-        size = self.resolution[::-1] if turns % 2 else self.resolution  # Before it is turned.
-        height, width = _stored_size(data)
-        box = (0, 0, height, width)
+    def draw(self, stored: tuple[int, int], position: int) -> Crop:
+        """For an image of that height and width."""
+        rng, settings = generator(self.seed, self._purpose, position), self.settings
+        turns = int(4 * self._own("turns", position).random()) if settings.quarter_turns else 0
+        size, box = self.resolution[::-1] if turns % 2 else self.resolution, (0, 0, *stored)
         if settings.crop:
-            box = inception_box(height, width, settings.min_area, size[1] / size[0], rng)
-        pixels = resized_crop(data, box, size, self.filter)
+            aspect = size[1] / size[0]
+            box = inception_box(*stored, settings.min_area, aspect, rng, settings.max_area)
+        return Crop(box, size, turns, rng)
+
+    @property
+    def _purpose(self) -> str:
+        return f"view {self.view}" if self.view else "augment"
+
+    def _own(self, name: str, position: int) -> random.Random:
+        return generator(self.seed, f"{self._purpose}/{name}", position)
+
+    def augmented(self, pixels: np.ndarray, crop: Crop, position: int) -> np.ndarray:
+        """All that follows the resizing."""
+        settings, own = self.settings, partial(self._own, position=position)
+        rng, turns = crop.rng, crop.turns
+
+        def happens(name: str, chance: float) -> bool:
+            return chance == 1 or (chance > 0 and own(name).random() < chance)
+
         if settings.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
         if settings.vertical_flip and own("vertical flip").random() < 0.5:
             pixels = cv2.flip(pixels, 0)
         if turns:
             pixels = cv2.rotate(pixels, _TURNS[turns])
-        if settings.color_jitter or settings.hue_jitter:
-            pixels = color_jitter(pixels, settings.color_jitter, settings.hue_jitter, own("jitter"))
+        jitter, hue, saturation = (
+            settings.color_jitter,
+            settings.hue_jitter,
+            settings.saturation_jitter,
+        )
+        if (jitter or hue or saturation) and happens("any jitter", settings.jitter_probability):
+            pixels = color_jitter(pixels, jitter, hue, own("jitter"), saturation)
+        if happens("grey", settings.grayscale):
+            pixels = grayscale(pixels)
         pixels = randaugment(pixels, settings.randaugment_ops, settings.randaugment_magnitude, rng)
         if settings.blur:
             pixels = random_blur(pixels, settings.blur, settings.blur_sigma, own("blur"))
+        if happens("solarize", settings.solarize):
+            pixels = solarize(pixels)
         if settings.random_erasing:
             pixels = random_erasing(pixels, settings.random_erasing, own("erasing"))
         if self.plugin is None:
@@ -127,11 +167,11 @@ class EvalTransform:
 
 
 def inception_box(
-    height: int, width: int, min_area: float, aspect: float, rng: random.Random
+    height: int, width: int, min_area: float, aspect: float, rng: random.Random, max_area: float = 1
 ) -> Box:
-    """A box of `min_area` to all of the image, within 3/4 to 4/3 of the proportions `aspect`."""
+    """A box of `min_area` to `max_area` of the image, at 3/4 to 4/3 of the proportions `aspect`."""
     for _ in range(100):
-        area = height * width * rng.uniform(min_area, 1)
+        area = height * width * rng.uniform(min_area, max_area)
         ratio = aspect * (4 / 3) ** rng.uniform(-1, 1)
         h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < h <= height and 0 < w <= width:
@@ -143,20 +183,35 @@ def inception_box(
 def resized_crop(
     data: bytes, box: Box, resolution: tuple[int, int], filter: str = "bilinear"
 ) -> np.ndarray:
-    """Crop and resize. A JPEG is decoded at 1/2, 1/4 or 1/8 size when that leaves enough pixels."""
-    top, left, height, width = box
-    spare = min(height / resolution[0], width / resolution[1])
-    shrink = next((n for n in (8, 4, 2) if n <= spare), 1) if _is_jpeg(data) else 1
-    y0, y1, x0, x1 = (round(edge / shrink) for edge in (top, top + height, left, left + width))
+    return resized_crops(data, [(box, resolution)], filter)[0]
+
+
+def resized_crops(
+    data: bytes, crops: Sequence[tuple[Box, tuple[int, int]]], filter: str = "bilinear"
+) -> list[np.ndarray]:
+    """From one decode. A JPEG's is at 1/2, 1/4 or 1/8 size when that leaves enough pixels."""
+    spares = [min(box[2] / size[0], box[3] / size[1]) for box, size in crops]
+    shrink = next((n for n in (8, 4, 2) if n <= min(spares)), 1) if _is_jpeg(data) else 1
     if _is_jpeg(data):  # One row more, which the last one's colour is interpolated towards.
-        pixels = _top_of_jpeg(data, top + height + 2 * shrink, shrink)
+        bottom = max(top + height for (top, _, height, _), _ in crops)
+        pixels = _top_of_jpeg(data, bottom + 2 * shrink, shrink)
     else:
         pixels = decode(data)
-    crop = pixels[y0 : max(y1, y0 + 1), x0 : max(x1, x0 + 1)]
+    resized = []
+    for ((top, left, height, width), size), spare in zip(crops, spares, strict=True):
+        y0, y1, x0, x1 = (round(edge / shrink) for edge in (top, top + height, left, left + width))
+        crop = pixels[y0 : max(y1, y0 + 1), x0 : max(x1, x0 + 1)]
+        resized.append(_resized(crop, size, spare / shrink, filter))
+    return resized
+
+
+def _resized(
+    crop: np.ndarray, resolution: tuple[int, int], spare: float, filter: str
+) -> np.ndarray:
     if filter == "bicubic":  # OpenCV's has another kernel, and is not antialiased.
         return np.asarray(Image.fromarray(crop).resize(resolution[::-1], Image.Resampling.BICUBIC))
     # Bilinear sampling skips pixels, and so aliases, only when it shrinks by more than two.
-    method = cv2.INTER_AREA if spare / shrink >= 2 else cv2.INTER_LINEAR
+    method = cv2.INTER_AREA if spare >= 2 else cv2.INTER_LINEAR
     return cv2.resize(crop, resolution[::-1], interpolation=method)
 
 
@@ -167,7 +222,7 @@ def decode(data: bytes, shrink: int = 1, fast: bool = False) -> np.ndarray:
     """
     if not _is_jpeg(data):
         return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
-    height, width = (math.ceil(n / shrink) for n in _stored_size(data)) if shrink > 1 else (0, 0)
+    height, width = (math.ceil(n / shrink) for n in stored_size(data)) if shrink > 1 else (0, 0)
     return simplejpeg.decode_jpeg(
         data, fastdct=fast, fastupsample=fast, min_height=height, min_width=width
     )
@@ -191,7 +246,7 @@ def _is_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8")
 
 
-def _stored_size(data: bytes) -> tuple[int, int]:
+def stored_size(data: bytes) -> tuple[int, int]:
     if _is_jpeg(data):
         return simplejpeg.decode_jpeg_header(data)[:2]
     return Image.open(io.BytesIO(data)).size[::-1]

@@ -12,7 +12,7 @@ from vitscale.config.data_settings import AugmentSettings
 from vitscale.config.plugins import Plugin
 from vitscale.config.schema import Recipe
 from vitscale.config.setting import Resolution
-from vitscale.data.transforms import TrainTransform
+from vitscale.data.transforms import TrainTransform, resized_crops, stored_size
 
 _RESOLUTION: TypeAdapter[tuple[int, int]] = TypeAdapter(Resolution)
 
@@ -44,7 +44,7 @@ class View:
 
 @dataclass(frozen=True)
 class ViewsTransform:
-    """Packs the views' pixels into one column, so that the loader moves them as one image."""
+    """Decodes once, and packs the views into one column that the loader moves as one image."""
 
     transforms: tuple[TrainTransform, ...]
 
@@ -57,7 +57,16 @@ class ViewsTransform:
         return sum(math.prod(each.resolution) for each in self.transforms), 1
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
-        return np.concatenate([each(data, position).reshape(-1, 1, 3) for each in self.transforms])
+        stored, filter = stored_size(data), self.transforms[0].filter
+        crops = [each.draw(stored, position) for each in self.transforms]
+        resized = resized_crops(data, [(crop.box, crop.size) for crop in crops], filter)
+        views = zip(self.transforms, resized, crops, strict=True)
+        return np.concatenate(
+            [
+                each.augmented(pixels, crop, position).reshape(-1, 1, 3)
+                for each, pixels, crop in views
+            ]
+        )
 
     def unpack(self, packed: Any) -> list[Any]:
         """From a tensor (n, 3, pixels, 1) to one of (n, 3, height, width) for each view."""

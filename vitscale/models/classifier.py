@@ -1,6 +1,7 @@
 """What ViTs and ResNets share: the layers on top of the image representation, and loading."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -44,9 +45,10 @@ class Classifier(nn.Module):
         """The image representation y, (batch, width). A ViT sees only the patches in `keep`."""
         raise NotImplementedError
 
-    def readout(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """What the head reads, (batch, head inputs). In most models that is y."""
-        return self.features(images, keep)
+    def readout_and_features(self, images: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What the head reads, (batch, head inputs), and y. In most models they are the same."""
+        y = self.features(images, keep)
+        return y, y
 
     def patch_features(self, images: Tensor) -> Tensor:
         """The last layer's output at each place, (batch, rows, columns, width)."""
@@ -57,16 +59,26 @@ class Classifier(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, images: Tensor, output: Output = "logits", keep: Tensor | None = None
+        self,
+        images: Tensor,
+        output: Output = "logits",
+        keep: Tensor | None = None,
+        through: Callable[[Any, Tensor], Any] | None = None,
     ) -> Tensor:
-        """Every output comes through here, since ZeRO-3 gathers weights only for a `forward`."""
+        """Every output comes through here, since ZeRO-3 gathers weights only for a `forward`.
+
+        `through(model, images)` stands in for the usual pass, and may call any of the modules.
+        """
+        if through:
+            return through(self, images)
         if output not in get_args(Output):
             raise ValueError(f"The outputs are {', '.join(get_args(Output))}, not {output!r}.")
         if output == "patches":
             return self.patch_features(images)
+        y, features = self.readout_and_features(images, keep)
         if output == "pooled":
-            return self.features(images, keep)
-        y = self.pre_logits(self.readout(images, keep))
+            return features
+        y = self.pre_logits(y)
         return y if output == "pre_logits" else self.head(y)
 
 

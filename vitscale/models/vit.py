@@ -170,12 +170,13 @@ class ViT(Classifier):
         return self.norm(y) if self.config.last_norm == "after_pool" else y
 
     def features(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        y = self.pooled(images, keep)
-        return y.mean(dim=1) if self.config.pool == "distilled" else y[:, 0]
+        return self.readout_and_features(images, keep)[1]
 
-    def readout(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        y = self.pooled(images, keep).flatten(1)
-        return y / 2 if self.config.pool == "distilled" else y  # The mean of a head on each token.
+    def readout_and_features(self, images: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        y = self.pooled(images, keep)
+        if self.config.pool == "distilled":  # The mean of a head on each token.
+            return y.flatten(1) / 2, y.mean(dim=1)
+        return y.flatten(1), y[:, 0]
 
     def patch_features(self, images: Tensor) -> Tensor:
         patches = self._embedded(images)

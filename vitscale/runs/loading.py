@@ -2,6 +2,8 @@
 
 from os import PathLike, fspath
 
+from torch import Tensor
+
 from vitscale.console import log
 from vitscale.models.classifier import Classifier
 from vitscale.models.resize import with_resolution
@@ -9,7 +11,7 @@ from vitscale.runs.origin import is_foreign, locate_weights
 from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.importing import import_weights
-from vitscale.weights.native import read_model
+from vitscale.weights.native import read_model, read_parts
 
 
 def load_model(
@@ -31,3 +33,12 @@ def _as_stored(where: str) -> tuple[Classifier, ModelInfo]:
     if is_foreign(where):
         return import_weights(where)[:2]
     return read_model(*locate_weights(where))
+
+
+def objective_tensors(weights: str) -> tuple[dict[str, Tensor], ModelInfo]:
+    """What only the objective that trained WEIGHTS uses, such as a decoder."""
+    if is_foreign(weights):
+        imported = import_weights(weights, quietly=True)
+        return dict(imported.objective), imported.info
+    folder, description = locate_weights(weights)
+    return read_parts(folder, description)[1], description.model

@@ -64,7 +64,7 @@ class MetricsFile:
     def __init__(self, file: Location, step: int, check_lock: Callable[[], None]) -> None:
         """Continue after `step`. Later rows are dropped, since their steps will run again."""
         rows, others = _rows_and_other_lines(file)
-        self.rows = [row for row in rows if row["step"] <= step]
+        self.rows = [row for row in rows if step and row["step"] <= step]
         self._others = b"".join(line + b"\n" for line in others)
         if others:
             lines = counted(len(others), "line")

@@ -46,7 +46,7 @@ def origin_of(weights: str) -> Origin:
     if is_foreign(weights):
         from vitscale.weights.importing import import_weights
 
-        return Origin(*import_weights(weights, quietly=True)[1:])
+        return Origin(*import_weights(weights, quietly=True)[1:3])
     folder, description = locate_weights(weights)
     # A run stays the same starting point as it goes on, so that what started from it can resume.
     run = folder.parent if folder.name == "final" else Location.of(weights)

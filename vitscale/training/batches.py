@@ -9,7 +9,7 @@ import torch
 from vitscale.data.demand import read_window
 from vitscale.data.feed import Feed
 from vitscale.data.loader import Batch, device_batches, to_device
-from vitscale.data.mixing import Mix, with_partners
+from vitscale.data.mixing import Mix
 from vitscale.data.order import micro_batches, uniform
 from vitscale.data.transforms import TrainTransform
 from vitscale.data.views import View, ViewsTransform
@@ -38,8 +38,19 @@ def training_feed(job: Job, phase: Phase) -> Feed:
 
 def loaded_spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
     """The positions that are loaded for each micro-batch."""
-    spans = _spans(job, phase, rank)
-    return map(with_partners, spans) if _mixes(job) else spans
+    return (_in_groups(span, _group_size(job)) for span in _spans(job, phase, rank))
+
+
+def largest_load(job: Job) -> int:
+    return job.micro_batch_size + 2 * max(1, job.objective.group_size - 1)
+
+
+def _group_size(job: Job) -> int:
+    return 2 if _mixes(job) else job.objective.group_size  # Mixing is in pairs.
+
+
+def _in_groups(positions: range, size: int) -> range:
+    return range(positions.start - positions.start % size, positions.stop + -positions.stop % size)
 
 
 def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
@@ -64,7 +75,7 @@ def _mixes(job: Job) -> bool:
 def _of_phase(
     job: Job, phase: Phase, rank: int, workers: Workers, device: torch.device
 ) -> Generator[Batch, None, None]:
-    recipe, largest = job.recipe, job.micro_batch_size + 2
+    recipe, largest = job.recipe, largest_load(job)
     feed, loaded = training_feed(job, phase), loaded_spans(job, phase, rank)
     batches = device_batches(feed, loaded, largest, workers, job.model.preprocessing, device)
     with closing(batches):
@@ -76,8 +87,12 @@ def _of_phase(
             if _mixes(job):
                 mix = Mix.draw(recipe.augment, recipe.seed, step, phase.resolution)
                 batch = mix.apply(batch, positions)
+            elif batch.positions != positions:
+                first = positions.start - batch.positions.start
+                damaged = {at: where for at, where in batch.damaged.items() if at in positions}
+                batch = batch._replace(own=slice(first, first + len(positions)), damaged=damaged)
             if phase.kept < phase.patches:
-                draws = uniform(recipe.seed, "patches", positions, phase.patches)
+                draws = uniform(recipe.seed, "patches", batch.positions, phase.patches)
                 keep = np.sort(draws.argsort(axis=1, kind="stable")[:, : phase.kept], axis=1)
                 batch = batch._replace(keep=to_device(keep, device))
             yield batch

@@ -21,7 +21,8 @@ def validates_multi_label(job: Job) -> bool:
 
 
 def best_metric(job: Job) -> str:
-    return job.recipe.train.best_metric or f"val_{_usual_metric(job)}"
+    by_knn = job.recipe.knn.data and not job.val_split
+    return job.recipe.train.best_metric or ("knn_top1" if by_knn else f"val_{_usual_metric(job)}")
 
 
 def _usual_metric(job: Job) -> str:
@@ -37,7 +38,11 @@ def evaluated_metrics(job: Job) -> list[str]:
     names.sort(key=_usual_metric(job).__ne__)
     scores = [prefix + name for name in names for prefix in weights]
     shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
-    return [*(scores if job.val_split else ()), *shots]
+    features = (
+        ["knn_top1"] * bool(job.neighbours),
+        ["effective_rank"] * (not job.objective.uses_labels),
+    )
+    return [*(scores if job.val_split else ()), *features[0], *shots, *features[1]]
 
 
 def check_best_metric(job: Job) -> None:
@@ -53,6 +58,8 @@ def check_best_metric(job: Job) -> None:
         remedy = did_you_mean(key if "val_" in key else f"val_{key}", logged)
         if key.startswith("fewshot"):
             remedy = " Set fewshot.data and fewshot.shots."
+        elif key.startswith("knn"):
+            remedy = " Set knn.data."
         elif key.startswith("eval_"):
             remedy = " Set eval.evaluator."
         elif not job.val_split:
@@ -95,6 +102,15 @@ def _identity(job: Job) -> str | None:
     if key.startswith("fewshot_") and (probe := job.probe):
         images = probe.dataset.fingerprint(probe.split)
         parts = [images, f"crop {job.model.preprocessing.crop}", f"{probe.seeds} seeds"]
+    elif key == "knn_top1" and (task := job.neighbours):
+        sizes = f"{task.images} images, {recipe.knn.k} of {task.train_images} neighbours"
+        parts = [
+            task.dataset.fingerprint(task.split),
+            sizes,
+            f"crop {job.model.preprocessing.crop}",
+        ]
+    elif key == "effective_rank":
+        parts = [job.experiment["dataset"], f"crop {job.model.preprocessing.crop}"]
     elif key.startswith("eval_"):
         parts += [recipe.eval.evaluator, *sorted(recipe.evaluator.items())]
     elif key != "val_top1" and validates_multi_label(job):

@@ -45,6 +45,7 @@ class Checkpoints:
         self._layout = _layout(state)
         self._buffers: dict[str, TensorBuffer] = {}
         self._unconfirmed: Progress | None = None
+        self._result = job.objective.result and f"state.{job.objective.result}."
         self._loader = Loader(job, state, group)
         self.saved_step: int | None = None  # Of the checkpoint that was last loaded or saved.
 
@@ -94,7 +95,9 @@ class Checkpoints:
         layout = [(MODEL, "model.safetensors", shapes)]
         if AVERAGE in self._state.kinds:
             self._start(self._job.run.averaged, layout, progress, weights=AVERAGE)
-        self._start(self._job.run.final, layout, progress)
+        self._start(
+            self._job.run.final, layout, progress, OBJECTIVE_STATE if self._result else MODEL
+        )
         self.wait()
 
     def confirm(self) -> None:
@@ -132,7 +135,9 @@ class Checkpoints:
             mine = self._buffers_for(files)
             for kind, file, shapes in files:
                 for name in shapes:
-                    tensor = self._state.get(weights if kind == MODEL else kind, name)
+                    source = weights if kind == MODEL else kind
+                    start = self._result if source == OBJECTIVE_STATE != kind else None
+                    tensor = self._state.get(source, (start or "") + name)
                     if file in mine:
                         mine[file].tensors[name].copy_(tensor)
             write = partial(self._write, folder, progress, written, number == len(rounds), keep)
@@ -179,7 +184,9 @@ class Checkpoints:
             if keep:
                 keep_for_good(folder)
             files = sorted(written, key=lambda file: file.name)
-            Description(progress=progress, files=files, model=self._job.model).write(folder)
+            result = self._result if OBJECTIVE_STATE in {file.kind for file in files} else None
+            model = self._job.described_model
+            Description(progress=progress, files=files, model=model, result=result).write(folder)
 
         try:
             if not written:

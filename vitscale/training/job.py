@@ -16,6 +16,7 @@ from vitscale.data.mixture import MixedReader, Order
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.task import FewshotTask
+from vitscale.evaluation.splits import LabelledSplits
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.locations import Location
@@ -49,7 +50,17 @@ class Job:
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.recipe, self.model.architecture, self.model.preprocessing)
+        model, names = self.model, (self.model.classes, self.dataset.classes)
+        return Setup(self.recipe, model.architecture, model.preprocessing, None, *names)
+
+    @property
+    def described_model(self) -> ModelInfo:
+        """With the settings that a run needs to continue the objective's own layers."""
+        if not (keys := self.objective.inherited):
+            return self.model
+        settings = objective_plugin(self.recipe).fixed_settings()
+        stored = {"name": self.recipe.train.objective, **{key: settings[key] for key in keys}}
+        return self.model.model_copy(update={"objective": stored})
 
     @cached_property
     def objective(self) -> Objective:
@@ -144,6 +155,17 @@ class Job:
         return FewshotTask.of(dataset, wanted.split, wanted.shots, wanted.seeds)
 
     @cached_property
+    def neighbours(self) -> LabelledSplits | None:
+        """What k-NN is measured on during training."""
+        wanted = self.recipe.knn
+        if wanted.data is None:
+            return None
+        dataset = Dataset.open(wanted.data)
+        if dataset.root == self.dataset.root:
+            dataset = dataset.at(self.dataset.manifest.appends)
+        return LabelledSplits.of(dataset, wanted.split, wanted.train_images, wanted.images)
+
+    @cached_property
     def phases(self) -> list[Phase]:
         return phases(self.recipe.train, self.model.architecture, self.steps, self.objective.flops)
 
@@ -184,6 +206,7 @@ class Job:
                 for plugin in filter(None, plugins)
                 for name, value in plugin.fixed_settings().items()
             },
+            **self.objective.identity(),
             "train.steps": self.steps,
             "transfer.interpolation": recipe.transfer.interpolation
             or getattr(self.model.architecture, "interpolation", "bilinear"),
@@ -228,10 +251,16 @@ class Job:
             raise UserError("train.fp8 and train.attention are for a Transformer, not a ResNet.")
         if recipe.train.fp8 and shape.width % 16:
             raise UserError(f"train.fp8 needs a width divisible by 16, not {shape.width}.")
-        if self.objective.extra_views() and (recipe.augment.mixup or recipe.augment.cutmix):
+        compares = self.objective.extra_views() or self.objective.group_size > 1
+        if compares and (recipe.augment.mixup or recipe.augment.cutmix):
             raise UserError(
-                "The objective takes several views of an image, which cannot be mixed. Set "
+                "The objective compares several views or images, which cannot be mixed. Set "
                 "augment.mixup=0 and augment.cutmix=0."
+            )
+        if self.objective.result and recipe.train.average:
+            raise UserError(
+                f"The objective's result is its {self.objective.result}, so train.average cannot "
+                "apply. Remove that from the recipe."
             )
         if recipe.plugins:
             from vitscale.training.plugin_checks import check_plugins
@@ -240,7 +269,12 @@ class Job:
         if recipe.eval.evaluator:
             self.sampling.evaluator_reader()
         check_best_metric(self)
-        _ = self.probe, self.phases, class_weights(self)  # Each refuses what cannot work.
+        _ = (
+            self.probe,
+            self.neighbours,
+            self.phases,
+            class_weights(self),
+        )  # Each refuses what cannot work.
 
 
 def micro_batch_size(batch_size: int, ranks: int, at_most: int) -> int:

@@ -1,5 +1,6 @@
 """What the leader keeps of a run: its lock, its folder, metrics.jsonl, MLflow and the log."""
 
+import math
 import time
 from contextlib import ExitStack, closing
 
@@ -17,6 +18,7 @@ from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
 from vitscale.training.announcement import announce
 from vitscale.training.best import validates_multi_label
+from vitscale.training.collapse import feature_collapse
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
 from vitscale.training.steering import check_resume, lengthen
@@ -39,6 +41,8 @@ class Journal:
         self._metrics: MetricsFile | None = None
         self._fed_at: float | None = None
         self._patience = STARVED_SECONDS
+        self._at_start: Row = {}
+        self._has_collapsed = False
         self.status = "FAILED"  # As MLflow will show it, unless the loop knows better.
 
     def open(self) -> bool:
@@ -113,12 +117,32 @@ class Journal:
         if self._metrics:
             self._advance(1)
 
+    def record_start(self, measures: Row) -> None:
+        """Step 0 has a row only for k-NN, with no loss."""
+        self._at_start = measures
+        if self._metrics and "knn_top1" in measures:
+            self._add({"step": 0, "loss": math.nan, "epoch": 0, **measures})
+            log.info("step 0/%d%s", self._job.steps, self._scores(measures))
+
     def record(self, row: Row) -> None:
-        if self._metrics and self._lock:
-            restarts = self._lock.number - 1
-            self._metrics.add({**row, "restarts": restarts, "time": round(time.time(), 3)})
-            log.info("%s", self._line(row))
+        if self._metrics:
+            self._add(row)
+            log.info("%s", self._line(row) + self._scores(row))
             self._watch_loader(row["data_wait"])
+            if row.keys() & {"knn_top1", "effective_rank"}:
+                self._watch_features([self._at_start, *self._metrics.rows], row)
+
+    def _add(self, row: Row) -> None:
+        assert self._metrics and self._lock
+        self._metrics.add({**row, "restarts": self._lock.number - 1, "time": round(time.time(), 3)})
+
+    def _watch_features(self, earlier: list[Row], row: Row) -> None:
+        """It warns when a collapse begins, and at the end."""
+        doubt = feature_collapse(earlier, row)
+        if doubt and (row["step"] == self._job.steps or not self._has_collapsed):
+            log.warning("Step %d: %s", row["step"], doubt)
+            self.tag("vitscale.collapsed_at", str(row["step"]))
+        self._has_collapsed = bool(doubt)
 
     @property
     def lock_is_lost(self) -> bool:
@@ -163,21 +187,24 @@ class Journal:
     def _line(self, row: Row) -> str:
         steps, rate = self._job.steps, row["images_per_second"]
         left = (steps - row["step"]) * self._job.recipe.train.batch_size / rate
-        line = (
+        return (
             f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}  "
             f"lr {row['lr']:.1e}  {rate:,.{0 if rate >= 10 else 2}f} images/s  "
             f"{duration(left)} left"
         )
+
+    def _scores(self, row: Row) -> str:
         scores = {"val_top1": "top-1", "val_average_top1": "averaged"}
         if "val_exact_match" in row:  # The data is multi-label.
             scores = {"val_map": "mAP", "val_average_map": "averaged", "val_macro_f1": "macro F1"}
         elif "val_top1" in row and abs(row["val_top1"] - row["val_balanced_accuracy"]) > 0.01:
             scores["val_balanced_accuracy"] = "balanced accuracy"
         scores |= {f"fewshot_{n}": f"{n}-shot" for n in self._job.recipe.fewshot.shots}
+        scores |= {"knn_top1": "k-NN", "effective_rank": "effective rank"}
         scores |= {key: key for key in row if key.startswith("eval_")}
         if best := self._job.recipe.train.best_metric:
             scores.setdefault(best, best)
-        return line + "".join(
+        return "".join(
             f"  {name} {metric_logged_as(key).form.format(row[key])}"
             for key, name in scores.items()
             if key in row

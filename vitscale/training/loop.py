@@ -55,7 +55,7 @@ class Loop:
             workers = stack.enter_context(closing(Workers(count)))
             validation = Validation(job, engine, self.state, world, workers)
             if not progress.step:
-                validation.try_evaluator(self.watchdog.feed)
+                self.journal.record_start(validation.before_training(self.watchdog.feed))
             profiler = Profiler(job.run.root, train.profile * world.is_leader, device)
             stack.callback(profiler.close)
 

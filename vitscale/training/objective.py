@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vitscale.config.plugins import Plugin
 from vitscale.config.schema import Recipe
@@ -34,6 +34,8 @@ class Setup:
     architecture: Architecture
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     class_weights: tuple[float, ...] | None = None  # By output, once training starts.
+    classes: Sequence[str] = ()  # The names of the model's outputs,
+    dataset_classes: Sequence[str] = ()  # and of the dataset's classes, once it has been opened.
 
 
 @dataclass(frozen=True)
@@ -63,18 +65,41 @@ class Objective:
     `plan` creates objectives too, so `__init__` must be cheap. Tensors belong in `build_model`.
     """
 
-    uses_labels: ClassVar[bool] = True  # Otherwise the model has no head, and no accuracy.
+    uses_labels: bool = True  # Otherwise the run has no accuracy, and by default no head.
     uses_class_weights: ClassVar[bool] = False  # Those of `setup`. Otherwise they are refused.
     # The attributes that hold a tensor or a module. They are moved to the device, keep their
     # precision, and are whole on every rank. Checkpoints hold the `saved` ones.
     saved: ClassVar[tuple[str, ...]] = ()
     constant: ClassVar[tuple[str, ...]] = ()
+    # The saved attribute that is evaluated and exported in the model's place: a copy of the model.
+    result: ClassVar[str | None] = None
+    # The settings that describe `model.objective`. They are stored with the weights, and a run that
+    # continues from those takes them over.
+    inherited: ClassVar[tuple[str, ...]] = ()
+    # A micro-batch is loaded in whole groups of this many positions, which the loss may compare.
+    group_size: int = 1
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
+    @classmethod
+    def outputs(cls, recipe: Recipe, dataset_classes: list[str]) -> list[str]:
+        """The names of the head's outputs."""
+        return dataset_classes if cls.uses_labels else []
+
     def check(self) -> None:
         """Raise a UserError if the recipe cannot work with this objective."""
+
+    def refuse(self, reason: str, settings: Mapping[str, object]) -> None:
+        """Those of `settings` that are true."""
+        if found := [key for key, value in settings.items() if value]:
+            raise UserError(
+                f"{reason}, so {' and '.join(found)} cannot apply. Remove that from the recipe."
+            )
+
+    def identity(self) -> dict[str, Any]:
+        """Recipe keys that name files, each with what must stay the same when the run resumes."""
+        return {}
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         """`starting_model` gives the stage's: a fresh one, or one with transferred weights.
@@ -82,6 +107,17 @@ class Objective:
         Parameters that only training needs go under `model.objective`.
         """
         return starting_model()
+
+    def rate_factors(self, step: int, steps: int) -> Mapping[str, float]:
+        """Factors of the learning rate, by the longest matching start of a parameter's name.
+
+        Every step must give the same keys.
+        """
+        return {}
+
+    def schedule(self, step: int, steps: int) -> object:
+        """All that it makes depend on the step. A run is lengthened only if that stays the same."""
+        return self.rate_factors(step, steps)
 
     def extra_views(self) -> Sequence[View]:
         """Further augmented copies of each image, which arrive as `batch.views`."""
@@ -105,6 +141,18 @@ class Objective:
     def state_bytes(self) -> int:
         """What each rank holds for the objective, whatever the batch."""
         return 0
+
+
+def label_settings(recipe: Recipe) -> dict[str, object]:
+    """Those that mean nothing without labels. They are true if the recipe sets them."""
+    train, is_evaluated = recipe.train, recipe.eval.evaluator
+    return {
+        "train.label_smoothing": train.label_smoothing,
+        "train.loss": train.loss != "softmax",
+        "eval.multi_label": recipe.eval.multi_label,
+        "data.holdout": recipe.data.holdout and not is_evaluated,
+        "data.val_split": recipe.data.val_split and not is_evaluated,
+    }
 
 
 def objective_plugin(recipe: Recipe) -> Plugin:

@@ -29,7 +29,7 @@ from vitscale.runs.retention import is_milestone, keep_for_good
 from vitscale.storage.locations import Location
 from vitscale.training import forks
 from vitscale.training.datasets import outdated
-from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.phases import phases
 
 if TYPE_CHECKING:
@@ -163,7 +163,12 @@ def _shared_steps(job: Job, record: RunRecord) -> int:
         warmup = job.warmup_steps
         for phase in phases(train, job.model.architecture, length):
             for done in phase.steps:
-                yield learning_rate(done + 1, length, warmup, train), phase.resolution, phase.kept
+                rate = learning_rate(done + 1, length, warmup, train)
+                others = (
+                    weight_decay(done + 1, length, train),
+                    job.objective.schedule(done + 1, length),
+                )
+                yield rate, others, phase.resolution, phase.kept
 
     pairs = zip(steps(old, old_steps), steps(job.recipe.train, job.steps), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

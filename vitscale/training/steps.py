@@ -16,7 +16,7 @@ from vitscale.training.cost.meter import Meter
 from vitscale.training.job import Job
 from vitscale.training.objective import AppliedStep, LossFunction, Objective, as_objective
 from vitscale.training.objective_watch import ObjectiveWatch
-from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.outcomes import Means, checked_outcome
 from vitscale.training.phases import Phase
 from vitscale.training.zero.engine import DTYPES, Engine
@@ -66,6 +66,8 @@ class Steps:
         """`news` is asked for after the backward pass, and reaches all ranks at no extra cost."""
         job, damaged = self._job, list[str]()
         lr = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+        decay = weight_decay(step, job.steps, job.recipe.train)
+        self._engine.schedule(self._objective.rate_factors(step, job.steps), decay)
         self._metrics, self._statistics = Means(), Means()
         loss = self._engine.step(self._losses(step, damaged), lr, lambda: [len(damaged), *news()])
         if self._engine.step_was_applied:

@@ -1,8 +1,8 @@
-"""The evaluations during a run: held-out metrics, also of the averaged weights, few-shot,
-and the user's evaluator.
+"""The evaluations during a run: held-out metrics, also of the averaged weights, few-shot, k-NN,
+the effective rank of features that are learned without labels, and the user's evaluator.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +20,19 @@ from vitscale.evaluation.accuracy import assess
 from vitscale.evaluation.assessment import Assessment
 from vitscale.evaluation.doubts import collapse
 from vitscale.evaluation.fewshot.scoring import score_fewshot
+from vitscale.evaluation.frozen import effective_rank
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.knn import score_knn
+from vitscale.evaluation.splits import spread
 from vitscale.training.best import note_if_best, validates_multi_label
 from vitscale.training.job import Job
 from vitscale.training.outcomes import METRIC_NAME
-from vitscale.training.zero.engine import Engine
+from vitscale.training.teachers import computing_in
+from vitscale.training.zero.engine import DTYPES, Engine
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
+
+_RANKED_IMAGES = 2048
 
 
 @dataclass
@@ -40,7 +46,15 @@ class Validation:
 
     def is_due(self, step: int) -> bool:
         evaluates = bool(self.job.recipe.eval.evaluator) and self._is_time(step)
-        return evaluates or self._validates_at(step) or self._probes_at(step)
+        probes = self._probes_at(step) or self._searches_at(step) or self._ranks_at(step)
+        return evaluates or probes or self._validates_at(step)
+
+    def before_training(self, between_batches: Callable[[], None]) -> dict[str, float]:
+        """The measures of the starting model's features, which later ones are compared with."""
+        self.try_evaluator(between_batches)
+        if not (self._searches_at(0) or self._ranks_at(0)):
+            return {}
+        return dict(self._of_features(self._inference(between_batches), 0))
 
     def run(self, progress: Progress, between_batches: Callable[[], None]) -> dict[str, float]:
         """The metrics that are due. If `between_batches` raises Stopped, those finished by then."""
@@ -57,6 +71,7 @@ class Validation:
             if job.probe and self._probes_at(progress.step):
                 for shots, scores in score_fewshot(inference, job.probe).items():
                     row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
+            row.update(self._of_features(inference, progress.step))
             if (evaluator := job.recipe.plugin("evaluator")) and self._is_time(progress.step):
                 row |= _evaluated(evaluator, inference, job.sampling.evaluator_reader())
         except Stopped:
@@ -90,7 +105,23 @@ class Validation:
         job, engine = self.job, self.engine
         engine.eval()
         sizes = job.micro_batch_size, self.workers
-        return Inference(engine, job.model, self.world, engine.device, *sizes, between_batches)
+        model = self._result if job.objective.result else engine
+        return Inference(model, job.model, self.world, engine.device, *sizes, between_batches)
+
+    def _result(self, images: torch.Tensor, **options: Any) -> torch.Tensor:
+        with computing_in(DTYPES[self.engine.precision], images.device):
+            return self.state.result(images, **options)
+
+    def _of_features(self, inference: Inference, step: int) -> Iterator[tuple[str, float]]:
+        job = self.job
+        if job.neighbours and self._searches_at(step):
+            yield (
+                "knn_top1",
+                score_knn(inference, job.neighbours, [job.recipe.knn.k])[0].popitem()[1],
+            )
+        if self._ranks_at(step):
+            images = spread(job.dataset, job.recipe.data.train_split, _RANKED_IMAGES)
+            yield "effective_rank", effective_rank(inference, images)
 
     def _assess(self, inference: Inference) -> Assessment:
         job = self.job
@@ -110,6 +141,16 @@ class Validation:
 
     def _validates_at(self, step: int) -> bool:
         return bool(self.job.val_split) and self._is_time(step)
+
+    def _ranks_at(self, step: int) -> bool:
+        return not self.job.objective.uses_labels and (
+            self._is_time(step) or self._searches_at(step)
+        )
+
+    def _searches_at(self, step: int) -> bool:
+        job = self.job
+        every = job.recipe.knn.every or job.validate_every
+        return bool(job.neighbours) and (step == job.steps or step % every == 0)
 
     def _probes_at(self, step: int) -> bool:
         job = self.job

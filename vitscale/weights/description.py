@@ -5,7 +5,7 @@ from dataclasses import fields
 from itertools import dropwhile
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from vitscale.config.schema import Loss
 from vitscale.config.setting import Resolution
@@ -30,6 +30,8 @@ class ModelInfo(BaseModel):
     preprocessing: Preprocessing
     loss: Loss
     classes: list[str]
+    # The `name` of the objective whose layers are stored too, and the settings that describe them.
+    objective: dict[str, Any] = Field(default={}, exclude_if=lambda value: not value)
 
     def renamed(self, file: str | None) -> Self:
         """With the outputs named by a file's lines."""
@@ -114,6 +116,8 @@ class Description(Document):
     progress: Progress
     files: list[TensorFile]
     model: ModelInfo
+    # In a checkpoint, how the names begin of the tensors that stand for the model, if not its own.
+    result: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -134,7 +138,7 @@ class Description(Document):
     def oldest_version(self) -> int:
         """Version 1 knows the fields up to `kind`, and only the paper's choices of three."""
         shape, pixels = self.model.architecture, self.model.preprocessing
-        if pixels.intensity or pixels.squash:
+        if pixels.intensity or pixels.squash or self.result:
             return 2
         later = list(dropwhile(lambda field: field.name != "kind", fields(shape)))
         is_plain = shape.kind != "vit" or (
@@ -147,6 +151,8 @@ class Description(Document):
 
     @property
     def weight_files(self) -> list[TensorFile]:
+        if start := self.result:
+            return [f for f in self.files if any(name.startswith(start) for name in f.tensors)]
         return [file for file in self.files if file.kind == MODEL]
 
     @property

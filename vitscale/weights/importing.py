@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -19,6 +20,7 @@ from vitscale.storage.locations import Location
 from vitscale.weights.description import HUB, ModelInfo
 from vitscale.weights.families import google
 from vitscale.weights.families.hf import exchange as hf
+from vitscale.weights.families.hf.vit import mae_decoder
 from vitscale.weights.families.reading import (
     SUPPORTED,
     Reading,
@@ -45,6 +47,7 @@ class Imported(NamedTuple):
     model: Classifier
     info: ModelInfo
     fingerprint: str
+    objective: Mapping[str, Any] = MappingProxyType({})  # The tensors of an MAE's decoder.
 
 
 def import_weights(where: str, quietly: bool = False) -> Imported:
@@ -57,6 +60,7 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
         tensors, fingerprint = read_stored(place)
         reading = _reading(_unwrapped(tensors), config, folder)
         model = _model(reading)
+        decoder, objective = mae_decoder(_unwrapped(tensors), config)
 
     shape = model.config
     # Names that match no dataset's, so that accuracy is never computed on a guessed alignment.
@@ -80,9 +84,13 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
     # The softmax of one output is always 1.
     loss: Loss = "sigmoid" if reading.sigmoid or shape.classes == 1 else "softmax"
     info = ModelInfo(
-        architecture=shape, preprocessing=reading.preprocessing, loss=loss, classes=classes
+        architecture=shape,
+        preprocessing=reading.preprocessing,
+        loss=loss,
+        classes=classes,
+        objective=objective,
     )
-    return Imported(model.eval(), info, fingerprint)
+    return Imported(model.eval(), info, fingerprint, decoder)
 
 
 @contextmanager

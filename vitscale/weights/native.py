@@ -6,15 +6,25 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.storage.locations import Location
 from vitscale.weights.description import OBJECTIVE, Description, ModelInfo
+from vitscale.weights.families.reading import Tensors
 from vitscale.weights.tensors import read_tensors
 
 
 def read_model(folder: Location, description: Description) -> tuple[Classifier, ModelInfo]:
-    tensors = {}
-    for file in description.weight_files:
-        tensors.update(read_tensors(folder, file))
-    if unused := [name for name in tensors if name.startswith(OBJECTIVE)]:
-        log.info("Left out what only the pretraining objective uses: %s", first_few(unused))
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
+    tensors, unused = read_parts(folder, description)
+    if unused:
+        names = first_few([OBJECTIVE + name for name in unused], 3)
+        log.info("Left out what only the pretraining objective uses: %s", names)
     shape = description.model.architecture
     return model_type(shape).from_weights(shape, tensors).eval(), description.model
+
+
+def read_parts(folder: Location, description: Description) -> tuple[Tensors, Tensors]:
+    """The model's tensors, and those of its objective."""
+    tensors, start = Tensors(), description.result or ""
+    for file in description.weight_files:
+        stored = read_tensors(folder, file).items()
+        tensors |= {name.removeprefix(start): t for name, t in stored if name.startswith(start)}
+    theirs = [name for name in tensors if name.startswith(OBJECTIVE)]
+    objective = {name.removeprefix(OBJECTIVE): tensors.pop(name) for name in theirs}
+    return tensors, objective

@@ -1,6 +1,7 @@
 """Builds the optimizer and its parameter groups."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def build_optimizer(
     train: TrainSettings,
     bucket_size: int | None = None,
     plugin: Plugin | None = None,
+    parts: Collection[str] = (),
 ) -> torch.optim.Optimizer:
     """Only weight matrices decay: not biases, norms, the class token or the position embeddings.
 
@@ -26,11 +28,12 @@ def build_optimizer(
     of state that a checkpoint keeps for them, whether that state `counts_steps`, and whether Muon
     treats them as `matrices`.
 
-    With `bucket_size`, the groups are cut to that many values, to be sent one by one.
+    Its `part` is the longest of `parts` that its names begin with. With `bucket_size`,
+    the groups are cut to that many values, to be sent one by one.
     """
     top, listed = model.config.depth + 1, list[dict[str, Any]]()
-    groups: dict[tuple[bool, bool, float], dict[str, Any]] = {}  # The latest of each sort.
-    room: dict[tuple[bool, bool, float], float] = {}
+    groups: dict[tuple[bool, bool, float, str], dict[str, Any]] = {}  # The latest of each sort.
+    room: dict[tuple[bool, bool, float, str], float] = {}
     users_state = state_of(plugin) if plugin else None
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -38,7 +41,11 @@ def build_optimizer(
         layer, is_kernel = model.layer_of(name), name.endswith(".weight") and parameter.ndim > 1
         matrices = train.optimizer == "muon" and is_kernel and layer < top
         scale = train.layer_decay ** (top - layer)
-        if (key := (is_kernel, matrices, scale)) not in groups or parameter.numel() > room[key]:
+        scale *= train.head_lr_scale if name.startswith(("head.", "pre_logits.")) else 1
+        part = max(filter(name.startswith, parts), key=len, default="")
+        if (key := (is_kernel, matrices, scale, part)) not in groups or parameter.numel() > room[
+            key
+        ]:
             room[key] = bucket_size or math.inf
             if bucket_size and is_kernel and layer == 0 and key not in groups:
                 room[key] = last_bucket_size(model.config, bucket_size)
@@ -50,6 +57,8 @@ def build_optimizer(
                 "params": [],
                 "names": [],
                 "scale": scale,
+                "part": part,
+                "decays": is_kernel,
                 "matrices": matrices,
                 "counts_steps": counts_steps,
                 "layers": [],

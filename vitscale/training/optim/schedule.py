@@ -25,3 +25,14 @@ def _before_cooldown(step: int, steps: int, warmup_steps: int, train: TrainSetti
     done = (step - 1 - warmup_steps) / (steps - warmup_steps)
     left = 1 - done if train.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return train.final_lr + (train.lr - train.final_lr) * left
+
+
+def weight_decay(step: int, steps: int, train: TrainSettings) -> float | None:
+    """None if it is constant."""
+    if train.final_weight_decay is None:
+        return None
+    return cosine(train.weight_decay, train.final_weight_decay, (step - 1) / steps)
+
+
+def cosine(start: float, end: float, done: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -132,7 +132,11 @@ class Engine:
         config = deepspeed_config(job, self.precision, device)
         bucket = Footprint(job.recipe, model.config, self.precision).bucket_size(job.ranks)
         plugin = job.recipe.plugin("optimizer")
-        self.optimizer = build_optimizer(model, train, bucket if layout.is_lean else None, plugin)
+        parts = job.objective.rate_factors(1, 1).keys()
+        self.optimizer = build_optimizer(
+            model, train, bucket if layout.is_lean else None, plugin, parts
+        )
+        self._rate_factors: Mapping[str, float] = {}
         try:
             with redirect_stdout(io.StringIO()):  # It prints memory reports at any log level.
                 self.deepspeed, *_ = deepspeed.initialize(
@@ -144,7 +148,7 @@ class Engine:
             raise UserError(f"DeepSpeed refuses the recipe's deepspeed section: {error}") from None
         if plugin and self.deepspeed.optimizer.optimizer is not self.optimizer:
             raise UserError(f"DeepSpeed replaces {plugin} with its own, which has no schedule.")
-        if layout.zero_stage == 3 and job.recipe.plugin("objective"):
+        if layout.zero_stage == 3 and train.objective not in ("supervised", "masked_patch"):
             _reduce_each_parameter_once(self.deepspeed.optimizer, model)
         self.deepspeed.train()
         self.has_dropped_patches = False
@@ -164,6 +168,13 @@ class Engine:
         model = self.model if self._is_lean else self.deepspeed
         return model(images.to(DTYPES[self.precision]), **options)
 
+    def schedule(self, rate_factors: Mapping[str, float], weight_decay: float | None) -> None:
+        """For the next steps. A `weight_decay` of None leaves it as it is."""
+        self._rate_factors = rate_factors
+        for group in self.optimizer.param_groups:
+            if weight_decay is not None and group["decays"]:
+                group["weight_decay"] = weight_decay
+
     def step(
         self, losses: Iterable[Tensor], lr: float, news: Callable[[], Sequence[float]] = _no_news
     ) -> Tensor:
@@ -175,7 +186,7 @@ class Engine:
         if not self.model.training:  # The engine's own flag never changes.
             self.deepspeed.train()
         for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["scale"]
+            group["lr"] = lr * group["scale"] * self._rate_factors.get(group["part"], 1)
         seen, self._news, self.declined = [], news, False
         with self._attention():
             for loss in losses:
@@ -210,6 +221,8 @@ class Engine:
     def whole(self, parameter: Tensor) -> Tensor:
         if self.deepspeed.zero_optimization_stage() < 3:
             return parameter.detach()
+        # A frozen one may have been prefetched for a backward pass that did not need it.
+        self.deepspeed.optimizer._get_param_coordinator()._clean_inflight_param_registry()
         with import_deepspeed().zero.GatheredParameters([parameter]):
             return parameter.detach().clone()
 

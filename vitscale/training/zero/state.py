@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitscale.console import log
@@ -69,6 +69,12 @@ class TrainingState:
                 self._set_partition(MODEL, name, self.broadcast(initial[name], rank=0))
         if engine.precision == "fp16":
             self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop has its own guard.
+
+    @property
+    def result(self) -> nn.Module:
+        """The objective's copy that stands for the model. Only for an objective that has one."""
+        assert self._objective and self._objective.result
+        return getattr(self._objective, self._objective.result)
 
     def broadcast(self, value: Tensor, rank: int) -> Tensor:
         """That rank's value, on the device."""

@@ -11,7 +11,14 @@ from vitscale.weights.families.hf.family import (
     projections,
     side,
 )
-from vitscale.weights.families.reading import Settings, Tensors, with_class_position, with_one_head
+from vitscale.weights.families.reading import (
+    Settings,
+    Tensors,
+    renamed,
+    with_class_position,
+    with_fused_qkv,
+    with_one_head,
+)
 from vitscale.weights.families.writing import (
     ANY,
     Expressible,
@@ -68,6 +75,27 @@ class MAE(PlainViT):
     model_types = ("vit_mae",)
     marker = r"decoder\.decoder_embed"
     processor = IMAGENET_PIXELS
+
+
+def mae_decoder(tensors: Tensors, config: Settings) -> tuple[Tensors, Settings]:
+    """The decoder's tensors with our names, and the objective's settings. Or nothing of either."""
+    if config.get("model_type") != "vit_mae" or "decoder.mask_token" not in tensors:
+        return {}, {}
+    names = {"embed": "embed", "pos_embed": "pos_embed", "norm": "norm", "pixels": "pred"}
+    # transformers 5 saves them under a third set of names.
+    spellings = ("layers", _SAVED), ("layers", _IN_MEMORY), ("encoder.layer", _SAVED)
+    blocks = [pair for each in spellings for pair in in_blocks(*each).items()]
+    table = {f"decoder.decoder_{theirs}": ours for ours, theirs in (*names.items(), *blocks)}
+    table["decoder.mask_token"] = "mask_token"
+    decoder = {renamed(n, table): t for n, t in tensors.items() if n.startswith("decoder.")}
+    return with_fused_qkv(decoder), {
+        "name": "mae",
+        "decoder_width": config.get("decoder_hidden_size", 512),
+        "decoder_depth": config.get("decoder_num_hidden_layers", 8),
+        "decoder_heads": config.get("decoder_num_attention_heads", 16),
+        "decoder_mlp": config.get("decoder_intermediate_size", 2048),
+        "normalise": config.get("norm_pix_loss", False),
+    }
 
 
 class DeiT(PlainViT):

@@ -1,0 +1,135 @@
+"""knn and linear: how well frozen features classify a labelled dataset."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from launch.cli.flags import (
+    DatasetArgument,
+    DevicesOption,
+    JsonOption,
+    ResolutionOption,
+    SplitOption,
+    WeightsArgument,
+)
+from launch.cli.scoring import (
+    BatchSize,
+    Crop,
+    Precision,
+    Squash,
+    Workers,
+    counts,
+    framed,
+    say,
+    start_ranks,
+)
+from vitscale.console import counted
+
+if TYPE_CHECKING:
+    from vitscale.evaluation.inference import Inference
+    from vitscale.evaluation.splits import LabelledSplits
+
+TrainImages = Annotated[
+    int | None, Option(metavar="N", min=1, help="Use only this many of the training images.")
+]
+
+
+def knn(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    k: Annotated[
+        str, Option(metavar="N,N", help="Let this many neighbours vote. The first is the result.")
+    ] = "20,10,100,200",
+    train_images: TrainImages = None,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure k-nearest-neighbour accuracy on frozen features.
+
+    As in DINO, each held-out image takes the vote of the training images whose features are
+    nearest by cosine. The weights need no head.
+
+    \b
+    Example:
+      vitscale knn runs/tiny_dino /data/cifar
+    """
+    ks = counts(k, "--k")
+    task = _task(dataset, split, train_images)
+    ks = list(dict.fromkeys(min(each, task.train_images) for each in ks))
+    start_ranks(context, devices)
+
+    from vitscale.evaluation.knn import score_knn
+
+    inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
+    top1, count = score_knn(inference, task, ks)
+    lines = [f"k-NN top-1 on {counted(count, 'image')} of {task.split}:"]
+    lines += [f"  k = {each:<4} {value:.2%}" for each, value in top1.items()]
+    facts = {"top1": top1[ks[0]], "k": ks[0], "by_k": top1, "split": task.split, "count": count}
+    say(facts, lines, as_json)
+
+
+def linear(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    train_images: TrainImages = None,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure the accuracy of a linear probe on all the training images.
+
+    The probe is a logistic regression on frozen features. A tenth of the training images choose
+    its penalty, and it is scored on the held-out split.
+
+    \b
+    Example:
+      vitscale linear runs/tiny_dino /data/cifar
+    """
+    task = _task(dataset, split, train_images)
+    start_ranks(context, devices)
+
+    from vitscale.evaluation.linear import score_linear
+
+    inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
+    top1, penalty, count = score_linear(inference, task)
+    line = f"top-1 {top1:.2%} on {counted(count, 'image')} of {task.split} (penalty {penalty:g})"
+    say({"top1": top1, "penalty": penalty, "split": task.split, "count": count}, [line], as_json)
+
+
+def _task(dataset: str, split: str | None, train_images: int | None) -> "LabelledSplits":
+    from vitscale.data.manifest import Dataset
+    from vitscale.evaluation.splits import LabelledSplits
+
+    return LabelledSplits.of(Dataset.open(dataset), split, train_images, None)
+
+
+def _inference(
+    weights: str,
+    resolution: str | None,
+    crop: float | None,
+    squash: bool,
+    batch_size: int,
+    workers: int | None,
+    precision: str,
+) -> "Inference":
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    return Inference.on_devices(model, framed(info, crop, squash), batch_size, workers, precision)

@@ -1,0 +1,181 @@
+"""Distillation from a frozen teacher, which sees the student's own crop and mixing."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vitscale.config.schema import Recipe
+from vitscale.config.setting import Positive, Rate, Resolution
+from vitscale.data.loader import Batch
+from vitscale.errors import UserError
+from vitscale.models.classifier import Classifier
+from vitscale.models.resize import resized_weights
+from vitscale.runs.loading import load_model
+from vitscale.runs.origin import is_foreign, locate_weights, origin_of
+from vitscale.training.objective import Model, Outcome, Setup, label_settings, objective_plugin
+from vitscale.training.restoring import attach
+from vitscale.training.supervised import Supervised
+from vitscale.training.teachers import computing_in
+from vitscale.weights.description import ModelInfo
+
+
+class Distill(Supervised):
+    uses_labels = False  # Until the settings are known.
+    constant = ("teacher", "rows", "pixel_map")
+
+    def __init__(
+        self,
+        setup: Setup,
+        teacher: str,
+        target: Literal["logits", "features"] | None = None,
+        temperature: Positive = 1.0,
+        label_weight: Rate = 0.0,
+        teacher_resolution: Resolution | None = None,
+        teacher_classes: str | None = None,
+    ) -> None:
+        super().__init__(setup)
+        self.weights, self.temperature, self.label_weight = teacher, temperature, label_weight
+        self.source = _Teacher.of(setup.recipe)
+        # A head for the dataset's own classes can be validated, even if it learns from no label.
+        self.uses_labels = bool(
+            label_weight or (setup.classes and setup.classes == setup.dataset_classes)
+        )
+
+    @classmethod
+    def outputs(cls, recipe: Recipe, dataset_classes: list[str]) -> list[str]:
+        """The dataset's classes if labels count or the teacher knows them, else the teacher's."""
+        teacher, settings = _Teacher.of(recipe), dict(objective_plugin(recipe).settings)
+        if settings["label_weight"]:
+            return dataset_classes
+        if not teacher.gives_logits:
+            return []
+        known = teacher.info.classes
+        return (
+            dataset_classes
+            if len(dataset_classes) > 1 and {*dataset_classes} <= {*known}
+            else known
+        )
+
+    def check(self) -> None:
+        recipe, teacher = self.setup.recipe, self.source
+        if teacher.gives_logits and not teacher.info.classes:
+            raise UserError(f"{self.weights} has no head. Set objective.target=features.")
+        if not self.label_weight:
+            unused = label_settings(recipe) | {"train.class_weights": recipe.train.class_weights}
+            for key in ("data.holdout", "data.val_split", "eval.multi_label"):
+                unused[key] = unused[key] and not self.setup.architecture.classes
+            unused["train.loss"] = recipe.train.loss != (
+                teacher.info.loss if teacher.gives_logits else "softmax"
+            )
+            if teacher.gives_logits and unused["train.loss"]:
+                raise UserError(
+                    f"{self.weights} gives logits for a {teacher.info.loss}. Set "
+                    f"train.loss={teacher.info.loss}, so that the student's are read alike."
+                )
+            self.refuse("With objective.label_weight=0 no label is learned", unused)
+        of_logits = {"objective.temperature": self.temperature != 1 and not teacher.gives_logits}
+        self.refuse("The target is the teacher's features", of_logits)
+
+    def identity(self) -> dict[str, Any]:
+        rows = self._rows() if self.source.gives_logits else []
+        return {
+            "objective.teacher": self.source.fingerprint,
+            "objective.teacher_classes": f"{zlib.crc32(str(rows).encode()):08x}",
+        }
+
+    def _rows(self) -> list[int]:
+        """The teacher's output for each of the student's."""
+        info, classes = self.source.info, list(self.setup.classes)
+        if classes == info.classes or not classes:
+            return list(range(self.setup.architecture.classes))
+        return info.outputs_for(classes, "objective.teacher_classes")
+
+    def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
+        model, info = starting_model(), self.source.info
+        teacher, shape = load_model(self.weights)[0], info.architecture.with_own_positions()
+        self.teacher = teacher.from_weights(shape, resized_weights(teacher, shape))
+        self.teacher.requires_grad_(False).eval()
+        self.rows = torch.tensor(self._rows() if self.source.gives_logits else [], dtype=torch.long)
+        # From the student's normalised pixels to the teacher's: a factor and an offset.
+        ours, theirs = (
+            np.array([p.mean, p.std]) for p in (self.setup.preprocessing, info.preprocessing)
+        )
+        pixel_map = np.stack([ours[1], ours[0] - theirs[0]]) / theirs[1]
+        self.pixel_map = torch.tensor(pixel_map[..., None, None], dtype=torch.float32)
+        widths = model.config.width, shape.width
+        if self.source.gives_logits or widths[0] == widths[1]:
+            return model
+        return attach(
+            model, nn.Sequential(OrderedDict(projection=nn.Linear(*widths))), self.setup.recipe
+        )
+
+    def loss(self, model: Model, batch: Batch) -> Outcome:
+        def student(network: Any, images: Tensor) -> tuple[Tensor, ...]:
+            y, features = network.readout_and_features(images, batch.keep)
+            projection = getattr(network, "objective", nn.Identity())
+            return network.head(network.pre_logits(y)), projection(features)
+
+        logits, features = model(batch.images, through=student)
+        with computing_in(logits.dtype, logits.device):
+            output = "logits" if self.source.gives_logits else "pooled"
+            taught = self.teacher(self._for_teacher(batch.images), output).float()
+        if self.source.gives_logits:
+            distance = self._divergence(logits.float(), taught[:, self.rows])
+        else:
+            distance = F.mse_loss(features.float(), taught)
+        if not self.label_weight:
+            return Outcome(distance)
+        labels = self.label_loss(logits, batch)
+        loss = (1 - self.label_weight) * distance + self.label_weight * labels
+        return Outcome(loss, {"distillation": distance, "labels": labels})
+
+    def _for_teacher(self, images: Tensor) -> Tensor:
+        size = self.teacher.config.resolution
+        if images.shape[2:] != size:
+            mode = self.source.info.preprocessing.filter
+            images = F.interpolate(images, size, mode=mode, antialias=True)
+        return images * self.pixel_map[0] + self.pixel_map[1]
+
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """T^2 KL(teacher || student). A sigmoid output is a softmax over itself and zero."""
+        logits = torch.stack([student, teacher]) / self.temperature
+        if self.source.info.loss == "sigmoid":
+            logits = F.pad(logits[..., None], (0, 1))
+        ours, theirs = logits.log_softmax(-1)
+        total = F.kl_div(ours, theirs, reduction="sum", log_target=True)
+        return self.temperature**2 * total / len(student)
+
+    def flops(self, model_flops: float) -> float:
+        return model_flops + self.source.info.architecture.training_flops / 3
+
+    def state_bytes(self) -> int:
+        return 4 * self.source.info.architecture.parameters
+
+
+class _Teacher(NamedTuple):
+    info: ModelInfo
+    fingerprint: str
+    gives_logits: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "_Teacher":
+        """Remembered for the latest recipe, since another library's weights are read whole."""
+        if _latest and _latest[0][0] is recipe:
+            return _latest[0][1]
+        settings = dict(objective_plugin(recipe).settings)
+        info, fingerprint = origin_of(weights := settings["teacher"])
+        if not is_foreign(weights):  # A run that goes on is another teacher at each checkpoint.
+            fingerprint = locate_weights(weights)[1].fingerprint
+        info = info.at(settings["teacher_resolution"]).renamed(settings["teacher_classes"])
+        target = settings["target"] or ("logits" if info.classes else "features")
+        _latest[:] = [(recipe, cls(info, fingerprint, target == "logits"))]
+        return _latest[0][1]
+
+
+_latest: list[tuple[Recipe, _Teacher]] = []

@@ -1,0 +1,124 @@
+"""The masked autoencoder (arXiv 2111.06377): predict the pixels of the patches that are hidden."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from vitscale.config.setting import Count
+from vitscale.data.loader import Batch, to_device
+from vitscale.data.order import uniform
+from vitscale.errors import UserError
+from vitscale.models.classifier import Classifier
+from vitscale.models.config import ViTConfig
+from vitscale.models.mae import Decoder, decoder_config, moments, patch_values, reconstruct
+from vitscale.training.objective import Model, Objective, Setup, label_settings
+from vitscale.training.restoring import attach
+
+
+class MAE(Objective):
+    uses_labels = False
+    inherited = ("decoder_width", "decoder_depth", "decoder_heads", "decoder_mlp", "normalise")
+
+    def __init__(
+        self,
+        setup: Setup,
+        mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75,
+        normalise: bool = True,
+        decoder_width: Count = 512,
+        decoder_depth: Count = 8,
+        decoder_heads: Count = 16,
+        decoder_mlp: Count | None = None,
+    ) -> None:
+        super().__init__(setup)
+        self.mask_ratio, self.normalise = mask_ratio, normalise
+        self._sizes = decoder_width, decoder_depth, decoder_heads, decoder_mlp or 4 * decoder_width
+
+    @property
+    def encoder(self) -> ViTConfig:
+        model = self.setup.architecture
+        if model.kind != "vit" or model.stages or model.step != model.patch:
+            raise UserError(
+                "MAE needs a plain ViT: convolutions and overlapping patches would see the pixels "
+                "that are meant to be hidden."
+            )
+        return model
+
+    @property
+    def decoder(self) -> ViTConfig:
+        width, _, heads, _ = self._sizes
+        if width % heads or width % 4:
+            raise UserError(
+                f"objective.decoder_width={width} must be divisible by 4 and by "
+                f"objective.decoder_heads={heads}."
+            )
+        return decoder_config(self.encoder, *self._sizes)
+
+    def check(self) -> None:
+        recipe, patches = self.setup.recipe, self.decoder.patches
+        unused = {
+            **label_settings(recipe),
+            "augment.mixup": recipe.augment.mixup,
+            "augment.cutmix": recipe.augment.cutmix,
+            "train.head_lr_scale": recipe.train.head_lr_scale != 1,
+            "train.patch_drop": recipe.train.patch_drop,
+            "model.pre_logits": self.encoder.pre_logits,
+        }
+        self.refuse("MAE reads no labels, and drops patches by objective.mask_ratio", unused)
+        if self.encoder.pool == "attention":
+            raise UserError("MAE would not train an attention pool. Set model.pool=mean.")
+        if patches < 2:
+            raise UserError("MAE needs at least two patches. Raise model.resolution.")
+
+    def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
+        return attach(
+            starting_model(), Decoder(self.decoder, self.encoder.width), self.setup.recipe
+        )
+
+    def loss(self, model: Model, batch: Batch) -> Tensor:
+        images, patch = batch.images, self.encoder.patch
+        patches = images.shape[2] * images.shape[3] // patch**2
+        noise = uniform(self.setup.recipe.seed, "masking", batch.positions, patches)
+        return self.loss_with(model, images, noise)
+
+    def loss_with(self, model: Model, images: Tensor, noise: np.ndarray) -> Tensor:
+        """The patches with the least `noise` are visible."""
+        order = to_device(noise.argsort(axis=1, kind="stable"), images.device)
+        visible, hidden = order.tensor_split([self._visible(noise.shape[1])], dim=1)
+
+        def predict(encoder: Any, pixels: Tensor) -> Tensor:
+            return reconstruct(encoder, encoder.objective, pixels, visible, hidden)
+
+        target = patch_values(images, self.encoder.patch, hidden)
+        if self.normalise:
+            mean, std = moments(target)
+            target = (target - mean) / std
+        return (model(images, through=predict).float() - target).square().mean()
+
+    def _visible(self, patches: int) -> int:
+        return max(1, int(patches * (1 - self.mask_ratio)))
+
+    def flops(self, model_flops: float) -> float:
+        """`model_flops` is less than the encoder's while the resolution grows."""
+        encoder, decoder = self.encoder, self.decoder
+        seen = self._visible(encoder.patches)
+        on_visible = replace(encoder, resolution=(encoder.patch, seen * encoder.patch))
+        patch_terms = (encoder.patches - seen) * decoder.classes * (encoder.width + decoder.width)
+        ends = patch_terms + on_visible.tokens * encoder.width * decoder.width
+        unused = decoder.classes * decoder.width * (decoder.patches + 1)  # Its stem and its head.
+        whole = on_visible.training_flops + decoder.training_flops + 6 * (ends - unused)
+        return whole * model_flops / encoder.training_flops
+
+    def activation_bytes(self, model_bytes: int) -> int:
+        encoder, decoder = self.encoder, self.decoder
+        seen = (encoder.prefix_tokens + self._visible(encoder.patches)) / encoder.tokens
+        kept = decoder.depth * (4 * decoder.width + decoder.mlp)
+        share = kept / (encoder.depth * (4 * encoder.width + encoder.mlp))
+        pixels = 20 * decoder.classes * decoder.patches  # The image, targets and errors, in fp32.
+        return round(model_bytes * (seen + share)) + pixels
+
+    def state_bytes(self) -> int:
+        return 16 * self.decoder.parameters  # With gradients and moments, as if not partitioned.

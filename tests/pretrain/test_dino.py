@@ -1,0 +1,142 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss
+from lightly.models.modules import DINOv2ProjectionHead
+from scipy import ndimage
+
+from pretrain.dino_parts import Head, block_masks
+from pretrain.pretraining import architecture
+from tests.support.backbones import scrambled
+from tests.support.objectives import unlabelled
+from tests.support.runs import column, metrics, stored, train
+from vitscale.config.recipes import load_recipe
+from vitscale.data.loader import Batch
+from vitscale.models.vit import ViT
+from vitscale.runs.loading import load_model
+from vitscale.training.objective import AppliedStep, Setup, new_objective
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_the_head_is_lightlys():
+    theirs, ours = scrambled(DINOv2ProjectionHead(12, 16, 8, 20)), Head(12, 16, 8, 20)
+    ours.mlp.load_state_dict(theirs.layers.state_dict())
+    last = theirs.last_layer
+    ours.prototypes.load_state_dict({"weight": last.weight_v, "gain": last.weight_g})
+    y = torch.randn(5, 12)
+    torch.testing.assert_close(ours(y), theirs(y))
+
+
+def test_the_three_losses_their_gradients_and_the_centres_are_lightlys():
+    recipe = load_recipe(
+        "tiny_dino",
+        [
+            "objective.koleo_group=6",
+            "objective.ibot_weight=1",
+            "objective.koleo_weight=0.1",
+            "objective.local_crops=2",
+            "model.pool=token",
+        ],
+    )
+    objective = new_objective(Setup(recipe, shape := architecture(recipe, 10)))
+    student = scrambled(objective.build_model(partial(ViT, shape))).train()
+    teacher, count = objective.teacher, objective.centres.shape[1]
+    dino, ibot = DINOLoss(count), IBOTPatchLoss(count)
+
+    def tokens(model, images, mask=None):
+        patches = model.patch_embed(images)
+        if mask is not None:
+            patches = torch.where(mask[..., None], model.objective.mask.token, patches)
+        return model.encode(patches, None, False)
+
+    for step in (1, 2):  # The second has centres.
+        crops, small = torch.randn(2, 6, 3, 32, 32), torch.randn(2, 6, 3, 16, 16)
+        batch = Batch(
+            range(6), crops[0], None, None, {}, views=(crops[1], *small), step=step, steps=9
+        )
+        outcome, heat = objective.loss(student, batch), objective.temperature(step, 9)
+        mask = torch.tensor(block_masks(0, range(6), (4, 4))).view(12, 4, 4)
+        ours, taught = (
+            tokens(student, crops.flatten(0, 1), mask),
+            tokens(teacher, crops.flatten(0, 1)),
+        )
+        views = [*ours[:, 0].chunk(2), *(tokens(student, each)[:, 0] for each in small)]
+        expected = {
+            "dino": dino(
+                list(teacher.objective(taught[:, 0]).chunk(2)),
+                list(map(student.objective, views)),
+                teacher_temp=heat,
+            ),
+            "ibot": ibot(
+                teacher.objective(taught[:, 1:][mask.flatten(1)]),
+                student.objective(ours[:, 1:][mask.flatten(1)]),
+                mask,
+                teacher_temp=heat,
+            ),
+            "koleo": sum(map(KoLeoLoss(), views[:2])),
+        }
+        torch.testing.assert_close({key: outcome.metrics[key] for key in expected}, expected)
+        total = expected["dino"] + expected["ibot"] + 0.1 * expected["koleo"]
+        gradients = (torch.autograd.grad(x, student.parameters()) for x in (outcome.loss, total))
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+        with torch.no_grad():
+            objective.after_step(AppliedStep(step, 9, outcome.statistics, student.named_parameters))
+        centres = [dino.center.flatten(), ibot.center.value.flatten()]
+        torch.testing.assert_close(objective.centres, torch.stack(centres))
+
+
+def test_masks_are_boxes_on_half_of_the_crops_and_depend_only_on_the_position():
+    masks = block_masks(0, range(500), (14, 16))
+    shares = masks.mean(2)
+    assert ((shares > 0).sum(0) == 1).all()
+    assert (shares[0] > 0).mean() == pytest.approx(0.5, abs=0.07)
+    assert np.quantile(shares.sum(0), [0, 0.5, 1]) == pytest.approx([0.1, 0.3, 0.5], abs=0.03)
+    assert np.mean([ndimage.label(each.reshape(14, 16))[1] for each in masks.any(0)]) < 3
+    np.testing.assert_equal(block_masks(0, range(130, 137), (14, 16)), masks[:, 130:137])
+
+
+def test_the_teacher_is_the_moving_average_and_is_what_is_loaded_and_scored(cli, dataset):
+    more = ["train.steps=4", "train.checkpoint_every=1", f"knn.data={dataset}", "knn.every=3"]
+    train(unlabelled("dino", dataset, "run", *more, "train.lr=0.02"))
+    before, after, last = (stored(f"run/checkpoints/step-{n:08d}") for n in (2, 3, 4))
+    key = "objective", "state.teacher.pos_embed"
+    torch.testing.assert_close(after[key], before[key].lerp(after["model", "pos_embed"], 0.1))
+    assert load_model("run/checkpoints/step-00000003")[0].pos_embed.equal(after[key])
+    assert load_model("run")[0].pos_embed.equal(last[key])
+    assert [row["step"] for row in metrics("run") if "knn_top1" in row] == [0, 3, 4]
+    assert f"{metrics('run')[-1]['knn_top1']:.2%}" in cli("knn", "run", dataset, "--k=20").out
+
+
+def test_the_heads_learn_before_the_backbone_moves(trained, dataset):
+    more = [f"init={trained}", "train.checkpoint_every=1", "objective.frozen_backbone=0.3"]
+    train(unlabelled("dino", dataset, "run", *more))
+    start = load_model(trained)[0].state_dict()
+
+    def moved(step, name, since):
+        return not stored(f"run/checkpoints/step-{step:08d}")["model", name].equal(since[name])
+
+    first = {
+        name: tensor
+        for (kind, name), tensor in stored("run/checkpoints/step-00000001").items()
+        if kind == "model"
+    }
+    assert [moved(step, "blocks.0.attn.qkv.weight", start) for step in (4, 5)] == [False, True]
+    assert [moved(step, "objective.prototypes.weight", first) for step in (3, 4)] == [False, True]
+    assert moved(2, "objective.mlp.0.weight", first)
+
+
+def test_a_longer_run_would_have_had_other_schedules_and_is_refused(cli, dataset):
+    words = unlabelled("dino", dataset, "run", "train.schedule=constant", "train.warmup_steps=1")
+    cli("pretrain", *words, "train.steps=3", "train.final_weight_decay=null")
+    longer = cli("pretrain", *words, "train.steps=6", "train.final_weight_decay=null", expect=2)
+    assert "from step 2 on they would have had other" in longer.err
+
+
+@pytest.mark.parametrize(("rate", "collapses"), [(1e-3, False), (3, True)])
+def test_a_bad_learning_rate_gets_the_collapse_warning(cli, dataset, rate, collapses):
+    more = [f"train.lr={rate}", "objective.koleo_weight=0", "train.steps=20"]
+    said = cli("pretrain", *unlabelled("dino", dataset, "run", *more)).err
+    assert ("seems to have collapsed" in said and "lower train.lr" in said) == collapses
+    assert np.isfinite(column("run", "train_teacher_entropy")).all()

@@ -1,0 +1,181 @@
+"""What holds for every objective that needs no labels."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.objectives import OBJECTIVES, unlabelled
+from tests.support.runs import (
+    BIN,
+    assert_identical,
+    column,
+    metrics,
+    on_ranks,
+    plan,
+    rewind,
+    small,
+    started,
+    stored,
+    train,
+    tune,
+    wait_until,
+)
+from vitscale.runs.loading import load_model
+from vitscale.training.best import evaluated_metrics
+
+NEW = ["mae", "dino", "distill"]
+SHORT = ["train.steps=6", "train.checkpoint_every=3"]
+FREEING = ["param_persistence_threshold=0", "max_reuse_distance=0"]
+FREEING = [f"deepspeed.zero_optimization.stage3_{setting}" for setting in FREEING]
+# DINOv2's groups of 8 then lie across ranks and across micro-batches.
+LAYOUTS = {
+    "1": ["train.zero_stage=1", "train.micro_batch_size=4"],
+    "2": ["train.zero_stage=2", "train.micro_batch_size=3"],
+    "3": ["train.zero_stage=3", "train.micro_batch_size=6", *FREEING],
+}
+
+
+@pytest.fixture(scope="module")
+def words(dataset, trained):
+    return lambda name, run, *more: unlabelled(name, dataset, run, *SHORT, *more, teacher=trained)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(words, tmp_path_factory):
+    root = tmp_path_factory.mktemp("objectives")
+    runs = [words(n, root / f"{n}-{stage}", *more) for n in NEW for stage, more in LAYOUTS.items()]
+    on_ranks(2, runs, root)
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEW)
+def test_losses_agree_across_ranks_stages_and_accumulation(words, on_two_ranks, tmp_path, name):
+    train(words(name, "one"))
+    for stage in LAYOUTS:
+        two = on_two_ranks / f"{name}-{stage}"
+        assert column(two) == pytest.approx(column("one"), abs=1e-4)
+        assert column(two, "grad_norm") == pytest.approx(column("one", "grad_norm"), rel=1e-3)
+    last = metrics(two)[-1]["effective_rank"]
+    assert last == pytest.approx(metrics("one")[-1]["effective_rank"], rel=1e-2)
+    train(words(name, rewind(two, tmp_path / "resumed", 3)))
+    assert column("resumed") == pytest.approx(column("one"), abs=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", NEW)
+def test_a_resume_and_a_fork_are_bit_identical(words, tmp_path, name, precision):
+    more = [f"train.precision={precision}", "model.drop_path=0.1"]
+    train(words(name, "whole", *more))
+    train(words(name, rewind(tmp_path / "whole", tmp_path / "resumed", 3), *more))
+    train(words(name, "fork", "fork=whole/checkpoints/step-00000003", *more))
+    for run in ("resumed", "fork"):
+        for folder in ("final", "checkpoints/step-00000006"):
+            assert_identical(f"{run}/{folder}", f"whole/{folder}")
+
+
+@pytest.mark.slow
+def test_a_killed_dino_run_resumes_with_its_teacher_and_centres(words, tmp_path):
+    more = ["train.steps=40", "train.checkpoint_every=1"]
+    with started(
+        [BIN / "vitscale", "pretrain", *words("dino", "run", *more)], tmp_path / "log"
+    ) as run:
+        wait_until((tmp_path / "run/checkpoints/step-00000003/model.json").exists)
+        os.killpg(run.pid, signal.SIGKILL)
+    assert not (tmp_path / "run/final").exists()
+    for name in ("run", "whole"):
+        train(words("dino", name, *more))
+    last = "checkpoints/step-00000040"
+    assert stored(f"run/{last}")["objective", "state.centres"].any()
+    assert_identical(f"run/{last}", f"whole/{last}")
+
+
+@pytest.mark.parametrize("name", [*OBJECTIVES, "supervised"])
+def test_pretraining_continues_with_the_objectives_own_layers(cli, words, dataset, name):
+    def of(run, *more):
+        return small(dataset, run, *more) if name == "supervised" else words(name, run, *more)
+
+    train(of("first"))
+    sizes = ("objective.decoder", "objective.hidden", "objective.prototypes", "objective.bottle")
+    second = [word for word in of("second", "init=first") if not word.startswith(sizes)]
+    cli("pretrain", *second, "train.steps=1", "train.lr=1e-30")
+    before, after = stored("first/final"), stored("second/final")
+    assert any(key.startswith(("objective.", "head.")) for _, key in before)
+    assert before.keys() == after.keys()
+    assert max((before[key] - after[key]).abs().max() for key in before) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEW)
+def test_it_starts_from_a_classifier_and_is_then_reported_and_fine_tuned(
+    cli, words, trained, dataset, tmp_path, name
+):
+    said = cli("pretrain", *words(name, "run", f"init={trained}", "model.width=32")).err
+    assert "no head, the old head of 3 dropped" in said
+    assert load_model("run")[0].config.classes == 0
+    cli("report", "run", "report", "--data", dataset, "--images=2", "--no-tracking")
+    page = (tmp_path / "report/index.html").read_text()
+    assert ("Patch features" in page, "Reconstructions" in page) == (True, name == "mae")
+    train(tune("run", dataset, "tuned"))
+    assert metrics("tuned")[-1]["val_top1"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEW)
+def test_plan_and_bench_cover_it(cli, words, dataset, name):
+    def flops(arguments):
+        return json.loads(cli("plan", *arguments, "--json").out)["gflops_per_image"]
+
+    ratio = flops(words(name, "run")) / flops(small(dataset, "run", *SHORT))
+    least, most = {"mae": (0.6, 1), "dino": (3, 5), "distill": (0.5, 1)}[name]
+    assert least < ratio < most
+    speed = json.loads(cli("bench", *words(name, "run"), "--seconds=1", "--json").out)
+    assert speed["images_per_second"] > 0
+
+
+def test_knn_starts_at_step_0_chooses_the_best_checkpoint_and_would_rank_a_sweep(
+    cli, words, dataset
+):
+    arguments = words("mae", "run", f"knn.data={dataset}", "knn.every=2")
+    assert "The best knn_top1 was" in cli("pretrain", *arguments).err
+    rows = metrics("run")
+    assert [row["step"] for row in rows if "knn_top1" in row] == [0, 2, 4, 6]
+    assert rows[0]["loss"] is None
+    assert evaluated_metrics(plan(arguments))[0] == "knn_top1"
+    cli("report", "run", "report", "--no-tracking")
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "message"),
+    [
+        ("mae", "augment.mixup=1", "augment.mixup cannot apply"),
+        ("mae", "train.patch_drop=0.5", "train.patch_drop cannot apply"),
+        ("mae", "train.loss=sigmoid", "train.loss cannot apply"),
+        ("mae", "train.head_lr_scale=2", "train.head_lr_scale cannot apply"),
+        ("mae", "objective.temperature=2", "not a setting of train.objective=mae"),
+        ("mae", "objective.decoder_heads=3", "objective.decoder_heads=3"),
+        ("mae", "model.stride=4", "meant to be hidden"),
+        ("mae", "transfer.freeze=1", "Name them with init="),
+        ("dino", "train.label_smoothing=0.1", "train.label_smoothing cannot apply"),
+        ("dino", "augment.cutmix=1", "cannot be mixed"),
+        ("dino", "train.average=0.9", "train.average cannot apply"),
+        ("dino", "objective.local_resolution=12", "objective.local_resolution"),
+        ("dino", "augment.min_area=0.01", "Raise augment.min_area"),
+        ("dino", "model.pool=attention", "Set model.pool"),
+        ("distill", "objective.temperature=2", "objective.temperature cannot apply"),
+        ("distill", "train.label_smoothing=0.1", "train.label_smoothing cannot apply"),
+        ("distill", "objective.teacher=nowhere", "does not exist"),
+    ],
+)
+def test_a_setting_with_no_meaning_is_refused_by_name(cli, words, tmp_path, name, setting, message):
+    assert message in cli("pretrain", *words(name, "run", setting), expect=2).err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_finetune_sends_it_to_a_command_that_works(cli, words, trained, name):
+    arguments = words(name, "run", f"init={trained}", "model.width=32", "train.steps=1")
+    assert "as `vitscale pretrain`" in cli("finetune", *arguments, expect=2).err
+    cli("pretrain", *arguments)

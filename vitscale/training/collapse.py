@@ -1,0 +1,25 @@
+"""Tells from a run's own measurements when its features have collapsed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_REMEDIES = (
+    "The usual remedies are to lower train.lr, to lengthen the warm-up, and to raise "
+    "train.batch_size. For DINOv2, also try a lower objective.temperature, a higher "
+    "objective.momentum, or objective.frozen_backbone. Fork the run from an earlier checkpoint."
+)
+
+
+def feature_collapse(earlier: Sequence[Mapping[str, Any]], now: Mapping[str, Any]) -> str | None:
+    """The warning, if `now` is far below the best of the `earlier` rows."""
+    signs = []
+    for key, share, words in (
+        ("effective_rank", 0.25, "the features' effective rank has fallen from {:.1f} to {:.1f}"),
+        ("knn_top1", 0.75, "k-NN accuracy has fallen from {:.1%} to {:.1%}"),
+    ):
+        best = max((row[key] for row in earlier if (row.get(key) or 0) > 0), default=0)
+        if key in now and now[key] < share * best:
+            signs.append(words.format(best, now[key]))
+    return (
+        f"The model seems to have collapsed: {', and '.join(signs)}. {_REMEDIES}" if signs else None
+    )
