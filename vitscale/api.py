@@ -23,6 +23,7 @@ from vitscale.models.classifier import Classifier
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
 from vitscale.training.objective import AppliedStep, Model, Objective, Outcome, Setup
+from vitscale.training.restoring import attach
 from vitscale.training.supervised import Supervised
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ __all__ = [
     "View",
     "VitscaleError",
     "Whole",
+    "attach",
     "evaluate",
     "finetune",
     "load",

@@ -34,7 +34,7 @@ def core_seconds(
 def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
     """For each pixel, with the same headroom over each operation's own time at 224 px."""
     return (
-        50 * (filter == "bicubic")
+        12 * (filter == "bicubic")
         + 0.5 * augment.vertical_flip
         + 1.5 * augment.quarter_turns
         + 14 * bool(augment.color_jitter)

@@ -208,8 +208,12 @@ def resized_crops(
 def _resized(
     crop: np.ndarray, resolution: tuple[int, int], spare: float, filter: str
 ) -> np.ndarray:
-    if filter == "bicubic":  # OpenCV's has another kernel, and is not antialiased.
-        return np.asarray(Image.fromarray(crop).resize(resolution[::-1], Image.Resampling.BICUBIC))
+    if filter == "bicubic":
+        # OpenCV's is not antialiased. After this blur it is close to Pillow's, and much faster.
+        down, across = (0.35 * old / new for old, new in zip(crop.shape, resolution, strict=False))
+        kernel = 2 * math.ceil(1.5 * across) + 1, 2 * math.ceil(1.5 * down) + 1
+        blurred = cv2.GaussianBlur(crop, kernel, across, sigmaY=down)
+        return cv2.resize(blurred, resolution[::-1], interpolation=cv2.INTER_CUBIC)
     # Bilinear sampling skips pixels, and so aliases, only when it shrinks by more than two.
     method = cv2.INTER_AREA if spare >= 2 else cv2.INTER_LINEAR
     return cv2.resize(crop, resolution[::-1], interpolation=method)
