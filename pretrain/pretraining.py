@@ -27,7 +27,7 @@ def architecture(recipe: Recipe, classes: int) -> Architecture:
 def _architecture(recipe: Recipe, outputs: int) -> Architecture:
     if recipe.init:
         source = origin_of(recipe.init).info
-        return _continued(_with_settings_of(source, recipe), source.architecture, outputs)
+        return _continued(with_settings_of(source, recipe), source.architecture, outputs)
     model = _described(recipe, outputs)
     new_objective(Setup(recipe, model)).check()
     return model
@@ -46,7 +46,7 @@ def _continued(recipe: Recipe, source: Architecture, outputs: int) -> Architectu
     return finetuning.adapted(recipe, source, outputs, pre_logits)
 
 
-def _with_settings_of(source: ModelInfo, recipe: Recipe) -> Recipe:
+def with_settings_of(source: ModelInfo, recipe: Recipe) -> Recipe:
     """The sizes of a decoder or of heads that the weights have, unless the recipe states them."""
     stored = dict(source.objective)
     if stored.pop("name", None) != recipe.train.objective:
@@ -107,7 +107,7 @@ def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = 
     """Resolve and check the job. This is quick, and writes nothing."""
     if recipe.init:
         origin = identify(recipe.init)
-        recipe = _keeping_the_head(origin.info, _with_settings_of(origin.info, recipe))
+        recipe = _keeping_the_head(origin.info, with_settings_of(origin.info, recipe))
         return finetuning.job_from("pretrain", recipe, ranks, origin, _continued)
     _described(recipe, outputs=1)  # Its mistakes are reported even before there is a dataset.
     dataset = open_dataset(recipe)

@@ -22,7 +22,9 @@ def plan_facts(work: Workload, cluster: Cluster) -> dict[str, Any]:
     layout, speed = work.layout(cluster.gpu, ranks), _speed(work, cluster)
     micro, rate = layout.micro_batch_size, speed["images_per_second"]
     views = work.memory.objective.extra_views()
-    decoding = core_seconds(work.sample_bytes, work.model.resolution, recipe.augment, views)
+    decoding = core_seconds(
+        work.sample_bytes, work.model.resolution, recipe.augment, views, work.filter
+    )
     order = SampleOrder.for_training(work.samples, 0, train.batch_size, work.shuffled, lanes=True)
     requests = requests_a_step(order, train.batch_size, ranks, micro, work.sample_bytes)
     sizes = [n for n in (8 << doubling for doubling in range(8)) if train.batch_size % n == 0]

@@ -35,6 +35,7 @@ class Workload:
     samples: int
     sample_bytes: float
     shuffled: bool = True
+    filter: str = "bilinear"
 
     @property
     def steps(self) -> int:
@@ -110,11 +111,13 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         title, usual_samples, usual_classes, sample_bytes = planned_dataset(recipe)
         data = f"{title} (assumed)"
         samples, classes = samples or usual_samples, classes or usual_classes
+    source = origin_of(recipe.init).info if recipe.init else None
     if stage_of(recipe) is PRETRAIN:
         model = pretraining.architecture(recipe, classes)
+        recipe = pretraining.with_settings_of(source, recipe) if source else recipe
     else:
-        source = origin_of(finetuning.starting_weights(recipe)).info.architecture
-        model = finetuning.architecture(recipe, source, classes)
-    shuffled = shuffled and not recipe.data.balance  # Then too, each sample is read alone.
-    trained_on, _ = parts_of_train(samples, recipe.data)
-    return Workload(recipe, model, data, len(trained_on) + mixed_in, sample_bytes, shuffled)
+        source = source or origin_of(finetuning.starting_weights(recipe)).info
+        model = finetuning.architecture(recipe, source.architecture, classes)
+    filter = recipe.augment.filter or (source.preprocessing.filter if source else "bilinear")
+    count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
+    return Workload(recipe, model, data, count, sample_bytes, shuffled, filter)
