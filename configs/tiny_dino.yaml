@@ -15,17 +15,22 @@ augment:
   grayscale: 0.2
 train:
   objective: dino
-  epochs: 2
-  lr: 3e-3
+  epochs: 1.5
+  batch_size: 64
+  lr: 1e-3
 objective:
-  local_crops: 2
-  local_min_area: 0.15
+  local_crops: 4
+  local_min_area: 0.1
   second_blur: 0
   local_blur: 0
   second_solarize: 0
   hidden: 256
   bottleneck: 64
   prototypes: 512
+  ibot_weight: 0.5
+  koleo_weight: 0.03
   koleo_group: 32
   momentum: 0.95
-  temperature: 0.04
+  start_temperature: 0.03
+  temperature: 0.03
+  backbone_rate: 7

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from finetune import finetuning
 from pretrain import pretraining
 from vitscale.config.schema import Recipe
+from vitscale.runs.folder import RunFolder
+from vitscale.storage.locations import Location
 from vitscale.training.job import Job
 from vitscale.training.objective import objective_class
 
@@ -24,6 +26,11 @@ STAGES = {stage.name: stage for stage in (PRETRAIN, FINETUNE)}
 def stage_of(recipe: Recipe) -> Stage:
     """For commands that take either kind. Fine-tuning trains the model of `init` on labels."""
     if not recipe.init and (recipe.model.name or recipe.model.width):
+        return PRETRAIN
+    parent = Location.of(recipe.fork) if recipe.fork else None
+    if parent and (record := (RunFolder.of_checkpoint(parent) or RunFolder(parent)).record()):
+        return STAGES[record.setting("stage")]
+    if recipe.model.pre_logits:  # Which fine-tuning says with transfer.head.
         return PRETRAIN
     if recipe.plugin("objective"):
         return FINETUNE if objective_class(recipe).uses_labels else PRETRAIN

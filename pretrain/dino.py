@@ -115,9 +115,8 @@ class DINO(Objective):
         }
         self.refuse("DINOv2 has crops, masks and learning rates of its own", cheaper)
         if config.pool not in ("token", "mean"):
-            raise UserError(
-                "DINOv2 trains one token or their mean. Set model.pool to token or mean."
-            )
+            pool = "token" if config.has_class_token else "mean"
+            raise UserError(f"DINOv2 trains a class token or a mean. Set model.pool={pool}.")
         if self.local_crops and self._local["min_area"] > recipe.augment.min_area:
             raise UserError(
                 "Local crops cover objective.local_min_area to augment.min_area of an image. Raise "

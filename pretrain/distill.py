@@ -66,18 +66,23 @@ class Distill(Supervised):
         recipe, teacher = self.setup.recipe, self.source
         if teacher.gives_logits and not teacher.info.classes:
             raise UserError(f"{self.weights} has no head. Set objective.target=features.")
+        if teacher.gives_logits and recipe.train.activation != teacher.info.loss:
+            raise UserError(
+                f"{self.weights} gives logits for a {teacher.info.loss}. Set "
+                f"train.loss={teacher.info.loss}, so that the student's are read alike, or "
+                "objective.target=features."
+            )
         if not self.label_weight:
             unused = label_settings(recipe) | {"train.class_weights": recipe.train.class_weights}
-            for key in ("data.holdout", "data.val_split", "eval.multi_label"):
-                unused[key] = unused[key] and not self.setup.architecture.classes
-            unused["train.loss"] = recipe.train.loss != (
-                teacher.info.loss if teacher.gives_logits else "softmax"
-            )
-            if teacher.gives_logits and unused["train.loss"]:
-                raise UserError(
-                    f"{self.weights} gives logits for a {teacher.info.loss}. Set "
-                    f"train.loss={teacher.info.loss}, so that the student's are read alike."
-                )
+            if self.setup.architecture.classes:
+                unused = {
+                    key: unused[key] for key in ("train.label_smoothing", "train.class_weights")
+                }
+                unused["train.loss"] = recipe.plugin("loss")
+            else:
+                unused["model.pre_logits"] = self.setup.architecture.pre_logits
+                unused["train.head_lr_scale"] = recipe.train.head_lr_scale != 1
+                unused["transfer.freeze=backbone"] = recipe.transfer.freeze == "backbone"
             self.refuse("With objective.label_weight=0 no label is learned", unused)
         of_logits = {"objective.temperature": self.temperature != 1 and not teacher.gives_logits}
         self.refuse("The target is the teacher's features", of_logits)
@@ -94,7 +99,10 @@ class Distill(Supervised):
         info, classes = self.source.info, list(self.setup.classes)
         if classes == info.classes or not classes:
             return list(range(self.setup.architecture.classes))
-        return info.outputs_for(classes, "objective.teacher_classes")
+        try:
+            return info.outputs_for(classes, "objective.teacher_classes")
+        except UserError as error:
+            raise UserError(f"The teacher: {error} Or set objective.target=features.") from None
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         model, info = starting_model(), self.source.info

@@ -70,8 +70,10 @@ class MAE(Objective):
         self.refuse("MAE reads no labels, and drops patches by objective.mask_ratio", unused)
         if self.encoder.pool == "attention":
             raise UserError("MAE would not train an attention pool. Set model.pool=mean.")
-        if patches < 2:
-            raise UserError("MAE needs at least two patches. Raise model.resolution.")
+        start = recipe.train.start_resolution
+        if patches < 2 or (start and max(start) < 2 * self.encoder.patch):
+            key = "model.resolution" if patches < 2 else "train.start_resolution"
+            raise UserError(f"MAE needs at least two patches. Raise {key}.")
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         return attach(

@@ -44,12 +44,16 @@ class MaskedPatch(Objective):
             "train.label_smoothing": recipe.train.label_smoothing,
             "train.patch_drop": recipe.train.patch_drop,
             "model.pre_logits": self.config.pre_logits,
-            "model.pool=attention": self.config.pool == "attention",
-            "model.last_norm=after_pool": self.config.last_norm == "after_pool",
+            "train.head_lr_scale": recipe.train.head_lr_scale != 1,
             "data.holdout": recipe.data.holdout and not recipe.eval.evaluator,
             "data.val_split": recipe.data.val_split and not recipe.eval.evaluator,
         }
         self.refuse("Masked patch prediction sees every patch and no label", unused)
+        if self.config.pool == "attention" or self.config.last_norm == "after_pool":
+            raise UserError(
+                "Masked patch prediction would not train the layers of the model's pooling. Set "
+                "model.pool=mean and model.last_norm=before_pool."
+            )
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         model = MaskedViT(self.config)

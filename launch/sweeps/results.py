@@ -32,6 +32,10 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
             f"sweep.metric is {metric}, which not every trial would log."
             f"{remedy or did_you_mean(metric, shared)} They all have {', '.join(shared)}."
         )
+    if metric == "loss" != sweep.recipe.sweep.metric and any(j.objective.result for j in jobs):
+        raise UserError(
+            "The loss against a model's own teacher does not say which trial is best. Set knn.data."
+        )
     return metric
 
 

@@ -9,9 +9,9 @@ from scipy import ndimage
 
 from pretrain.dino_parts import Head, block_masks
 from pretrain.pretraining import architecture
-from tests.support.backbones import scrambled
+from tests.support.backbones import saved_by_transformers, scrambled
 from tests.support.objectives import unlabelled
-from tests.support.runs import column, metrics, stored, train
+from tests.support.runs import column, metrics, rewind, stored, train
 from vitscale.config.recipes import load_recipe
 from vitscale.data.loader import Batch
 from vitscale.models.vit import ViT
@@ -140,3 +140,20 @@ def test_a_bad_learning_rate_gets_the_collapse_warning(cli, dataset, rate, colla
     said = cli("pretrain", *unlabelled("dino", dataset, "run", *more)).err
     assert ("seems to have collapsed" in said and "lower train.lr" in said) == collapses
     assert np.isfinite(column("run", "train_teacher_entropy")).all()
+
+
+def test_a_resumed_run_still_knows_its_starting_rank(cli, dataset, tmp_path):
+    more = ["train.lr=3", "objective.koleo_weight=0", "train.steps=20", "train.checkpoint_every=10"]
+    train(unlabelled("dino", dataset, "run", *more))
+    copy = rewind(tmp_path / "run", tmp_path / "copy", 10)
+    assert (
+        "seems to have collapsed" in cli("pretrain", *unlabelled("dino", dataset, copy, *more)).err
+    )
+
+
+def test_the_published_mask_token_is_restored(dataset):
+    theirs = saved_by_transformers("dinov2", "saved")
+    more = ["init=saved", "model.resolution=32", "train.steps=1", "train.lr=1e-30"]
+    train(unlabelled("dino", dataset, "run", *more))
+    token = stored("run/final")["model", "objective.mask.token"]
+    torch.testing.assert_close(token, theirs.embeddings.mask_token[0])

@@ -158,6 +158,8 @@ def test_knn_starts_at_step_0_chooses_the_best_checkpoint_and_would_rank_a_sweep
         ("mae", "objective.decoder_heads=3", "objective.decoder_heads=3"),
         ("mae", "model.stride=4", "meant to be hidden"),
         ("mae", "transfer.freeze=1", "Name them with init="),
+        ("mae", "train.start_resolution=8", "Raise train.start_resolution"),
+        ("distill", "model.pre_logits=true", "model.pre_logits cannot apply"),
         ("dino", "train.label_smoothing=0.1", "train.label_smoothing cannot apply"),
         ("dino", "augment.cutmix=1", "cannot be mixed"),
         ("dino", "train.average=0.9", "train.average cannot apply"),
@@ -179,3 +181,20 @@ def test_finetune_sends_it_to_a_command_that_works(cli, words, trained, name):
     arguments = words(name, "run", f"init={trained}", "model.width=32", "train.steps=1")
     assert "as `vitscale pretrain`" in cli("finetune", *arguments, expect=2).err
     cli("pretrain", *arguments)
+
+
+def test_a_decoder_is_never_read_with_another_number_of_heads(cli, words):
+    train(words("mae", "run"))
+    other = words("mae", "other", "objective.decoder_heads=4")
+    fork = cli("pretrain", *other, "fork=run/checkpoints/step-00000003", expect=2)
+    assert "objective.decoder_heads: 2 there, 4 now" in fork.err
+    assert "start anew" in cli("pretrain", *other, "init=run", "train.steps=1").err
+
+
+def test_without_labels_a_sweep_ranks_by_the_loss_unless_that_means_nothing(cli, words):
+    def sweep(name, expect):
+        fixed = [word for word in words(name, name) if not word.startswith("train.lr")]
+        return cli("sweep", *fixed, "train.lr=1e-7,3e-3", "--table", "--json", expect=expect)
+
+    assert json.loads(sweep("mae", 0).out)["metric"] == "loss"
+    assert "Set knn.data" in sweep("dino", 2).err

@@ -120,7 +120,7 @@ def test_bf16_follows_fp32_and_resumes_exactly(dataset, tmp_path, name):
         (["model.pool=distilled"], "Set registers=1"),
         (["model.position=rope", "model.heads=16"], "divisible by 4"),
         (["model.rope_base=10"], "is for position=rope"),
-        ([*VARIANTS["masked"], "model.pool=attention"], "model.pool=attention cannot apply"),
+        ([*VARIANTS["masked"], "model.pool=attention"], "Set model.pool=mean"),
         (["model.stride=9"], "skip pixels"),
         (["model.stride=3"], "Use a resolution of 14 or 17"),
         (["model.stages=[1,1,1]"], "multiples of 16"),

@@ -207,6 +207,9 @@ def test_a_pickle_is_refused_with_a_command_that_converts_it(cli, oracle, file):
     assert python == "python"
     subprocess.run([sys.executable, *words], check=True)
     assert_is("vit", oracle)
+    again = shlex.split(cli("info", f"vit/{file}", expect=2).err.strip().split("\n")[1])
+    assert Path(words[2]).exists()
+    assert not Path(again[3]).exists()  # It would overwrite nothing.
 
 
 @pytest.mark.parametrize(

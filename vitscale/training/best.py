@@ -38,11 +38,8 @@ def evaluated_metrics(job: Job) -> list[str]:
     names.sort(key=_usual_metric(job).__ne__)
     scores = [prefix + name for name in names for prefix in weights]
     shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
-    features = (
-        ["knn_top1"] * bool(job.neighbours),
-        ["effective_rank"] * (not job.objective.uses_labels),
-    )
-    return [*(scores if job.val_split else ()), *features[0], *shots, *features[1]]
+    neighbours = ["knn_top1"] * bool(job.neighbours)
+    return [*(scores if job.val_split else ()), *neighbours, *shots]
 
 
 def check_best_metric(job: Job) -> None:
@@ -109,8 +106,6 @@ def _identity(job: Job) -> str | None:
             sizes,
             f"crop {job.model.preprocessing.crop}",
         ]
-    elif key == "effective_rank":
-        parts = [job.experiment["dataset"], f"crop {job.model.preprocessing.crop}"]
     elif key.startswith("eval_"):
         parts += [recipe.eval.evaluator, *sorted(recipe.evaluator.items())]
     elif key != "val_top1" and validates_multi_label(job):

@@ -17,7 +17,8 @@ def feature_collapse(earlier: Sequence[Mapping[str, Any]], now: Mapping[str, Any
         ("effective_rank", 0.25, "the features' effective rank has fallen from {:.1f} to {:.1f}"),
         ("knn_top1", 0.75, "k-NN accuracy has fallen from {:.1%} to {:.1%}"),
     ):
-        best = max((row[key] for row in earlier if (row.get(key) or 0) > 0), default=0)
+        values = (row.get(name) or 0 for row in earlier for name in (key, f"initial_{key}"))
+        best = max(values, default=0)
         if key in now and now[key] < share * best:
             signs.append(words.format(best, now[key]))
     return (

@@ -101,7 +101,8 @@ def parent_of(
     shape = flatten(stored.model_dump(mode="json")["architecture"], "model.")
     known = record or RunRecord(id="", experiment=dict(experiment) | shape)
     changes = known.changes(experiment)
-    if refused := unforkable(changes):
+    sizes = {f"objective.{key}" for key in stored.objective}
+    if refused := unforkable(changes) | {key: changes[key] for key in sizes & changes.keys()}:
         lines = [f"  {key}: {then} there, {now} now" for key, (then, now) in refused.items()]
         recipe = f"Use its own recipe, {point.run.config}" if record else "Restore them"
         raise UserError(

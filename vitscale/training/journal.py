@@ -118,19 +118,20 @@ class Journal:
             self._advance(1)
 
     def record_start(self, measures: Row) -> None:
-        """Step 0 has a row only for k-NN, with no loss."""
-        self._at_start = measures
+        """Step 0 has a row only for k-NN, with no loss. Otherwise its measures join step 1's."""
         if self._metrics and "knn_top1" in measures:
             self._add({"step": 0, "loss": math.nan, "epoch": 0, **measures})
             log.info("step 0/%d%s", self._job.steps, self._scores(measures))
+        else:
+            self._at_start = {f"initial_{key}": value for key, value in measures.items()}
 
     def record(self, row: Row) -> None:
         if self._metrics:
-            self._add(row)
+            self._add(row | self._at_start if row["step"] == 1 else row)
             log.info("%s", self._line(row) + self._scores(row))
             self._watch_loader(row["data_wait"])
             if row.keys() & {"knn_top1", "effective_rank"}:
-                self._watch_features([self._at_start, *self._metrics.rows], row)
+                self._watch_features(self._metrics.rows, row)
 
     def _add(self, row: Row) -> None:
         assert self._metrics and self._lock

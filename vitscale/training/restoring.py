@@ -1,5 +1,7 @@
 """Gives an objective's decoder or heads the tensors that its starting weights have for them."""
 
+from typing import Any
+
 from torch import nn
 
 from vitscale.config.schema import Recipe
@@ -7,24 +9,30 @@ from vitscale.console import counted, log
 from vitscale.models.classifier import Classifier
 from vitscale.models.positions import Grid, interpolate_positions
 from vitscale.runs.loading import objective_tensors
+from vitscale.weights.description import MASK_TOKEN
 
 
 def attach(model: Classifier, module: nn.Module, recipe: Recipe) -> Classifier:
     """Make `module` the model's `objective`, with its tensors from `init` if that has them."""
     model.objective = module
     if recipe.init:
-        _restore(module, recipe.init)
+        _restore(module, recipe.init, recipe.objective)
     return model
 
 
-def _restore(module: nn.Module, weights: str) -> None:
+def _restore(module: nn.Module, weights: str, settings: dict[str, Any]) -> None:
     """All of its tensors or none. Weights that another objective trained have other names."""
     (stored, info), own = objective_tensors(weights), module.state_dict()
     grid: Grid | None = getattr(getattr(module, "config", None), "grid", None)
     if grid and "pos_embed" in stored and info.architecture.kind == "vit":
         table, before = stored["pos_embed"], info.architecture.grid
         stored["pos_embed"] = interpolate_positions(table, before, grid, "bicubic_centres")
-    if {n: t.shape for n, t in stored.items()} == {n: t.shape for n, t in own.items()}:
+    fits = all(name in own and own[name].shape == tensor.shape for name, tensor in stored.items())
+    heads = info.objective.get("decoder_heads")  # Which no tensor's shape tells.
+    if fits and stored.keys() == {MASK_TOKEN}:
+        module.load_state_dict(stored, strict=False)
+        log.info("Restored the mask token from %s, which has no heads: those start anew.", weights)
+    elif fits and len(stored) == len(own) and settings.get("decoder_heads", heads) == heads:
         module.load_state_dict(stored)
         log.info("Restored the objective's %s from %s", counted(len(own), "tensor"), weights)
     elif len(stored.keys() & own.keys()) > len(own) / 4:

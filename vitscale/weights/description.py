@@ -21,6 +21,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 MODEL = "model"  # The kind of file that holds weights. Other kinds hold optimizer state.
 AVERAGE = "average"  # The kind that holds a checkpoint's averaged weights.
 OBJECTIVE = "objective."  # Tensors that only the training objective uses have names that start so.
+MASK_TOKEN = "mask.token"  # Among them, the only one of DINOv2's that published weights have.
 
 
 class ModelInfo(BaseModel):

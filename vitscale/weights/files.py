@@ -63,11 +63,14 @@ def _files_in(folder: Location) -> list[Location]:
 def _refusal_of_pickles(files: list[Location]) -> UserError:
     """`files` are one pickle, or its shards."""
     files = files if "-of-" in files[0].name else files[:1]
-    target = files[0].parent / "model.safetensors"
+    folder, stem = files[0].parent, files[0].name.rpartition(".")[0] or files[0].name
+    stems = ["model"] * stem.startswith("pytorch_model") + [stem]
+    stems += (f"{stem}-{n}" for n in range(2, 3 + len(folder.entries())))
+    target = next(file for s in stems if not (file := folder / f"{s}.safetensors").exists())
     command = shlex.join(["python", "-c", _CONVERSION, str(target), *map(str, files)])
     return UserError(
         f"{files[0]} is a pickle, which can run code and is never loaded. If you trust it, convert "
-        f"it to safetensors:\n  {command}"
+        f"it with this command, and then use {target}:\n  {command}"
     )
 
 

@@ -17,7 +17,7 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type
 from vitscale.storage.locations import Location
-from vitscale.weights.description import HUB, ModelInfo
+from vitscale.weights.description import HUB, MASK_TOKEN, ModelInfo
 from vitscale.weights.families import google
 from vitscale.weights.families.hf import exchange as hf
 from vitscale.weights.families.hf.vit import mae_decoder
@@ -47,7 +47,7 @@ class Imported(NamedTuple):
     model: Classifier
     info: ModelInfo
     fingerprint: str
-    objective: Mapping[str, Any] = MappingProxyType({})  # The tensors of an MAE's decoder.
+    objective: Mapping[str, Any] = MappingProxyType({})  # An MAE's decoder, or a mask token.
 
 
 def import_weights(where: str, quietly: bool = False) -> Imported:
@@ -61,6 +61,7 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
         reading = _reading(_unwrapped(tensors), config, folder)
         model = _model(reading)
         decoder, objective = mae_decoder(_unwrapped(tensors), config)
+        masks = [t for name, t in tensors.items() if name.endswith("embeddings.mask_token")]
 
     shape = model.config
     # Names that match no dataset's, so that accuracy is never computed on a guessed alignment.
@@ -90,7 +91,8 @@ def import_weights(where: str, quietly: bool = False) -> Imported:
         classes=classes,
         objective=objective,
     )
-    return Imported(model.eval(), info, fingerprint, decoder)
+    layers = {MASK_TOKEN: masks[0].flatten()} if masks else decoder
+    return Imported(model.eval(), info, fingerprint, layers)
 
 
 @contextmanager
