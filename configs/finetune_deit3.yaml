@@ -3,9 +3,9 @@
 #
 #   deepspeed launch/finetune.sh finetune_deit3 init=WEIGHTS data.root=DATASET transfer.classes=FILE
 #
-# The published top-1 accuracy is 85.0%, and 85.8% for L/16 with model.drop_path=0.4. This has not
-# been reproduced with vitscale, whose stochastic depth rises with depth, where the paper's is
-# constant. For other classes, use finetune_dinov2: this learning rate is too low for a new head.
+# The published top-1 accuracy is 85.0%, and 85.8% for L/16 with model.drop_path=0.4. At 224 px the
+# rates are 0.2 for B/16, 0.45 for L/16 and 0.55 for H/14. This has not been reproduced with vitscale.
+# For other classes, use finetune_dinov2: this learning rate is too low for a new head.
 data:
   planned_for: imagenet-1k
 augment:
@@ -17,6 +17,7 @@ augment:
 model:
   resolution: 384
   drop_path: 0.15
+  uniform_drop_path: true
 transfer:
   head: keep
 train:

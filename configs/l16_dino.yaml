@@ -4,8 +4,8 @@
 #   deepspeed launch/pretrain.sh l16_dino data.root=DATASET knn.data=LABELLED
 #
 # The published ImageNet accuracy is 81.6% by k-NN, and 82.9% by a linear probe. This has not been
-# reproduced with vitscale, whose stochastic depth rises with depth, which clips one norm for the
-# backbone and the head together, and whose pixels are in [-1, 1].
+# reproduced with vitscale, which clips one norm for the backbone and the head together, and
+# whose pixels are in [-1, 1].
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-1k
@@ -23,6 +23,8 @@ model:
   activation: gelu
   layer_scale: 1e-5
   drop_path: 0.3
+  uniform_drop_path: true
+  skip_dropped: true
 train:
   objective: dino
   steps: 125000

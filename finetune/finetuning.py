@@ -20,7 +20,8 @@ from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
 
 # What a recipe may change about the weights' model.
-_FREE = ("resolution", "dropout", "drop_path", "norm_eps", "activation", "pool", "last_norm")
+_FREE = {"resolution", "patch", "norm_eps", "activation", "pool", "last_norm"}
+_FREE |= {"dropout", "drop_path", "uniform_drop_path", "skip_dropped"}
 
 
 def architecture(recipe: Recipe, source: Architecture, classes: int) -> Architecture:
@@ -50,6 +51,7 @@ def adapted(recipe: Recipe, source: Architecture, classes: int, pre_logits: bool
             raise UserError(f"The weights are of {source.name}, which has no model.{key}.")
         actual = getattr(source, "has_class_token" if key == "class_token" else key, value)
         is_free = key in _FREE and "swiglu" not in (value, actual)  # Which has other matrices.
+        is_free &= key != "patch" or recipe.model.patch is not None  # And not only by model.name.
         if not is_free and actual != value:
             raise UserError(
                 f"The recipe's model has {key} {value}, but the weights are of {source.name}, "
@@ -60,15 +62,26 @@ def adapted(recipe: Recipe, source: Architecture, classes: int, pre_logits: bool
         raise UserError(f"transfer.freeze={transfer.freeze}, but there are {source.depth} blocks.")
     resolution = stated.pop("resolution", source.resolution)
     changes = {key: value for key, value in stated.items() if key in _FREE and key in known}
+    patch = changes.pop("patch", None)
     if source.kind == "vit":
         changes |= _with_same_tokens(source, changes, transfer.head)
     try:
-        resized = source.with_own_positions().at(resolution)
+        resized = source.with_own_positions()
+        if resized.kind == "vit" and patch not in (None, resized.patch):
+            resized = _with_patch(resized, patch, resolution)
+        resized = resized.at(resolution)
         model = replace(resized, **changes, classes=classes, pre_logits=pre_logits)
     except ValueError as error:
         raise UserError(str(error)) from None
     new_objective(Setup(recipe, model)).check()
     return model
+
+
+def _with_patch(source: ViTConfig, patch: int, resolution: tuple[int, int]) -> ViTConfig:
+    if source.stages or source.step != source.patch:
+        raise UserError("Only a plain ViT's patch size can change. Leave model.patch out.")
+    extent = source.at(source.resolution).position_extent  # Fixed positions keep their range.
+    return replace(source, patch=patch, stride=None, resolution=resolution, position_extent=extent)
 
 
 def _with_same_tokens(source: ViTConfig, changes: dict[str, Any], head: str) -> dict[str, Any]:

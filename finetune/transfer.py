@@ -94,6 +94,8 @@ def starting_model(job: Job, source: Classifier, outputs: list[int] | None) -> C
 
 
 def _changes_of_vit(old: ViTConfig, new: ViTConfig, method: str) -> Iterator[str]:
+    if old.patch != new.patch:
+        yield f"patches of {old.patch} px resized to {new.patch}"
     if old.pool != new.pool:
         yield f"{old.pool} pooling replaced by {new.pool}"
     if _has_new_norm(old, new):

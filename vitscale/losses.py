@@ -22,6 +22,21 @@ def sigmoid_loss(
     return F.softplus(logits).sum(1) - _times_target(gains, labels, weights, smoothing)
 
 
+def bce_loss(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    smoothing: float = 0,
+    class_weights: Tensor | None = None,
+) -> Tensor:
+    """DeiT III's: averaged over the classes, and with a target of 1 for each class in a mix."""
+    is_used = weights > 0
+    repeats = ((labels[:, :, None] == labels[:, None]) & is_used[:, None]).sum(2).clamp(min=1)
+    return (
+        sigmoid_loss(logits, labels, is_used / repeats, smoothing, class_weights) / logits.shape[1]
+    )
+
+
 def softmax_loss(
     logits: Tensor,
     labels: Tensor,
@@ -41,4 +56,4 @@ def _times_target(values: Tensor, labels: Tensor, weights: Tensor, smoothing: fl
     return chosen.lerp(values.mean(1), smoothing) if smoothing else chosen
 
 
-LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "bce": bce_loss}

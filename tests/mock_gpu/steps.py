@@ -64,7 +64,7 @@ def imagenet21k_job(name, settings):
     model = ModelInfo(
         architecture=pretrain.pretraining.architecture(recipe, 21_841),
         preprocessing=Preprocessing(),
-        loss=recipe.train.loss,
+        loss=recipe.train.activation,
         classes=[],
     )
     empty = Dataset(Location.of("."), Manifest(classes=[], dropped_classes=[], splits={}))

@@ -42,6 +42,7 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
             for position in ("learned", "learned_2d", "sincos", "relative", "rope")
         ),
         "model.drop_path=0.1",
+        "model.drop_path=0.4 model.uniform_drop_path=true model.skip_dropped=true train.loss=bce",
         "augment.mixup=0.5 train.loss=softmax train.label_smoothing=0.1",
         "augment.cutmix=1",
         "train.activation_checkpointing=true",

@@ -8,6 +8,7 @@ from vitscale.config.plugins import (
     CodeName,
 )
 from vitscale.config.setting import (
+    Count,
     NonNegative,
     Positive,
     Rate,
@@ -72,6 +73,11 @@ class DataSettings(Section):
         "Class-balanced sampling. At 1 every class is drawn equally often, at 0.5 by "
         "the square root of its size, and at 0 by its size.",
     )
+    repeats: Count = setting(
+        1,
+        "Repeated augmentation: a batch has this many differently augmented copies of each image. "
+        "An epoch keeps its number of steps.",
+    )
     workers: Whole | None = setting(
         None,
         "Loader processes per rank. The default is as many as the GPU needs, up to its spare "
@@ -95,6 +101,11 @@ class AugmentSettings(Section):
         True,
         "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",
     )
+    simple_crop: bool = setting(
+        False,
+        "Crop as DeiT III does on ImageNet-21k: resize the short side to the resolution, reflect 4 "
+        "pixels at each edge, and take a random window.",
+    )
     min_area: Share = setting(0.05, "The smallest crop, as a fraction of the image's area.")
     max_area: Share = setting(1.0, "The largest crop, as a fraction of the image's area.")
     filter: Annotated[Literal["bilinear", "bicubic"] | None, Word] = setting(
@@ -104,6 +115,9 @@ class AugmentSettings(Section):
     flip: bool = setting(True, "Flip half of the images horizontally.")
     vertical_flip: bool = setting(False, "Flip half of the images vertically.")
     quarter_turns: bool = setting(False, "Rotate each image by 0, 90, 180 or 270 degrees.")
+    three_augment: bool = setting(
+        False, "DeiT III's 3-Augment: make each image either grey, solarised or blurred."
+    )
     color_jitter: NonNegative = setting(
         0,
         "Multiply the brightness, contrast and saturation by random factors that differ from 1 by "
@@ -144,7 +158,9 @@ class AugmentSettings(Section):
     )
 
     @model_validator(mode="after")
-    def _areas_are_in_order(self) -> Self:
+    def _crops_agree(self) -> Self:
         if self.min_area > self.max_area:
             raise ValueError("augment.min_area is larger than augment.max_area")
+        if self.simple_crop and not self.crop:
+            raise ValueError("augment.simple_crop is a crop, and augment.crop is false")
         return self

@@ -134,6 +134,15 @@ class ModelSettings(Section):
         "first.",
         "resolved",
     )
+    uniform_drop_path: bool | None = setting(
+        None, "Give every block the stochastic depth probability of the last.", "resolved"
+    )
+    skip_dropped: bool | None = setting(
+        None,
+        "Compute a branch only for the images that keep it under stochastic depth. A fixed number "
+        "of each micro-batch do.",
+        "resolved",
+    )
 
     @field_validator("name")
     @classmethod

@@ -206,6 +206,6 @@ def _kind_of(value: object) -> str:
 
 
 ObjectiveName = Annotated[str, built_in_or_code(*OBJECTIVES)]
-LossName = Annotated[str, built_in_or_code("softmax", "sigmoid")]
-OptimizerName = Annotated[str, built_in_or_code("adamw", "sgd", "muon")]
+LossName = Annotated[str, built_in_or_code("softmax", "sigmoid", "bce")]
+OptimizerName = Annotated[str, built_in_or_code("adamw", "sgd", "muon", "lamb")]
 CodeName = Annotated[str, built_in_or_code()]

@@ -84,8 +84,8 @@ class TrainSettings(Section):
     )
     loss: LossName = setting(
         "softmax",
-        "Softmax cross-entropy, sigmoid cross-entropy summed over the classes, or your own loss "
-        "as `module:name`. The built-in ones allow several labels.",
+        "Softmax cross-entropy, sigmoid cross-entropy summed over the classes, DeiT III's binary "
+        "cross-entropy, or your own loss as `module:name`. The built-in ones allow several labels.",
     )
     head_activation: Annotated[Loss | None, Word] = setting(
         None, "With your own loss, what turns logits into probabilities. The default is `softmax`."
@@ -101,8 +101,8 @@ class TrainSettings(Section):
         "adamw", "A built-in optimizer, or your own as `module:name`."
     )
     lr: Positive = setting(1e-3, "The peak learning rate.")
-    betas: tuple[Rate, Rate] = setting((0.9, 0.999), "AdamW's betas.")
-    eps: Positive = setting(1e-8, "AdamW's epsilon.")
+    betas: tuple[Rate, Rate] = setting((0.9, 0.999), "The betas of AdamW and LAMB.")
+    eps: Positive = setting(1e-8, "The epsilon of AdamW and LAMB.")
     momentum: Rate = setting(0.9, "The momentum of SGD and Muon.")
     weight_decay: NonNegative = setting(
         0,
@@ -218,7 +218,7 @@ class TrainSettings(Section):
     @property
     def activation(self) -> Loss:
         """What turns logits into probabilities. Stored weights record this, and name no code."""
-        return self.head_activation or ("sigmoid" if self.loss == "sigmoid" else "softmax")
+        return self.head_activation or ("sigmoid" if self.loss in ("sigmoid", "bce") else "softmax")
 
     def total_steps(self, samples: int, extra_images: int = 0) -> int:
         """A fork's earlier steps may have had `extra_images` more than its own batch size gives."""

@@ -65,6 +65,11 @@ def adjust_hue(pixels: Pixels, amount: float) -> Pixels:
     return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
 
 
+def three_augment(pixels: Pixels, rng: random.Random) -> Pixels:
+    choice = int(3 * rng.random())
+    return (grayscale, solarize)[choice](pixels) if choice < 2 else random_blur(pixels, 1, 2, rng)
+
+
 def random_blur(pixels: Pixels, probability: float, largest: float, rng: random.Random) -> Pixels:
     if rng.random() >= probability:
         return pixels

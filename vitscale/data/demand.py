@@ -39,6 +39,7 @@ def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
         + 1.5 * augment.quarter_turns
         + 14 * bool(augment.color_jitter)
         + 40 * bool(augment.hue_jitter)
+        + 6 * augment.three_augment
         + 4 * augment.randaugment_ops
         + 8 * augment.blur_sigma * augment.blur
         + 2.5 * augment.random_erasing

@@ -12,6 +12,7 @@ import numpy as np
 from vitscale.data.balance import BalancedOrder
 from vitscale.data.order import MAX_BLOCK, SampleOrder, Window, generator
 from vitscale.data.reader import Sample, SplitReader
+from vitscale.data.repeats import RepeatedOrder
 
 _UNITS = 720_720  # Weights are whole numbers of these. 1 to 16 all divide it, so thirds are exact.
 
@@ -68,7 +69,7 @@ class MixedOrder:
         return samples
 
 
-Order = SampleOrder | BalancedOrder | MixedOrder
+Order = SampleOrder | BalancedOrder | MixedOrder | RepeatedOrder
 
 
 class MixedReader:

@@ -22,6 +22,7 @@ from vitscale.data.augmentations import (
     random_blur,
     random_erasing,
     solarize,
+    three_augment,
 )
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
@@ -29,6 +30,7 @@ from vitscale.data.randaugment import randaugment
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 
+_REFLECTED = 4
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 # JPEG's markers: tables, the restart interval, applications' data and comments; and the header.
 _BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
@@ -45,6 +47,7 @@ class Crop(NamedTuple):
     size: tuple[int, int]  # That it is resized to, before it is turned.
     turns: int
     rng: random.Random  # The stream that it was drawn from.
+    reflected: tuple[int, int, int, int] | None = None  # Then added above, below, left and right.
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,9 @@ class TrainTransform:
         rng, settings = generator(self.seed, self._purpose, position), self.settings
         turns = int(4 * self._own("turns", position).random()) if settings.quarter_turns else 0
         size, box = self.resolution[::-1] if turns % 2 else self.resolution, (0, 0, *stored)
+        if settings.simple_crop:
+            box, size, reflected = _simple_crop(stored, size, rng)
+            return Crop(box, size, turns, rng, reflected)
         if settings.crop:
             aspect = size[1] / size[0]
             box = inception_box(*stored, settings.min_area, aspect, rng, settings.max_area)
@@ -91,12 +97,16 @@ class TrainTransform:
         def happens(name: str, chance: float) -> bool:
             return chance == 1 or (chance > 0 and own(name).random() < chance)
 
+        if crop.reflected:
+            pixels = cv2.copyMakeBorder(pixels, *crop.reflected, cv2.BORDER_REFLECT_101)
         if settings.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
         if settings.vertical_flip and own("vertical flip").random() < 0.5:
             pixels = cv2.flip(pixels, 0)
         if turns:
             pixels = cv2.rotate(pixels, _TURNS[turns])
+        if settings.three_augment:
+            pixels = three_augment(pixels, own("three"))
         jitter, hue, saturation = (
             settings.color_jitter,
             settings.hue_jitter,
@@ -178,6 +188,24 @@ def inception_box(
             top, left = (int(rng.random() * (room + 1)) for room in (height - h, width - w))
             return top, left, h, w
     return 0, 0, height, width
+
+
+def _simple_crop(
+    stored: tuple[int, int], size: tuple[int, int], rng: random.Random
+) -> tuple[Box, tuple[int, int], tuple[int, int, int, int]]:
+    """The box under a window of the resized and padded image, its size, and its padding."""
+    scale = max(new / old for new, old in zip(size, stored, strict=True))
+    starts, lengths, inner, padding = [], [], [], list[int]()
+    for old, new in zip(stored, size, strict=True):
+        side, most = max(new, int(old * scale)), min(_REFLECTED, new // 2)
+        first = int(rng.random() * (side + 2 * most - new + 1)) - most
+        begin, end = max(0, first), min(side, first + new)
+        starts.append(min(old - 1, round(begin * old / side)))
+        lengths.append(max(1, round(end * old / side) - starts[-1]))
+        inner.append(end - begin)
+        padding += [begin - first, first + new - end]
+    (top, left), (height, width), (above, below, before, after) = starts, lengths, padding
+    return (top, left, height, width), (inner[0], inner[1]), (above, below, before, after)
 
 
 def resized_crop(

@@ -139,6 +139,8 @@ class ViTConfig:
     mlp_bias: bool = True
     rope_base: float = 100.0
     interpolation: Interpolation = "bilinear"  # How learned positions are resized.
+    uniform_drop_path: bool = False
+    skip_dropped: bool = False  # Whether a branch is computed only for the images that keep it.
 
     def __post_init__(self) -> None:
         if self.step > self.patch:
@@ -209,6 +211,17 @@ class ViTConfig:
     @property
     def patches(self) -> int:
         return self.grid[0] * self.grid[1]
+
+    def drop_path_of(self, block: int) -> float:
+        if self.uniform_drop_path:
+            return self.drop_path
+        return self.drop_path * block / max(self.depth - 1, 1)
+
+    @property
+    def computed_share(self) -> float:
+        """Of the blocks' work, in training."""
+        dropped = sum(map(self.drop_path_of, range(self.depth))) / self.depth
+        return 1 - self.skip_dropped * dropped
 
     @property
     def reads_class_token(self) -> bool:
@@ -290,7 +303,7 @@ class ViTConfig:
         top = y * (self.pre_logits * y + self.classes)
         if self.pool == "attention":
             top += 2 * d * (d + self.patches * (d + 1)) + self._mlp_weights
-        return 3 * 2 * (stem + self.depth * block + top)
+        return 3 * 2 * (stem + round(self.computed_share * self.depth * block) + top)
 
     @property
     def _mlp_weights(self) -> int:

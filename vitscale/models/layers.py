@@ -54,6 +54,24 @@ class DropPath(nn.Module):
         return branch * kept / self.keep
 
 
+class SkipPath(nn.Module):
+    """Stochastic depth that computes the branch only for the images that keep it.
+
+    Their number is the same in every pass, so that shapes are static.
+    """
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def draw(self, z: Tensor) -> Tensor:
+        count = max(1, round(z.shape[0] * (1 - self.rate)))
+        return torch.rand(z.shape[0], device=z.device).topk(count, sorted=False).indices
+
+    def forward(self, z: Tensor, kept: Tensor, branch: Tensor) -> Tensor:
+        return z.index_add(0, kept, branch, alpha=z.shape[0] / kept.shape[0])
+
+
 class AttentionPool(nn.Module):
     """One learned query attends to the patches, and an MLP follows (arXiv 2106.04560)."""
 

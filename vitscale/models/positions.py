@@ -35,6 +35,9 @@ class Offsets(NamedTuple):
     def rotate(self, x: Tensor) -> Tensor:
         return x
 
+    def of(self, images: Tensor) -> "Offsets":
+        return self if len(self.entries) == 1 else Offsets(self.table, self.entries[images])
+
 
 class Rotation(NamedTuple):
     """Rotary positions: channels j and j + half of each query and key turn through an angle."""
@@ -49,6 +52,9 @@ class Rotation(NamedTuple):
         cos, sin = (table[:, : x.shape[1]] for table in self)
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+    def of(self, images: Tensor) -> "Rotation":
+        return self if len(self.cos) == 1 else Rotation(self.cos[images], self.sin[images])
 
 
 Relative = Offsets | Rotation

@@ -1,6 +1,8 @@
 """The same model at another resolution: the patch size stays and the sequence grows."""
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import Architecture, Interpolation
@@ -25,4 +27,18 @@ def resized_weights(
     old, weights = model.config, model.state_dict()
     if old.kind == "vit" and new.kind == "vit" and "pos_embed" in weights:
         weights["pos_embed"] = resize_table(old, weights["pos_embed"], new.position_grid, method)
+    if old.kind == "vit" and new.kind == "vit" and old.patch != new.patch:
+        name = "patch_embed.proj.weight"
+        weights[name] = resized_kernels(weights[name], new.patch)
     return weights
+
+
+def resized_kernels(kernels: Tensor, side: int) -> Tensor:
+    """FlexiViT's resize (arXiv 2212.08013): kernels for patches that are resized bilinearly.
+
+    A larger patch gives exactly the same token, and a smaller one the nearest in least squares.
+    """
+    basis = torch.eye(kernels.shape[-1], dtype=torch.float64)[None]
+    resize = F.interpolate(basis, side, mode="linear")[0]  # (old, new), along either axis.
+    inverse = torch.linalg.pinv(resize)
+    return (inverse @ kernels.double() @ inverse.mT).to(kernels.dtype)

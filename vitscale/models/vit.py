@@ -16,6 +16,7 @@ from vitscale.models.layers import (
     AttentionPool,
     DropPath,
     LayerScale,
+    SkipPath,
     activation,
     attend_plainly,
     initialise_squares,
@@ -113,12 +114,28 @@ class Block(nn.Module):
         self.norm2, self.mlp = _norm(config), MLP(config)
         scale = LayerScale if config.layer_scale else nn.Identity
         self.ls1, self.ls2 = scale(config), scale(config)
-        self.drop_path = DropPath(config.drop_path * index / max(config.depth - 1, 1))
+        rate = config.drop_path_of(index)
+        self.drop_path = DropPath(rate)
+        self.skip_path = SkipPath(rate) if config.skip_dropped and rate else None
 
     def forward(self, z: Tensor, offsets: Relative | None, first_only: bool) -> Tensor:
+        if self.training and self.skip_path is not None:
+            return self._skipping(self.skip_path, z, offsets, first_only)
         attended = self.attn(self.norm1(z), offsets, first_only)
         z = (z[:, :1] if first_only else z) + self.drop_path(self.ls1(attended))  # Eq. 2
         return z + self.drop_path(self.ls2(self.mlp(self.norm2(z))))  # Eq. 3
+
+    def _skipping(
+        self, skip: SkipPath, z: Tensor, offsets: Relative | None, first_only: bool
+    ) -> Tensor:
+        """The same, with each branch computed only for the images that keep it."""
+        kept = skip.draw(z)
+        attended = self.attn(
+            self.norm1(z.index_select(0, kept)), offsets and offsets.of(kept), first_only
+        )
+        z = skip(z[:, :1] if first_only else z, kept, self.ls1(attended))
+        kept = skip.draw(z)
+        return skip(z, kept, self.ls2(self.mlp(self.norm2(z.index_select(0, kept)))))
 
 
 class ViT(Classifier):

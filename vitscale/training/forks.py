@@ -14,7 +14,7 @@ from vitscale.weights.description import Description, ModelInfo
 
 # With another value of one of these, the checkpoint's tensors would mean something else.
 _INHERITED = re.compile(
-    r"stage|init|transfer\..*|train\.(objective|optimizer)|model\.(?!(dropout|drop_path|classes)$).*"
+    r"stage|init|transfer\..*|train\.(objective|optimizer)|model\.(?!(dropout|(uniform_)?drop_path|skip_dropped|classes)$).*"
 )
 
 

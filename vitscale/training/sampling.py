@@ -13,6 +13,7 @@ from vitscale.data.manifest import Dataset, Shard
 from vitscale.data.mixture import MixedOrder, MixedReader, Order, whole_weights
 from vitscale.data.order import SampleOrder, generator
 from vitscale.data.reader import SplitReader
+from vitscale.data.repeats import RepeatedOrder
 from vitscale.errors import UserError
 from vitscale.training.datasets import Mixed, check_labels, mixed_with
 
@@ -48,6 +49,13 @@ class Sampling:
         return sum(share * split.bytes / split.samples for split, (*_, share) in shares)
 
     def order(self, batch_size: int, lanes: bool) -> Order:
+        if (repeats := self.settings.repeats) > 1:
+            return RepeatedOrder(
+                self._order(batch_size // repeats, lanes=False), batch_size, repeats
+            )
+        return self._order(batch_size, lanes)
+
+    def _order(self, batch_size: int, lanes: bool) -> Order:
         if self.settings.balance:
             return self._balanced_order()
         if self.mixed:
@@ -69,6 +77,7 @@ class Sampling:
             "data.holdout": data.holdout,
             "data.subset": data.subset,
             "data.balance": data.balance,
+            "data.repeats": data.repeats,
             "seed": self.seed,
         }
 

@@ -118,7 +118,7 @@ class Footprint:
             block += 7 * model.heads * model.tokens**2 * size
         recompute = self.recipe.train.activation_checkpointing
         if not recompute:
-            return kept + model.depth * block
+            return kept + round(model.computed_share * model.depth * block)
         widths = 7 * model.width + model.mlp_outputs if recompute == "selective" else model.width
         return kept + model.depth * model.tokens * widths * size + block
 

@@ -10,6 +10,7 @@ from vitscale.config.plugins import Plugin
 from vitscale.config.schema import TrainSettings
 from vitscale.models.classifier import Classifier
 from vitscale.training.cost.memory import last_bucket_size
+from vitscale.training.optim.lamb import Lamb
 from vitscale.training.optim.muon import Muon
 from vitscale.training.optim.trial import state_of
 from vitscale.weights.description import AVERAGE
@@ -74,6 +75,8 @@ def build_optimizer(
         return plugin(listed, train.lr)
     if train.optimizer == "sgd":
         return torch.optim.SGD(listed, lr=train.lr, momentum=train.momentum, fused=True)
+    if train.optimizer == "lamb":
+        return Lamb(listed, train.lr, train.betas, train.eps)
     if train.optimizer == "muon":
         return Muon(listed, train.lr, train.betas, train.momentum, train.eps)
     return torch.optim.AdamW(listed, lr=train.lr, betas=train.betas, eps=train.eps, fused=True)

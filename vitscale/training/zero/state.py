@@ -12,6 +12,7 @@ from vitscale.console import log
 from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError
 from vitscale.training.objective import Objective
+from vitscale.training.optim.lamb import OWNER, Lamb
 from vitscale.training.optim.muon import UPDATE, Muon
 from vitscale.training.replicated import (
     BUFFERS,
@@ -63,6 +64,8 @@ class TrainingState:
         self._masters = self._create_optimizer_state()
         if isinstance(engine.optimizer, Muon):
             engine.optimizer.whole = self
+        if isinstance(engine.optimizer, Lamb):
+            self._show_tensors_to(engine.optimizer)
         if engine.precision != "fp32":
             # DeepSpeed copied its master weights from parameters that were already rounded.
             for name in self._trained:
@@ -137,6 +140,17 @@ class TrainingState:
         for field in self.loss_scaler().keys() & progress.loss_scaler.keys():
             setattr(self._zero.loss_scaler, field, progress.loss_scaler[field])
 
+    def _show_tensors_to(self, lamb: Lamb) -> None:
+        """Where each tensor lies in the flat shares, which each ZeRO stage lays out differently."""
+        for group in lamb.param_groups:
+            for number, name in enumerate(group["names"], 1):
+                numbers = torch.full(self.shapes[name], float(number), device=self._engine.device)
+                self._set_partition(OWNER, name, numbers)
+        lamb.find_tensors(self._masters)
+        lamb.process_group = self._engine.process_group
+        if not self._stage_3:  # Or its links would keep that state's memory.
+            self._zero._relink_hp_params_optimizer_state()
+
     def _replicated(self, kind: str) -> dict[str, Tensor]:
         if kind == BUFFERS:
             return model_buffers(self._engine.model)
@@ -204,6 +218,8 @@ class TrainingState:
                 state["step"] = torch.zeros((), device=flat.device)
             if group["matrices"]:
                 state[UPDATE] = torch.zeros_like(flat)
+            if isinstance(optimizer, Lamb):
+                state[OWNER] = torch.zeros_like(flat)
             if AVERAGE in state:
                 state[AVERAGE].copy_(flat.detach())
         if not self._stage_3:

@@ -19,7 +19,15 @@ from vitscale.weights.families.reading import FUSED, Settings, Tensors
 
 BIASES = ("patch_bias", "qkv_bias", "key_bias", "proj_bias", "mlp_bias")
 # These change no output, or have an equivalent in every library.
-_ALWAYS_FINE = ("dropout", "drop_path", "interpolation", "epsilons", *BIASES)
+_ALWAYS_FINE = (
+    "dropout",
+    "drop_path",
+    "uniform_drop_path",
+    "skip_dropped",
+    "interpolation",
+    "epsilons",
+    *BIASES,
+)
 _WORDS = {
     "pre_logits": "a pre-logits layer under a head (fine-tuning drops it, and so does --no-head)",
     "stages": "a hybrid or a ResNet with the stages {}",

@@ -1,0 +1,67 @@
+"""LAMB under ZeRO, against timm's in a plain loop."""
+
+import functools
+
+import pytest
+import torch
+from timm.optim import Lamb
+from torch.nn import functional as F
+
+from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
+from vitscale.models.vit import ViT
+from vitscale.training.batches import training_batches
+from vitscale.training.optim.schedule import learning_rate
+
+pytestmark = pytest.mark.slow
+
+LAMB = ["train.optimizer=lamb", "train.steps=6", "train.checkpoint_every=3", "train.eps=1e-5"]
+LAMB += ["model.mlp=61"]  # Two ranks do not divide these tensors.
+
+
+@functools.cache
+def with_timm(dataset):
+    job = plan(small(dataset, dataset / "unused", *LAMB))
+    torch.manual_seed(0)
+    model = ViT(job.model.architecture)
+    groups = [
+        {"params": [p], "weight_decay": 0.05 * (p.ndim in (2, 4))} for p in model.parameters()
+    ]
+    lamb = Lamb(groups, betas=(0.9, 0.95), eps=1e-5, max_grad_norm=1)
+    for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
+        model.zero_grad()
+        F.cross_entropy(model(batch.images), batch.labels[:, 0]).backward()
+        for group in lamb.param_groups:
+            group["lr"] = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+        lamb.step()
+    return {("model", name): p.detach() for name, p in model.named_parameters()}
+
+
+def check(dataset, run):
+    torch.testing.assert_close(stored(f"{run}/final"), with_timm(dataset), atol=1e-5, rtol=0)
+
+
+def test_two_ranks_at_each_stage_and_a_resume_on_one(dataset, tmp_path):
+    layouts = {str(stage): [f"train.zero_stage={stage}"] for stage in (1, 2, 3)}
+    layouts["deepspeeds"] = [
+        "train.zero_stage=2",
+        "deepspeed.zero_optimization.reduce_scatter=true",
+    ]
+    on_ranks(
+        2,
+        [small(dataset, tmp_path / name, *LAMB, *more) for name, more in layouts.items()],
+        tmp_path,
+    )
+    for name in layouts:
+        check(dataset, name)
+    train(small(dataset, rewind(tmp_path / "3", tmp_path / "resumed", 3), *LAMB))
+    check(dataset, "resumed")
+
+
+def test_it_resumes_exactly_in_bf16(dataset, tmp_path):
+    train(small(dataset, "whole", *LAMB, "train.precision=bf16"))
+    train(
+        small(
+            dataset, rewind(tmp_path / "whole", tmp_path / "copy", 3), *LAMB, "train.precision=bf16"
+        )
+    )
+    assert_identical("copy/final", "whole/final")
