@@ -1,16 +1,19 @@
 """Starts one rank of the current command for each device of this machine."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 
 from vitscale.distributed.signals import SIGNALS, StopRequest, end_with_parent
 from vitscale.distributed.world import World
+from vitscale.errors import VitscaleError
 
 _GRACE_SECONDS = 10  # For the other ranks to end by themselves once one has.
 
@@ -31,8 +34,7 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
 
     From here on, signals go to the ranks, and are noted in `stop`.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = unused_port()
     shared = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -67,3 +69,11 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
         if time.monotonic() > deadline:
             forward(signal.SIGKILL, None)
         time.sleep(0.1)
+
+
+def unused_port() -> int:
+    """Below the ports that Linux gives to connections, one of which could take it meanwhile."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise VitscaleError("No free port was found for the ranks to meet on.")

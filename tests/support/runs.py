@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from launch.local import unused_port
 from launch.stages import STAGES, stage_of
 from tests.support.forks import fork_ranks
 from vitscale.config.recipes import load_recipe
@@ -109,8 +109,7 @@ def logged_step(log):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    return str(unused_port())
 
 
 def wait_until(condition, seconds=240, pause=0.02):

@@ -126,6 +126,7 @@ def test_a_recipe_trains_and_resumes_exactly(dataset, tmp_path, recipe):
         shape = ["model.width=32", "model.depth=2", "model.heads=2", "model.resolution=32"]
         short = ["train.steps=4", "train.batch_size=12", "train.checkpoint_every=2"]
         places = [f"data.root={dataset}", f"run.dir={run}", "tracking.enabled=false"]
+        short += [f"data.mix.other.root={dataset}", "data.mix.other.weight=1"]
         return [recipe, *shape, *short, *places, "train.log_every=1", *more]
 
     train(words("whole"))

@@ -5,6 +5,7 @@ import logging
 from vitscale.console import counted, log
 from vitscale.data.balance import BalancedOrder
 from vitscale.data.mixture import MixedOrder
+from vitscale.data.repeats import RepeatedOrder
 from vitscale.training.datasets import outdated
 from vitscale.training.job import Job
 from vitscale.training.optim.schedule import learning_rate
@@ -66,7 +67,8 @@ def _announce_fork(job: Job) -> None:
 def _announce_data(job: Job, step: int) -> None:
     sampling = job.sampling
     roots = [job.dataset.root, *(each.dataset.root for each in sampling.mixed)]
-    orders = job.order.orders if isinstance(job.order, MixedOrder) else [job.order]
+    whole = job.order.order if isinstance(job.order, RepeatedOrder) else job.order
+    orders = whole.orders if isinstance(whole, MixedOrder) else [whole]
     for root, order, (size, _, share) in zip(roots, orders, sampling.sources, strict=True):
         epochs = share * job.images_after(job.steps) / size
         if sampling.mixed:
