@@ -3,8 +3,8 @@
 Both train the ViT of the ImageNet-21k recipes as they ship, with dropout and the pre-logits layer.
 They take the same uint8 batch through normalisation, the model, the sigmoid loss and AdamW.
 On a CPU they take turns, in fp32 and at one batch size. On a GPU each has the card to itself, in
-bf16 and at the largest batch that fits, and timm has autocast and torch.compile. `mfu` counts
-the plain model's FLOPs for both.
+bf16 and at the largest batch that fits, and timm has autocast and torch.compile. There, `mfu`
+counts the same FLOPs for both. `--set` changes the model on both sides.
 """
 
 import math
@@ -79,11 +79,15 @@ def timm_step(recipe: Recipe, classes: int, device: torch.device) -> Step:
     size = {"embed_dim": shape.width, "depth": shape.depth, "num_heads": shape.heads}
     dropout = {"pos_drop_rate": shape.dropout, "proj_drop_rate": shape.dropout}
     options = {"num_classes": classes, "act_layer": shape.activation, **size, **dropout}
+    options["init_values"] = shape.layer_scale
     with device:
         model = timm.models.VisionTransformer(shape.resolution, shape.patch, **options)
         if shape.pre_logits:
             hidden = torch.nn.Linear(shape.width, shape.width)
             model.head = torch.nn.Sequential(hidden, torch.nn.Tanh(), model.head)
+    for number, block in enumerate(model.blocks):
+        if rate := shape.drop_path_of(number):
+            block.drop_path1 = block.drop_path2 = timm.layers.DropPath(rate)
     assert sum(tensor.numel() for tensor in model.parameters()) == shape.parameters
     torch.backends.cudnn.benchmark = True
     groups = timm.optim.param_groups_weight_decay(model, 0.03, model.no_weight_decay())
@@ -118,13 +122,11 @@ class Contender:
     def measure(self) -> dict[str, float]:
         steps = 4 if self.on_gpu else 1
         rate = steps * self.batch / self._run(self.batch, steps)
-        peak = peak_flops(self.device, torch.bfloat16 if self.on_gpu else torch.float32)
-        return {
-            "rate": rate,
-            "batch": self.batch,
-            "mfu": rate * self.shape.training_flops / peak,
-            "memory_gb": peak_memory(self.device) / 1e9,
-        }
+        found = {"rate": rate, "batch": self.batch, "memory_gb": peak_memory(self.device) / 1e9}
+        if self.on_gpu:  # A CPU has no stated peak.
+            peak = peak_flops(self.device, torch.bfloat16)
+            found["mfu"] = rate * self.shape.training_flops / peak
+        return found
 
     def _run(self, count: int, steps: int) -> float:
         with self.device:
@@ -220,7 +222,7 @@ def rows_of(found: dict[tuple[str, str], Any]) -> list[harness.Row]:
         if variant != PEER:
             peer = middle.get((model, PEER), dict.fromkeys(ours, math.nan))
             row = harness.rate_row(f"{model}, {variant}, images/s", ours["rate"], peer["rate"])
-            extras = ("batch", "mfu", "memory_gb")
+            extras = [key for key in ours if key != "rate"]
             rows.append(row | {k: ours[k] for k in extras} | {f"peer_{k}": peer[k] for k in extras})
     return rows
 

@@ -1,9 +1,10 @@
-"""The peer of accuracy.py: timm's ViT, transforms and schedule, reading the same shards."""
+"""The peer of accuracy.py: timm's ViT, optimizers, transforms and schedules, on the same shards."""
 
 import argparse
 import itertools
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import timm.data
@@ -12,11 +13,24 @@ import timm.scheduler
 import torch
 import webdataset
 
-BATCH = 128
+SETTINGS = {
+    "optimizer": "muon",
+    "lr": 3e-3,
+    "epochs": 1.0,
+    "batch": 128,
+    "momentum": 0.95,
+    "weight_decay": 0.05,
+    "schedule": "cosine",
+    "warmup": 0.1,
+    "clip": 0.0,
+    "patch_drop": 0.0,
+    "ns_steps": 5,
+    "seed": 0,
+}
 
 
-def batches(root: Path, split: str, seed: int | None = None) -> webdataset.WebDataset:
-    """With a seed, one shuffled and flipped epoch."""
+def batches(root: Path, split: str, size: int, seed: int | None = None) -> webdataset.WebDataset:
+    """With a seed, one shuffled epoch."""
     transform = timm.data.create_transform(
         32, use_prefetcher=True, crop_pct=1.0, crop_mode="squash", interpolation="bilinear"
     )
@@ -27,45 +41,72 @@ def batches(root: Path, split: str, seed: int | None = None) -> webdataset.WebDa
     if seed is not None:
         samples = samples.shuffle(5000, rng=random.Random(seed))
     decoded = samples.decode("pil", only=["jpg", "png", "cls"]).to_tuple("jpg;png", "cls")
-    return decoded.map_tuple(transform, None).batched(BATCH)
+    return decoded.map_tuple(transform, None).batched(size)
 
 
 def normalised(pixels: object) -> torch.Tensor:
     return torch.as_tensor(pixels) / 127.5 - 1
 
 
-def train(root: Path, test: str, lr: float, seed: int, epochs: int) -> float:
-    """Top-1 on the test split."""
-    manifest = json.loads((root / "manifest.json").read_text())
-    steps = epochs * (manifest["splits"]["train"]["samples"] // BATCH)
-    torch.manual_seed(seed)
-    size = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}
-    model = timm.models.VisionTransformer(**size, num_classes=len(manifest["classes"]))
-    groups = timm.optim.param_groups_weight_decay(model, 0.05, model.no_weight_decay())
-    optimizer = torch.optim.AdamW(groups, lr=lr, fused=True)
-    schedule = timm.scheduler.CosineLRScheduler(
-        optimizer, steps, warmup_t=steps // 10, warmup_lr_init=1e-6, t_in_epochs=False
+def new_optimizer(model: torch.nn.Module, given: argparse.Namespace) -> torch.optim.Optimizer:
+    groups = timm.optim.param_groups_weight_decay(
+        model, given.weight_decay, model.no_weight_decay()
     )
-    stream = (batch for n in range(epochs) for batch in batches(root, "train", 1000 * seed + n))
+    if given.optimizer == "adamw":
+        return torch.optim.AdamW(groups, lr=given.lr, fused=True)
+    muon = timm.optim.muon  # It orthogonalises in bf16, which most CPUs only emulate.
+    muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+    options = {"momentum": given.momentum, "nesterov": True, "ns_steps": given.ns_steps}
+    return timm.optim.Muon(groups, given.lr, algo=given.optimizer, **options)
+
+
+def train(given: argparse.Namespace) -> float:
+    """Top-1 on the test split."""
+    manifest = json.loads((given.root / "manifest.json").read_text())
+    steps = round(given.epochs * manifest["splits"]["train"]["samples"] / given.batch)
+    torch.manual_seed(given.seed)
+    size = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}
+    model = timm.models.VisionTransformer(
+        **size, num_classes=len(manifest["classes"]), patch_drop_rate=given.patch_drop
+    )
+    optimizer = new_optimizer(model, given)
+    kinds = {
+        "cosine": timm.scheduler.CosineLRScheduler,
+        "linear": partial(timm.scheduler.PolyLRScheduler, power=1),
+    }
+    schedule = kinds[given.schedule](
+        optimizer,
+        steps,
+        warmup_t=round(given.warmup * steps),
+        warmup_lr_init=1e-6,
+        t_in_epochs=False,
+    )
+    stream = itertools.chain.from_iterable(
+        batches(given.root, "train", given.batch, seed)
+        for seed in itertools.count(1000 * given.seed)
+    )
     for step, (pixels, labels) in enumerate(itertools.islice(stream, steps), 1):
         images = normalised(pixels)
         images = images.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3))
         torch.nn.functional.cross_entropy(model(images), torch.as_tensor(labels)).backward()
+        if given.clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), given.clip, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step_update(step)
     model.eval()
-    with torch.no_grad():
+    with torch.inference_mode():
         hits = [
             model(normalised(pixels)).argmax(1) == torch.as_tensor(labels)
-            for pixels, labels in batches(root, test)
+            for pixels, labels in batches(given.root, given.test, 128)
         ]
     return torch.cat(hits).double().mean().item()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = {"root": Path, "test": str, "lr": float, "seed": int, "epochs": int}
-    for name, kind in kinds.items():
-        parser.add_argument(name, type=kind)
-    print(train(**vars(parser.parse_args())))
+    parser.add_argument("root", type=Path)
+    parser.add_argument("test", help="the split to score")
+    for name, default in SETTINGS.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    print(train(parser.parse_args()))

@@ -49,7 +49,8 @@ def test_a_runs_report_is_self_contained_keeps_names_as_text_and_reaches_mlflow(
     assert "Resumed by step 5" in page.text
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     pictures = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(pictures) == 6 + 12 + page.text.count("Labelled ")
+    figures, rollouts, patch_features = 6, 12, 9
+    assert len(pictures) == figures + rollouts + patch_features + page.text.count("Labelled ")
     assert all(p.keys() == {"alt", "src"} and p["src"].startswith("data:image/") for p in pictures)
     assert {file.name for file in tmp_path.glob("out/*.png")} == set(FIGURES)
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
