@@ -1,19 +1,16 @@
 """Starts one rank of the current command for each device of this machine."""
 
 import os
-import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from types import FrameType
 
 from vitscale.distributed.signals import SIGNALS, StopRequest, end_with_parent
 from vitscale.distributed.world import World
-from vitscale.errors import VitscaleError
 
 _GRACE_SECONDS = 10  # For the other ranks to end by themselves once one has.
 
@@ -34,12 +31,12 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
 
     From here on, signals go to the ranks, and are noted in `stop`.
     """
-    port = unused_port()
+    reservation = reserve_port()
     shared = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(reservation.getsockname()[1]),
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
     }
@@ -65,15 +62,16 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
         if not failure and any(codes):
             failure, deadline = next(filter(None, codes)), time.monotonic() + _GRACE_SECONDS
         if None not in codes:
+            reservation.close()
             return failure if failure >= 0 else 128 - failure
         if time.monotonic() > deadline:
             forward(signal.SIGKILL, None)
         time.sleep(0.1)
 
 
-def unused_port() -> int:
-    """Below the ports that Linux gives to connections, one of which could take it meanwhile."""
-    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise VitscaleError("No free port was found for the ranks to meet on.")
+def reserve_port() -> socket.socket:
+    """While it is open, a server may ask for its port, but Linux gives that to no one else."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation

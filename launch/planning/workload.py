@@ -119,5 +119,6 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         source = source or origin_of(finetuning.starting_weights(recipe)).info
         model = finetuning.architecture(recipe, source.architecture, classes)
     filter = recipe.augment.filter or (source.preprocessing.filter if source else "bilinear")
+    shuffled = shuffled and not recipe.data.balance  # Then too, each sample is read alone.
     count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
     return Workload(recipe, model, data, count, sample_bytes, shuffled, filter)

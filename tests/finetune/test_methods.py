@@ -171,7 +171,7 @@ def test_an_mlp_head_starts_from_the_old_hidden_layer_if_there_is_one(trained, d
         (["transfer.classes=names"], "transfer.head=keep"),
         (["data.holdout=0.1", "data.val_split=val"], "Keep one"),
         (["data.holdout=0.999"], "leaves no image"),
-        (["train.objective=masked_patch"], "uses no labels"),
+        (["train.objective=masked_patch"], "`vitscale pretrain`, with the same init"),
     ],
 )
 def test_mistakes(cli, trained, dataset, overrides, message):

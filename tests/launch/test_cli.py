@@ -30,7 +30,7 @@ def test_help_and_refusals_import_nothing_heavy(dataset):
         (["data.root=."], "has no manifest.json"),
         (["data.root="], "vitscale shard"),
         (["data.val_split=dev"], "Its splits: train, val"),
-        (["init=somewhere"], "vitscale finetune"),
+        (["init=somewhere"], "There are no weights at"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(

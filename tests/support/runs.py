@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from launch.local import unused_port
+from launch.local import reserve_port
 from launch.stages import STAGES, stage_of
 from tests.support.forks import fork_ranks
 from vitscale.config.recipes import load_recipe
@@ -108,8 +108,12 @@ def logged_step(log):
     return int(steps[-1]) if steps else 0
 
 
+_RESERVED = []
+
+
 def free_port():
-    return str(unused_port())
+    _RESERVED.append(reserve_port())
+    return str(_RESERVED[-1].getsockname()[1])
 
 
 def wait_until(condition, seconds=240, pause=0.02):

@@ -2,6 +2,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 
 from tests.support.runs import (
@@ -102,3 +103,11 @@ def test_a_dead_or_hung_rank_ends_the_job_with_a_stack_trace(dataset, tmp_path, 
         assert job.wait(240) not in (0, 2, 3, 75)
         assert not any(rank.is_running() for rank in ranks)
     assert re.search(r'training/loop\.py", line \d+', log.read_text())
+
+
+def test_one_run_after_another_opens_no_more_sockets(dataset):
+    process, counts = psutil.Process(), []
+    for run in "abcd":
+        train(small(dataset, run, "train.steps=1"))
+        counts.append(sum(each.status == "LISTEN" for each in process.net_connections()))
+    assert counts[-1] <= counts[0]

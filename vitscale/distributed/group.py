@@ -6,6 +6,7 @@ import resource
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ NETWORK_REMEDY = (
     "Check that the nodes reach each other's MASTER_ADDR and MASTER_PORT. Name the interface in "
     "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and set NCCL_DEBUG=INFO to see more."
 )
+# A channel's sockets and threads last as long as the process, so its later runs use it again.
+_CHANNELS: WeakValueDictionary[tuple[int, int, float], Any] = WeakValueDictionary()
 
 
 class Group:
@@ -26,9 +29,11 @@ class Group:
     `each` and `lead` use a channel of their own on the CPU, so a thread may use those of `another`.
     """
 
-    def __init__(self, world: World, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(
+        self, world: World, device: torch.device, timeout_seconds: float, lane: int = 0
+    ) -> None:
         self.world, self.device, self.timeout_seconds = world, device, timeout_seconds
-        self._timeout = timedelta(seconds=timeout_seconds)
+        self._timeout, self._lane = timedelta(seconds=timeout_seconds), lane
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed requires it.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket a peer.
@@ -44,7 +49,9 @@ class Group:
                     device_id=device if device.type == "cuda" else None,
                 )
                 atexit.register(dist.destroy_process_group)
-            self._channel: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+            if (key := (id(dist.group.WORLD), lane, timeout_seconds)) not in _CHANNELS:
+                _CHANNELS[key] = dist.new_group(backend="gloo", timeout=self._timeout)
+            self._channel = _CHANNELS[key]
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise VitscaleError(f"The ranks could not meet: {cause}\n{NETWORK_REMEDY}") from None
@@ -55,7 +62,7 @@ class Group:
         set_timeout(self._timeout, other)
 
     def another(self) -> "Group":
-        return Group(self.world, self.device, self.timeout_seconds)
+        return Group(self.world, self.device, self.timeout_seconds, self._lane + 1)
 
     def gather(self, values: Sequence[float]) -> torch.Tensor:
         """Every rank's values, as the rows of a float64 matrix."""
