@@ -4,8 +4,8 @@
 #   deepspeed launch/pretrain.sh b16_deit3_i21k data.root=DATASET
 #
 # The published ImageNet top-1 accuracy is 85.7% after finetune_deit3_i1k, and 86.7% at 384 px. This
-# has not been reproduced with vitscale, which keeps the ViT paper's initialisation and pixels in
-# [-1, 1]. `vitscale plan` estimates 230 H100-hours.
+# has not been reproduced with vitscale, whose pixels are in [-1, 1]. `vitscale plan` estimates 230
+# H100-hours.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-21k
@@ -29,6 +29,7 @@ train:
   batch_size: 2048
   micro_batch_size: 128
   label_smoothing: 0.1
+  initialisation: timm
   optimizer: lamb
   lr: 1e-3
   final_lr: 1e-5

@@ -30,6 +30,7 @@ train:
   steps: 125000
   batch_size: 2048
   micro_batch_size: 64
+  initialisation: timm
   lr: 5.66e-3
   final_lr: 1e-6
   warmup_fraction: 0.1

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from finetune import finetuning
 from vitscale.config.model_settings import TransferSettings
@@ -16,6 +17,9 @@ from vitscale.training.datasets import open_dataset
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
+
+if TYPE_CHECKING:
+    from vitscale.models.classifier import Classifier
 
 
 def architecture(recipe: Recipe, classes: int) -> Architecture:
@@ -76,6 +80,8 @@ def _described(recipe: Recipe, outputs: int) -> Architecture:
         raise UserError("transfer.* says how to start from stored weights. Name them with init=.")
     stated = {"resolution": (224, 224), **recipe.model.architecture(), "classes": outputs}
     has_head = outputs > 0
+    if stated.get("kind") == "resnet" and recipe.train.initialisation != "paper":
+        raise UserError("train.initialisation is for a ViT, not a ResNet. Set it to paper.")
     try:
         return _resnet(stated) if stated.get("kind") == "resnet" else _vit(stated, has_head)
     except ValueError as error:
@@ -123,10 +129,20 @@ def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = 
 
 
 def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
-    from vitscale.models.kinds import model_type
     from vitscale.training.session import train_objective
 
     if job.recipe.init:
         return finetuning.run(job, stop, trainer)
+    train_objective(job, partial(new_model, job), stop, trainer)
+
+
+def new_model(job: Job) -> "Classifier":
+    from vitscale.models.initialisation import initialise_as_timm
+    from vitscale.models.kinds import model_type
+    from vitscale.models.vit import ViT
+
     shape = job.model.architecture
-    train_objective(job, lambda: model_type(shape)(shape, job.head_bias), stop, trainer)
+    model = model_type(shape)(shape, job.head_bias)
+    if isinstance(model, ViT) and job.recipe.train.initialisation == "timm":
+        initialise_as_timm(model)
+    return model

@@ -9,17 +9,30 @@ import pytest
 import torch
 from PIL import Image
 from timm.layers import resample_patch_embed
+from timm.models import VisionTransformer
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import functional as tvf
 
+from pretrain.pretraining import new_model
 from tests.support.backbones import scrambled
 from tests.support.pictures import encode, picture
-from tests.support.runs import assert_identical, column, metrics, rewind, stored, train, tune
+from tests.support.runs import (
+    assert_identical,
+    column,
+    metrics,
+    plan,
+    rewind,
+    small,
+    stored,
+    train,
+    tune,
+)
 from vitscale.config.data_settings import AugmentSettings
 from vitscale.data.order import SampleOrder
 from vitscale.data.repeats import RepeatedOrder
 from vitscale.data.transforms import TrainTransform
+from vitscale.errors import UserError
 from vitscale.losses import bce_loss
 from vitscale.models.config import ViTConfig
 from vitscale.models.layers import DropPath, SkipPath
@@ -109,6 +122,20 @@ def test_the_patch_resize_is_timms(side):
     kernels = torch.randn(5, 3, 8, 8)
     expected = resample_patch_embed(kernels, [side, side], "bilinear", antialias=False)
     torch.testing.assert_close(resized_kernels(kernels, side), expected, rtol=0, atol=1e-4)
+
+
+def test_timms_initialisation(dataset):
+    shape = ["model.width=128", "model.resolution=64", "model.pre_logits=false"]
+    words = small(dataset, "run", *shape, "train.initialisation=timm")
+    torch.manual_seed(0)
+    ours = new_model(plan(words)).state_dict()
+    theirs = VisionTransformer(64, 8, num_classes=3, embed_dim=128, depth=2, num_heads=2)
+    for name, expected in theirs.state_dict().items():
+        for measure in (torch.std, torch.mean):
+            noise = 5 * expected.std().item() / expected.numel() ** 0.5 + 1e-5
+            assert abs(measure(ours[name]) - measure(expected)) < noise, name
+    with pytest.raises(UserError, match="is for a ViT"):
+        plan([*words, "model.name=resnet"])
 
 
 def test_fine_tuning_on_smaller_patches(cli, trained, dataset):

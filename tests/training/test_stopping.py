@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from tests.support import runs
 from tests.support.runs import (
     CHECKOUT,
     column,
@@ -108,6 +109,6 @@ def test_a_dead_or_hung_rank_ends_the_job_with_a_stack_trace(dataset, tmp_path, 
 def test_one_run_after_another_opens_no_more_sockets(dataset):
     process, counts = psutil.Process(), []
     for run in "abcd":
-        train(small(dataset, run, "train.steps=1"))
+        runs.train(small(dataset, run, "train.steps=1"))
         counts.append(sum(each.status == "LISTEN" for each in process.net_connections()))
     assert counts[-1] <= counts[0]

@@ -97,6 +97,11 @@ class TrainSettings(Section):
         "as `[cat=3,dog=0.5]`, which leaves the other classes at 1.",
     )
 
+    initialisation: Annotated[Literal["paper", "timm"], Word] = setting(
+        "paper",
+        "How a ViT's weights start if there is no `init`: as in the `paper`, or as in `timm`, "
+        "whose linear layers have a standard deviation of 0.02.",
+    )
     optimizer: OptimizerName = setting(
         "adamw", "A built-in optimizer, or your own as `module:name`."
     )
