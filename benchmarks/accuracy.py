@@ -1,8 +1,8 @@
-"""Wall time to the accuracy that timm reaches in six epochs, with the `tiny` architecture.
+"""Wall time to the accuracy that a tuned timm reaches, with the `tiny` architecture.
 
-IMAGES holds train/ and test/, as CIFAR-10 does. The peer's rate is the best of three. Each time is
-that of a whole process: imports, training and one pass over the test split. A run of ours that
-ends below the peer's median accuracy is repeated a quarter longer, and both times count.
+IMAGES holds train/ and test/, as CIFAR-10 does. Each time is that of a whole process: imports,
+training and one pass over the test split. If our median accuracy is below the peer's, all our runs
+are repeated with more epochs. Both sides were tuned with seed 0, which the comparison leaves out.
 """
 
 import json
@@ -28,7 +28,19 @@ from vitscale.runs.tracking import code_version
 from vitscale.storage.locations import Location
 
 HERE = Path(__file__).parent
-PEER_EPOCHS = 6
+_FAST = "--momentum 0.9 --schedule linear --warmup 0.05 --clip 1"  # As in tiny_fast.
+# As many as tiny_faster had, with the best on CIFAR-10 first. None takes longer than that one.
+PEER_TRIALS = [
+    f"{_FAST} --lr 7e-3 --epochs 1.35",
+    "--lr 5e-3",
+    f"{_FAST} --lr 7e-3",
+    f"{_FAST} --lr 8e-3 --epochs 1.15 --batch 256",
+    f"{_FAST} --lr 8e-3 --epochs 1.4 --batch 256 --patch_drop 0.25",
+    f"{_FAST} --lr 8e-3 --epochs 1.75 --batch 256 --patch_drop 0.5",
+    f"{_FAST} --lr 7e-4 --epochs 1.25 --optimizer adamw",
+    f"{_FAST} --lr 7e-3 --epochs 1.5 --patch_drop 0.25",
+]
+LENGTHENING, MOST_LENGTHENINGS = 1.15, 6
 
 
 class Result(NamedTuple):
@@ -45,13 +57,14 @@ class Contest:
         if not self.test:
             sys.exit(f"{images} must hold train/ and test/")
 
-    def peer(self, lr: float, seed: int) -> Result:
-        words = [HERE / "timm_cifar.py", self.data, self.test, lr, seed, PEER_EPOCHS]
-        return self._timed(f"timm-lr{lr:g}-seed{seed}", lambda: float(_python(*words)))
+    def peer(self, trial: str, seed: int) -> Result:
+        words = [HERE / "timm_cifar.py", self.data, self.test, *trial.split(), f"--seed={seed}"]
+        name = f"timm-{zlib.crc32(trial.encode()):08x}-seed{seed}"
+        return self._timed(name, lambda: float(_python(*words)))
 
-    def ours(self, seed: int, attempt: int) -> Result:
+    def ours(self, seed: int, lengthenings: int) -> Result:
         recipe = load_recipe(self.recipe)
-        epochs = recipe.train.epochs * 1.25**attempt
+        epochs = recipe.train.epochs * LENGTHENING**lengthenings
         version = zlib.crc32(f"{code_version()} {recipe}".encode())  # --keep must not mix them.
         name = f"{Path(self.recipe).stem}-{version:08x}-epochs{epochs:g}-seed{seed}"
         return self._timed(name, partial(self._train, self.folder / name, seed, epochs))
@@ -85,37 +98,34 @@ def _python(*words: object) -> str:
     return done.stdout
 
 
-def compare(contest: Contest, rates: list[float], seeds: range) -> list[harness.Row]:
-    search = {lr: contest.peer(lr, seeds[0]) for lr in rates}
-    best = max(search, key=lambda lr: search[lr].top1)
-    if best in (min(rates), max(rates)):
-        print(f"The peer's best rate, {best:g}, is at an end of --rates.", file=sys.stderr)
-    peer, ours = [], []
-    for seed in seeds:
-        peer.append(search[best] if seed == seeds[0] else contest.peer(best, seed))
-        ours.append([contest.ours(seed, attempt=0)])
-    target = statistics.median(result.top1 for result in peer)
-    for seed, attempts in zip(seeds, ours, strict=True):
-        while attempts[-1].top1 < target:
-            if len(attempts) == 6:
-                sys.exit(f"Seed {seed} did not reach {target:.2%}")
-            attempts.append(contest.ours(seed, len(attempts)))
-    seconds = statistics.median(sum(result.seconds for result in attempts) for attempts in ours)
+def median(results: list[Result]) -> Result:
+    return Result(*map(statistics.median, zip(*results, strict=True)))
+
+
+def compare(contest: Contest, trials: list[str], seeds: range) -> list[harness.Row]:
+    best = max(trials, key=lambda trial: contest.peer(trial, 0).top1) if trials[1:] else trials[0]
+    pairs = [(contest.peer(best, seed), contest.ours(seed, 0)) for seed in seeds]
+    peer, ours = (median(list(side)) for side in zip(*pairs, strict=True))
+    lengthenings = 0
+    while ours.top1 < peer.top1:
+        if (lengthenings := lengthenings + 1) > MOST_LENGTHENINGS:
+            sys.exit(f"{contest.recipe} did not reach {peer.top1:.2%}")
+        ours = median([contest.ours(seed, lengthenings) for seed in seeds])
+    length = f"{LENGTHENING**lengthenings:.2f} times the recipe's epochs"
     return [
-        harness.limit_row(
-            f"seconds to {target:.2%}", seconds, statistics.median(r.seconds for r in peer)
-        ),
-        harness.rate_row("top-1 reached", statistics.median(a[-1].top1 for a in ours), target),
+        harness.limit_row(f"seconds, with {length}", ours.seconds, peer.seconds),
+        harness.rate_row("top-1", ours.top1, peer.top1),
     ]
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--recipe", default="tiny_fast")
-    parser.add_argument("--rates", type=float, nargs="+", default=[2.5e-4, 5e-4, 1e-3])
+    parser.add_argument("--recipe", default="tiny_faster")
+    parser.add_argument("--tune", action="store_true", help="run all of the peer's trials again")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="keep finished runs here, and go on from them")
     options = parser.parse_args()
+    trials = PEER_TRIALS if options.tune else PEER_TRIALS[:1]
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(options.images, options.keep or Path(scratch), options.recipe)
-        harness.show(compare(contest, options.rates, range(options.seeds)), options.json)
+        harness.show(compare(contest, trials, range(1, 1 + options.seeds)), options.json)

@@ -82,7 +82,8 @@ class TrainingState:
     def broadcast(self, value: Tensor, rank: int) -> Tensor:
         """That rank's value, on the device."""
         value = value.to(self._engine.device).contiguous()
-        dist.broadcast(value, src=rank, group=self._engine.process_group)
+        if self.world.size > 1:
+            dist.broadcast(value, src=rank, group=self._engine.process_group)
         return value
 
     def get(self, kind: str, name: str) -> Tensor:
@@ -91,6 +92,9 @@ class TrainingState:
         if name in self._frozen:  # It may have been changed by hand, as an EMA teacher is.
             now, exact = self._engine.whole(self._parameters[name]).cpu(), self._frozen[name].cpu()
             return torch.where(now == exact.to(now.dtype), exact, now.float())
+        if kind == UPDATE and self.world.size == 1 and not self._stage_3:  # Wanted in every step.
+            mapping = vars(self._parameters[name])["_hp_mapping"]
+            return mapping.get_hp_fragment(kind).view(self.shapes[name]).to(self._engine.device)
         if kind == MODEL:
             return self._deepspeed.utils.safe_get_full_fp32_param(self._parameters[name])
         return self._deepspeed.utils.safe_get_full_optimizer_state(self._parameters[name], kind)
