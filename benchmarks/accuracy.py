@@ -29,16 +29,18 @@ from vitscale.storage.locations import Location
 
 HERE = Path(__file__).parent
 _FAST = "--momentum 0.9 --schedule linear --warmup 0.05 --clip 1"  # As in tiny_fast.
-# As many as tiny_faster had, with the best on CIFAR-10 first. None takes longer than that one.
+# As many as tiny_faster had, with the best on CIFAR-10 first.
 PEER_TRIALS = [
-    f"{_FAST} --lr 7e-3 --epochs 1.35",
+    f"{_FAST} --lr 7e-3 --epochs 1.5 --patch_drop 0.25",
     "--lr 5e-3",
     f"{_FAST} --lr 7e-3",
     f"{_FAST} --lr 8e-3 --epochs 1.15 --batch 256",
     f"{_FAST} --lr 8e-3 --epochs 1.4 --batch 256 --patch_drop 0.25",
     f"{_FAST} --lr 8e-3 --epochs 1.75 --batch 256 --patch_drop 0.5",
     f"{_FAST} --lr 7e-4 --epochs 1.25 --optimizer adamw",
-    f"{_FAST} --lr 7e-3 --epochs 1.5 --patch_drop 0.25",
+    f"{_FAST} --lr 7e-3 --epochs 1.35",
+    f"{_FAST} --lr 6e-3 --epochs 1.4 --momentum 0.85 --ns_steps 4",
+    f"{_FAST} --lr 6e-3 --epochs 1.55 --momentum 0.8 --batch 192 --patch_drop 0.25",
 ]
 LENGTHENING, MOST_LENGTHENINGS = 1.15, 6
 
