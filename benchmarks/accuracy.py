@@ -6,6 +6,7 @@ are repeated with more epochs. Both sides were tuned with seed 0, which the comp
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -48,6 +49,11 @@ LENGTHENING, MOST_LENGTHENINGS = 1.15, 6
 class Result(NamedTuple):
     top1: float
     seconds: float
+
+    @property
+    def merit(self) -> float:
+        """In these runs, a tenth more time is worth about a point of accuracy."""
+        return self.top1 - 0.1 * math.log(self.seconds)
 
 
 class Contest:
@@ -105,7 +111,7 @@ def median(results: list[Result]) -> Result:
 
 
 def compare(contest: Contest, trials: list[str], seeds: range) -> list[harness.Row]:
-    best = max(trials, key=lambda trial: contest.peer(trial, 0).top1) if trials[1:] else trials[0]
+    best = max(trials, key=lambda trial: contest.peer(trial, 0).merit) if trials[1:] else trials[0]
     pairs = [(contest.peer(best, seed), contest.ours(seed, 0)) for seed in seeds]
     peer, ours = (median(list(side)) for side in zip(*pairs, strict=True))
     lengthenings = 0
