@@ -236,7 +236,7 @@ def resized_crops(
 def _resized(
     crop: np.ndarray, resolution: tuple[int, int], spare: float, filter: str
 ) -> np.ndarray:
-    if filter == "bicubic" and spare >= 3:
+    if filter == "bicubic" and max(np.divide(crop.shape[:2], resolution)) >= 3:
         return np.asarray(Image.fromarray(crop).resize(resolution[::-1], Image.Resampling.BICUBIC))
     if filter == "bicubic":
         # OpenCV's is not antialiased. After this blur it is close to Pillow's, and much faster.
