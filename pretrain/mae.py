@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
+from pretrain.masking import plain_vit
 from vitscale.config.setting import Count
 from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
@@ -39,13 +40,7 @@ class MAE(Objective):
 
     @property
     def encoder(self) -> ViTConfig:
-        model = self.setup.architecture
-        if model.kind != "vit" or model.stages or model.step != model.patch:
-            raise UserError(
-                "MAE needs a plain ViT: convolutions and overlapping patches would see the pixels "
-                "that are meant to be hidden."
-            )
-        return model
+        return plain_vit(self.setup.architecture, "MAE")
 
     @property
     def decoder(self) -> ViTConfig:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pretrain.masking import plain_vit
 from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
 from vitscale.data.preprocessing import Preprocessing
@@ -28,13 +29,7 @@ class MaskedPatch(Objective):
 
     @property
     def config(self) -> ViTConfig:
-        model = self.setup.architecture
-        if model.kind != "vit" or model.stages or model.step != model.patch:
-            raise UserError(
-                "Masked patch prediction needs a plain ViT: convolutions and overlapping patches "
-                "would see the pixels that are meant to be hidden."
-            )
-        return model
+        return plain_vit(self.setup.architecture, "Masked patch prediction")
 
     def check(self) -> None:
         recipe = self.setup.recipe

@@ -143,7 +143,7 @@ def test_kept_patches_keep_their_places(position, place):
 
     with (
         mock.patch.object(F, "scaled_dot_product_attention", masked),
-        mock.patch("vitscale.models.vit.attend_plainly", masked),
+        mock.patch("vitscale.models.block.attend_plainly", masked),
     ):
         torch.testing.assert_close(found, model(images))
 

@@ -149,9 +149,7 @@ class Job:
         wanted = self.recipe.fewshot
         if wanted.data is None:
             return None
-        dataset = Dataset.open(wanted.data)
-        if dataset.root == self.dataset.root:
-            dataset = dataset.at(self.dataset.manifest.appends)
+        dataset = self._probed(wanted.data)
         return FewshotTask.of(dataset, wanted.split, wanted.shots, wanted.seeds)
 
     @cached_property
@@ -160,10 +158,14 @@ class Job:
         wanted = self.recipe.knn
         if wanted.data is None:
             return None
-        dataset = Dataset.open(wanted.data)
-        if dataset.root == self.dataset.root:
-            dataset = dataset.at(self.dataset.manifest.appends)
+        dataset = self._probed(wanted.data)
         return LabelledSplits.of(dataset, wanted.split, wanted.train_images, wanted.images)
+
+    def _probed(self, root: str) -> Dataset:
+        """If it is the training data too, then as the run sees that."""
+        dataset = Dataset.open(root)
+        is_own = dataset.root == self.dataset.root
+        return dataset.at(self.dataset.manifest.appends) if is_own else dataset
 
     @cached_property
     def phases(self) -> list[Phase]:

@@ -1,0 +1,13 @@
+"""What the objectives that hide patches require of a model."""
+
+from vitscale.errors import UserError
+from vitscale.models.config import Architecture, ViTConfig
+
+
+def plain_vit(model: Architecture, method: str) -> ViTConfig:
+    if model.kind != "vit" or model.stages or model.step != model.patch:
+        raise UserError(
+            f"{method} needs a plain ViT: convolutions and overlapping patches would see the "
+            "pixels that are meant to be hidden."
+        )
+    return model
