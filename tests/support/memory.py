@@ -42,7 +42,7 @@ def measure(words, world):
         others = everything.keys() - {*weights, *optimizer, *storages(before)}
         return Counter(
             weights=sum(weights.values()),
-            optimizer=sum(optimizer.values()),
+            optimizer=sum(optimizer[address] for address in optimizer.keys() - weights.keys()),
             gradients=sum(everything[address] for address in others),
         )
 

@@ -56,10 +56,12 @@ class Footprint:
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
         )
         copies = (4 + self.value_bytes) * filters + self.objective.state_bytes()
+        masters_are_weights = self.value_bytes == 4 and self.run_version > 1
+        masters_are_weights &= stage == 3 or self._is_lean(stage, ranks)
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
             "gradients": self._gradient_bytes(stage, ranks),
-            "optimizer": self._optimizer_bytes // ranks,
+            "optimizer": (self._optimizer_bytes - 4 * count * masters_are_weights) // ranks,
         }
 
     @property
@@ -73,11 +75,14 @@ class Footprint:
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
         return 4 * (1 + moments + (train.average > 0)) * self.model.parameters
 
+    def _is_lean(self, stage: int, ranks: int) -> bool:
+        return Layout(self.recipe, ranks, 1).at_stage(stage).is_lean
+
     def _gradient_bytes(self, stage: int, ranks: int) -> int:
         """What is kept between micro-batches, as tests/support/memory.py finds it."""
         model, count, is_fp32 = self.model, self.model.parameters, self.value_bytes == 4
         share, bucket = count // ranks, self.bucket_size(ranks if self.run_version > 1 else 1)
-        if self.run_version > 1 and Layout(self.recipe, ranks, 1).at_stage(stage).is_lean:
+        if self.run_version > 1 and self._is_lean(stage, ranks):
             return 4 * (count if stage == 1 else share)
         if stage == 1:
             return 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.

@@ -56,6 +56,10 @@ class LeanZero:
         # Every rank must send in the same order: that in which the backward pass fills them.
         buckets = [_bucket(zero, number) for number in range(len(zero.bit16_groups))]
         self._buckets = sorted(buckets, key=lambda bucket: -min(bucket.layers))
+        if buckets[0].weights.dtype == torch.float32:  # The weights can be their own masters.
+            for bucket in buckets:
+                bucket.master.data = bucket.weights.data.chunk(self._ranks)[self._group.rank()]
+            zero._link_all_hp_params()
         self._unsent = deque(self._buckets)
         self._in_flight: deque[tuple[Any, _Bucket, Tensor]] = deque()
 

@@ -121,7 +121,7 @@ class TrainingState:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Meanwhile the model computes with the averaged weights."""
-        # In fp32, ZeRO-3 computes with the master weights themselves.
+        # In fp32, the model may be computing with the master weights themselves.
         masters = [flat.detach().clone() for flat in self._masters]
         for name in self._trained:
             self._compute_with(name, self.get(AVERAGE, name))
