@@ -50,7 +50,13 @@ def odd_images():
     on_white.paste("white", (0, 0, 24, 40))
     jpeg = encode(rgb, quality=95)
     scan = jpeg.index(b"\xff\xda")
+    plain = encode(sideways, quality=95)
+    before, after = plain[: (at := plain.index(b"\xff\xda"))], plain[at:]
+    exif = b"\xff\xe1" + (2 + len(turned.tobytes())).to_bytes(2) + turned.tobytes()
+    comment = b"\xff\xfe\x00\x04\xff\xda"  # It holds the marker that ends a header.
     return {
+        "rotated-late": (before + comment + exif + after, rgb),
+        "rotated-after-fill": (before + b"\xff\xff" + exif + after, rgb),
         "grey": (encode(grey, quality=95), grey),
         "cmyk": (encode(rgb.convert("CMYK"), quality=95), rgb),
         "progressive": (encode(rgb, quality=95, progressive=True), rgb),

@@ -23,6 +23,9 @@ HEIC_REMEDY = "HEIC needs an extra: pip install 'vitscale[heic]'"
 _HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _TIFF_START = re.compile(rb"II[*+]\0|MM\0[*+]")
 TIFF_REMEDY = "a damaged or unusual TIFF; save it with one band, or three interleaved ones"
+# JPEG's markers of tables, the restart interval, applications' data and comments.
+BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
+_BEFORE_SCAN, _SCAN = BEFORE_FRAME | {0xC0, 0xC1, 0xC2}, b"\xff\xda"
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 100_000_000
 
@@ -81,7 +84,9 @@ def open_image(data: bytes) -> Image.Image:
 
 def bare_jpeg_size(data: bytes, min_side: int = 1) -> tuple[int, int] | None:
     """The size of the commonest kind of file, for which Pillow's slower parsing is not needed."""
-    if b"Exif\0" in data or b"tiff:Orientation" in data:
+    end = after_segments(data, _BEFORE_SCAN)
+    header = data[:end] if data[end : end + 2] == _SCAN else data
+    if b"Exif\0" in header or b"tiff:Orientation" in header:
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -89,6 +94,14 @@ def bare_jpeg_size(data: bytes, min_side: int = 1) -> tuple[int, int] | None:
         return None
     within_limits = min(width, height) >= min_side and width * height <= MAX_PIXELS
     return (width, height) if within_limits and colours in ("YCbCr", "Gray") else None
+
+
+def after_segments(jpeg: bytes, markers: frozenset[int]) -> int:
+    """Where the first segment begins that has none of those markers."""
+    place = 2
+    while place + 1 < len(jpeg) and jpeg[place] == 0xFF and jpeg[place + 1] in markers:
+        place += 2 + int.from_bytes(jpeg[place + 2 : place + 4])
+    return place
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

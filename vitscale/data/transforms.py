@@ -24,6 +24,7 @@ from vitscale.data.augmentations import (
     solarize,
     three_augment,
 )
+from vitscale.data.images import BEFORE_FRAME, after_segments
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.randaugment import randaugment
@@ -32,8 +33,6 @@ from vitscale.models.config import Architecture
 
 _REFLECTED = 4
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
-# JPEG's markers: tables, the restart interval, applications' data and comments; and the header.
-_BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
 _BASELINE_FRAME = b"\xff\xc0"
 
 
@@ -264,9 +263,7 @@ def decode(data: bytes, shrink: int = 1, fast: bool = False) -> np.ndarray:
 
 def _top_of_jpeg(data: bytes, rows: int, shrink: int) -> np.ndarray:
     """At least the first `rows` rows. Told that the image ends there, libjpeg decodes no more."""
-    place = 2
-    while data[place] == 0xFF and data[place + 1] in _BEFORE_FRAME:
-        place += 2 + int.from_bytes(data[place + 2 : place + 4])
+    place = after_segments(data, BEFORE_FRAME)
     height, width = (int.from_bytes(data[n : n + 2]) for n in (place + 5, place + 7))
     rows += -rows % 16  # Whole blocks.
     if data[place : place + 2] != _BASELINE_FRAME or rows >= height:
