@@ -8,8 +8,9 @@ import torch
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.probe import Probe
-from vitscale.evaluation.fewshot.task import SUPPORT_SPLIT, FewshotTask
+from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.splits import SUPPORT_SPLIT
 
 
 class Scores(NamedTuple):

@@ -11,8 +11,7 @@ from vitscale.data.manifest import Dataset
 from vitscale.data.order import uniform
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError, first_few
-
-SUPPORT_SPLIT = "train"
+from vitscale.evaluation.splits import SUPPORT_SPLIT, scored_split
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +27,7 @@ class FewshotTask:
         cls, dataset: Dataset, split: str | None, shots: Sequence[int] | None, seeds: int
     ) -> Self:
         """With no `shots`, those of the paper's that the smallest class can fill."""
-        split = split or dataset.held_out_split()
-        if len(dataset.classes) < 2:
-            raise UserError(f"A few-shot probe needs at least two classes: {dataset.root} has one.")
-        if split is None or split == SUPPORT_SPLIT:
-            raise UserError(
-                f"A few-shot probe is fitted to {SUPPORT_SPLIT}, so it needs another split of "
-                f"{dataset.root} to be scored on. `vitscale shard --val-per-class N` makes one."
-            )
-        dataset.split(split)
+        split = scored_split(dataset, split)
         labels = SplitReader(dataset, SUPPORT_SPLIT).sole_labels()
         counts = np.bincount(labels[labels >= 0], minlength=len(dataset.classes))
         shots = sorted(set(shots or [n for n in (1, 5, 10, 25) if n <= counts.min()] or [1]))
