@@ -2,7 +2,8 @@
 
 IMAGES holds train/ and test/, as CIFAR-10 does. Each time is that of a whole process: imports,
 training and one pass over the test split. If our median accuracy is below the peer's, all our runs
-are repeated with more epochs. Both sides were tuned with seed 0, which the comparison leaves out.
+are repeated with more epochs. Each side has ten tuning trials, which `--tune` runs with seed 0. The
+comparison leaves that seed out.
 """
 
 import json
@@ -30,7 +31,7 @@ from vitscale.storage.locations import Location
 
 HERE = Path(__file__).parent
 _FAST = "--momentum 0.9 --schedule linear --warmup 0.05 --clip 1"  # As in tiny_fast.
-# As many as tiny_faster had, with the best on CIFAR-10 first.
+# Each list begins with its best trial on CIFAR-10.
 PEER_TRIALS = [
     f"{_FAST} --lr 7e-3 --epochs 1.5 --patch_drop 0.25",
     "--lr 5e-3",
@@ -42,6 +43,20 @@ PEER_TRIALS = [
     f"{_FAST} --lr 7e-3 --epochs 1.35",
     f"{_FAST} --lr 6e-3 --epochs 1.4 --momentum 0.85 --ns_steps 4",
     f"{_FAST} --lr 6e-3 --epochs 1.55 --momentum 0.8 --batch 192 --patch_drop 0.25",
+]
+_PLAIN = "momentum=0.9 batch_size=128 patch_drop=0"
+# Changes to the recipe's `train` section. The last nine follow the peer's first nine.
+OUR_TRIALS = [
+    "",
+    f"{_PLAIN} lr=7e-3 epochs=1.5 patch_drop=0.25",
+    f"{_PLAIN} lr=5e-3 epochs=1 momentum=0.95 schedule=cosine warmup_fraction=0.1 clip=0",
+    f"{_PLAIN} lr=7e-3 epochs=1",
+    f"{_PLAIN} lr=8e-3 epochs=1.15 batch_size=256",
+    f"{_PLAIN} lr=8e-3 epochs=1.4 batch_size=256 patch_drop=0.25",
+    f"{_PLAIN} lr=8e-3 epochs=1.75 batch_size=256 patch_drop=0.5",
+    f"{_PLAIN} lr=7e-4 epochs=1.25 optimizer=adamw",
+    f"{_PLAIN} lr=7e-3 epochs=1.35",
+    f"{_PLAIN} lr=6e-3 epochs=1.4 momentum=0.85",
 ]
 LENGTHENING, MOST_LENGTHENINGS = 1.15, 6
 
@@ -70,17 +85,21 @@ class Contest:
         name = f"timm-{zlib.crc32(trial.encode()):08x}-seed{seed}"
         return self._timed(name, lambda: float(_python(*words)))
 
-    def ours(self, seed: int, lengthenings: int) -> Result:
-        recipe = load_recipe(self.recipe)
+    def ours(self, trial: str, seed: int, lengthenings: int = 0) -> Result:
+        changes = dict(word.split("=") for word in trial.split())
+        changes["micro_batch_size"] = "256"
+        settings = [f"train.{key}={value}" for key, value in changes.items()]
+        recipe = load_recipe(self.recipe, settings)
         epochs = recipe.train.epochs * LENGTHENING**lengthenings
         version = zlib.crc32(f"{code_version()} {recipe}".encode())  # --keep must not mix them.
         name = f"{Path(self.recipe).stem}-{version:08x}-epochs{epochs:g}-seed{seed}"
-        return self._timed(name, partial(self._train, self.folder / name, seed, epochs))
+        settings += [f"train.epochs={epochs}", f"seed={seed}"]
+        return self._timed(name, partial(self._train, self.folder / name, settings))
 
-    def _train(self, run: Path, seed: int, epochs: float) -> float:
+    def _train(self, run: Path, changes: list[str]) -> float:
         Location.of(run).remove()  # A resumed run would have a head start.
-        settings = [f"data.root={self.data}", f"run.dir={run}", f"seed={seed}"]
-        settings += [f"train.epochs={epochs}", "eval.every=1000000", "tracking.enabled=false"]
+        settings = [*changes, f"data.root={self.data}", f"run.dir={run}"]
+        settings += ["eval.every=1000000", "tracking.enabled=false"]
         _python("-m", "vitscale", "pretrain", self.recipe, *settings, "--devices=1")
         return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["val_top1"]
 
@@ -110,15 +129,25 @@ def median(results: list[Result]) -> Result:
     return Result(*map(statistics.median, zip(*results, strict=True)))
 
 
-def compare(contest: Contest, trials: list[str], seeds: range) -> list[harness.Row]:
-    best = max(trials, key=lambda trial: contest.peer(trial, 0).merit) if trials[1:] else trials[0]
-    pairs = [(contest.peer(best, seed), contest.ours(seed, 0)) for seed in seeds]
+def tuned(contest: Contest) -> tuple[str, str]:
+    """The peer's best trial, and ours."""
+    merits = [
+        (contest.peer(theirs, 0).merit, contest.ours(ours, 0).merit)
+        for theirs, ours in zip(PEER_TRIALS, OUR_TRIALS, strict=True)
+    ]
+    theirs, ours = (side.index(max(side)) for side in zip(*merits, strict=True))
+    print(f"The best trials are timm's {theirs + 1} and our {ours + 1}.", file=sys.stderr)
+    return PEER_TRIALS[theirs], OUR_TRIALS[ours]
+
+
+def compare(contest: Contest, peer_trial: str, our_trial: str, seeds: range) -> list[harness.Row]:
+    pairs = [(contest.peer(peer_trial, seed), contest.ours(our_trial, seed)) for seed in seeds]
     peer, ours = (median(list(side)) for side in zip(*pairs, strict=True))
     lengthenings = 0
     while ours.top1 < peer.top1:
         if (lengthenings := lengthenings + 1) > MOST_LENGTHENINGS:
             sys.exit(f"{contest.recipe} did not reach {peer.top1:.2%}")
-        ours = median([contest.ours(seed, lengthenings) for seed in seeds])
+        ours = median([contest.ours(our_trial, seed, lengthenings) for seed in seeds])
     length = f"{LENGTHENING**lengthenings:.2f} times the recipe's epochs"
     return [
         harness.limit_row(f"seconds, with {length}", ours.seconds, peer.seconds),
@@ -129,11 +158,11 @@ def compare(contest: Contest, trials: list[str], seeds: range) -> list[harness.R
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--recipe", default="tiny_faster")
-    parser.add_argument("--tune", action="store_true", help="run all of the peer's trials again")
+    parser.add_argument("--tune", action="store_true", help="run both sides' trials again")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="keep finished runs here, and go on from them")
     options = parser.parse_args()
-    trials = PEER_TRIALS if options.tune else PEER_TRIALS[:1]
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(options.images, options.keep or Path(scratch), options.recipe)
-        harness.show(compare(contest, trials, range(1, 1 + options.seeds)), options.json)
+        trials = tuned(contest) if options.tune else (PEER_TRIALS[0], OUR_TRIALS[0])
+        harness.show(compare(contest, *trials, range(1, 1 + options.seeds)), options.json)
