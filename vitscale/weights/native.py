@@ -13,7 +13,7 @@ from vitscale.weights.tensors import read_tensors
 def read_model(folder: Location, description: Description) -> tuple[Classifier, ModelInfo]:
     tensors, unused = read_parts(folder, description)
     if unused:
-        names = first_few([OBJECTIVE + name for name in unused], 3)
+        names = first_few([OBJECTIVE + name for name in sorted(unused)], 3)
         log.info("Left out what only the pretraining objective uses: %s", names)
     shape = description.model.architecture
     return model_type(shape).from_weights(shape, tensors).eval(), description.model

@@ -53,7 +53,8 @@ def write_graph(model: Classifier, folder: Location) -> None:
 
 
 def _trace(model: Classifier, images: torch.Tensor, file: Path) -> None:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of what is not installed.
+    for name in ("torch.onnx", "onnxscript"):  # They warn of what they leave unoptimised.
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         torch.onnx.export(
             model,
