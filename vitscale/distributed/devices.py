@@ -64,9 +64,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     gpu = hardware.identify(torch.cuda.get_device_name(device)) if on_gpu else None
     if gpu and dtype != torch.float32:
         return gpu.tflops * 1e12
-    size = 8192 if on_gpu else 768 if dtype == torch.float32 else 128  # CPUs may emulate 16 bits.
+    if on_gpu or dtype != torch.float32:  # CPUs may emulate 16 bits.
+        return _best_rate(device, dtype, 8192 if on_gpu else 128, tries=4)
+    # The large product is the more efficient, but on a busy CPU only a small one runs undisturbed.
+    return max(_best_rate(device, dtype, 768, tries=4), _best_rate(device, dtype, 384, tries=20))
+
+
+def _best_rate(device: torch.device, dtype: torch.dtype, size: int, tries: int) -> float:
     matrix, times = torch.ones(size, size, device=device, dtype=dtype), []
-    for _ in range(4):
+    for _ in range(tries):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
