@@ -11,7 +11,7 @@ import torch
 from launch.planning.workload import workload
 from tests.support.runs import CHECKOUT, column, execute, small, train
 from vitscale.config.recipes import load_recipe
-from vitscale.distributed import group
+from vitscale.distributed import devices, group
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.hardware import GPUS, identify
 from vitscale.distributed.world import World
@@ -142,3 +142,16 @@ def test_a_gpus_rank_keeps_to_its_cores_and_connects_nccl_at_once(monkeypatch):
 )
 def test_a_gpu_is_known_by_whole_words(reported, name):
     assert identify(reported) == GPUS.get(name)
+
+
+@pytest.mark.parametrize("peak", [1e9, 6e10, 5e11, 2e13])
+def test_a_cpus_peak_is_found_quickly_whatever_its_speed(monkeypatch, peak):
+    seconds = []
+
+    def rate(device, dtype, size, tries):  # Each product also pays 50 microseconds to start.
+        seconds.append(tries * (one := 50e-6 + 2 * size**3 / peak))
+        return 2 * size**3 / one
+
+    monkeypatch.setattr(devices, "_best_rate", rate)
+    assert devices.peak_flops(torch.device("cpu"), torch.bfloat16) == pytest.approx(peak, rel=0.02)
+    assert sum(seconds) < 0.3

@@ -13,6 +13,8 @@ from vitscale.distributed import hardware
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
 
+_LONG_PRODUCT_SECONDS = 0.003
+
 
 def pick_device(world: World) -> torch.device:
     # By default each rank would start a thread, and a compiler process, for every core there is.
@@ -64,10 +66,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     gpu = hardware.identify(torch.cuda.get_device_name(device)) if on_gpu else None
     if gpu and dtype != torch.float32:
         return gpu.tflops * 1e12
-    if on_gpu or dtype != torch.float32:  # CPUs may emulate 16 bits.
-        return _best_rate(device, dtype, 8192 if on_gpu else 128, tries=4)
-    # The large product is the more efficient, but on a busy CPU only a small one runs undisturbed.
-    return max(_best_rate(device, dtype, 768, tries=4), _best_rate(device, dtype, 384, tries=20))
+    if on_gpu:
+        return _best_rate(device, dtype, 8192, tries=4)
+    # Large products are the more efficient, but only short ones run undisturbed on a busy CPU.
+    # Which size is short depends on the cores, and on whether they only emulate 16 bits.
+    best, size = 0.0, 48
+    while not best or 2 * size**3 / best < _LONG_PRODUCT_SECONDS:
+        size *= 2
+        best = max(best, _best_rate(device, dtype, size, tries=10))
+    return best
 
 
 def _best_rate(device: torch.device, dtype: torch.dtype, size: int, tries: int) -> float:
