@@ -14,7 +14,7 @@ def read_model(folder: Location, description: Description) -> tuple[Classifier, 
     tensors, unused = read_parts(folder, description)
     if unused:
         names = first_few([OBJECTIVE + name for name in sorted(unused)], 3)
-        log.info("Left out what only the pretraining objective uses: %s", names)
+        log.info("Left out of the model what only its objective uses: %s", names)
     shape = description.model.architecture
     return model_type(shape).from_weights(shape, tensors).eval(), description.model
 
