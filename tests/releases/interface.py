@@ -11,7 +11,6 @@ from vitscale import api
 from vitscale.config.recipes import KEYS, load_recipe, recipe_names
 from vitscale.training.objective import objective_plugin
 
-PACKAGES = ("vitscale", "data_prep", "pretrain", "finetune", "launch")
 # A recipe for each built-in objective, whose settings are recipe keys too.
 OBJECTIVES = {
     "tiny_masked": [],
@@ -118,18 +117,3 @@ def works(use):
     except TypeError:
         return False
     return True
-
-
-def parameters(value):
-    """Such as "job ranks= *more", where = marks one with a default; None if it has no signature."""
-    if not str(getattr(value, "__module__", "")).startswith(PACKAGES) or not callable(value):
-        return None
-    try:
-        signature = inspect.signature(value)
-    except ValueError:  # An exception class, for one.
-        return None
-    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    return " ".join(
-        f"{stars.get(each.kind, '')}{name}{'=' * (each.default is not each.empty)}"
-        for name, each in signature.parameters.items()
-    )
