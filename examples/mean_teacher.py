@@ -39,10 +39,4 @@ class MeanTeacher(api.Supervised):
     def after_step(self, step: api.AppliedStep) -> None:
         self.centre = self.centre.lerp(step.statistics["logits"], 1 - self.decay)
         for name, weight in step.weights():
-            self.teacher.get_parameter(name).lerp_(weight.float(), 1 - self.decay)
-
-    def flops(self, model_flops: float) -> float:
-        return model_flops * 4 / 3  # The teacher has a forward pass and no backward one.
-
-    def state_bytes(self) -> int:
-        return 4 * self.setup.architecture.parameters
+            self.teacher.get_parameter(name).lerp_(weight, 1 - self.decay)

@@ -8,26 +8,20 @@ import copy
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from pretrain.dino_parts import (
-    Head,
-    block_masks,
-    dino_loss,
-    entropy,
-    koleo_loss,
-    log_probabilities,
-    targets,
-)
+from pretrain.dino_parts import Head, block_masks, koleo_loss, masked_tokens
+from pretrain.prototype_loss import Targets, prototype_loss
 from vitscale.config.setting import Count, NonNegative, Positive, Rate, Share, Whole
 from vitscale.data.loader import Batch, to_device
 from vitscale.data.views import View
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
+from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
+from vitscale.models.layers import take_rows
 from vitscale.training.objective import (
     AppliedStep,
     Model,
@@ -46,7 +40,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class DINO(Objective):
-    uses_labels = False
+    uses_labels, gathers = False, True
     saved, result = ("teacher", "centres"), "teacher"
     inherited = ("hidden", "bottleneck", "prototypes")
 
@@ -132,7 +126,8 @@ class DINO(Objective):
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         model = attach(starting_model(), Head(self.config.width, *self._head), self.setup.recipe)
-        self.teacher = copy.deepcopy(model).requires_grad_(False).eval()
+        self._trained = {name for name, each in model.named_parameters() if each.requires_grad}
+        self.teacher: Any = copy.deepcopy(model).requires_grad_(False).eval()
         self.centres = torch.zeros(2, self._head[2])  # Of class tokens' logits, and of patches'.
         return model
 
@@ -158,94 +153,95 @@ class DINO(Objective):
         return [each(step, steps) for each in (self.rate_factors, self.temperature, self.momentum)]
 
     def loss(self, model: Model, batch: Batch) -> Outcome:
-        own, device = batch.own, batch.images.device
-        crops = torch.cat([batch.images, batch.views[0]])
+        own, device, views = batch.own, batch.images.device, 2 + self.local_crops
+        crops = torch.stack([batch.images, batch.views[0]])
         masks = block_masks(self.setup.recipe.seed, batch.positions, self.config.grid)
         masks &= bool(self.ibot_weight)
-        counted = np.zeros_like(masks)
-        counted[:, own] = masks[:, own]
-        # Each masked patch's crop, its number, and its share of that crop's loss.
-        which = counted.reshape(len(crops), -1).nonzero()
-        share = 1 / counted.sum(2, dtype=np.float32).ravel()[which[0]]
-        masked, shares, *chosen = (to_device(a, device) for a in (masks, share, *which))
+        images = len(batch.positions[own])
+        chosen = masked_tokens(masks[:, own], self.config.prefix_tokens)
+        masked, rows, places, weights = (to_device(array, device) for array in (masks, *chosen))
 
-        def student(network: Any, images: Tensor) -> tuple[Tensor, ...]:
-            whole, patches = _encoded(network, images, masked)
-            features = whole.unflatten(0, (2, -1))
-            tokens = [features[:, own].flatten(0, 1)]
+        def student(network: Any, pixels: Tensor) -> tuple[Tensor, ...]:
+            patches = network.objective.mask(network.patch_embed(pixels), masked)
+            exact = bool(self.koleo_weight) and self.config.pool == "token"
+            z, token = network.residual_stream(patches, None, False, exact)
+            pooled, patches = _read_out(network, z, token, own, rows, places)
+            features = [_own_crops(pooled, own)]
             if self.local_crops:
                 small = torch.cat([view[own] for view in batch.views[1:]])
-                tokens.append(network.features(small.to(images.dtype)))
-            return features, network.objective(torch.cat([*tokens, patches[*chosen]]))
+                features.append(network.features(small.to(pixels.dtype)))
+            return pooled, *network.objective(*features, patches)
 
-        features, logits = model(crops, through=student)
-        count = features[0, own].shape[0]
-        with computing_in(logits.dtype, device):
-            whole, patches = _encoded(self.teacher, crops, None)
-            tokens = whole.unflatten(0, (2, -1))[:, own].flatten(0, 1)
-            taught = self.teacher.get_submodule("objective")(torch.cat([tokens, patches[*chosen]]))
-        of_tokens, of_patches = taught.float().tensor_split([2 * count])
-        temperature = self.temperature(batch.step, batch.steps)
-        wanted = targets(of_tokens, self.centres[0], temperature)
-        wanted_of_patches = targets(of_patches, self.centres[1], temperature)
+        pooled, embeddings, prototypes = model(crops.flatten(0, 1), through=student)
+        with computing_in(prototypes.dtype, device):
+            patches = self.teacher.patch_embed(crops[:, own].flatten(0, 1))
+            z, token = self.teacher.residual_stream(patches, None, False)
+            features = _read_out(self.teacher, z, token, slice(None), rows, places)
+            teacher_embeddings, teacher_prototypes = self.teacher.objective(*features)
+        del patches, z, token, features
 
-        tokens, patches = logits.tensor_split([(2 + self.local_crops) * count])
-        dino = dino_loss(tokens.unflatten(0, (-1, count)), wanted.unflatten(0, (2, count))).mean()
-        ibot = -shares @ (wanted_of_patches * log_probabilities(patches)).sum(-1) / (2 * count)
-        terms = {"dino": dino, "ibot": ibot, "teacher_entropy": entropy(wanted).mean()}
-        loss = dino + self.ibot_weight * ibot
+        tokens, patches = embeddings.tensor_split([views * images])
+        teacher_tokens, teacher_patches = teacher_embeddings.tensor_split([2 * images])
+        temperature = weights.new_full((), self.temperature(batch.step, batch.steps))
+
+        # The mean over all pairs of a teacher's crop and another of the student's.
+        pairs = (1 - torch.eye(views, 2, device=device)) / (2 * views - 2)
+        targets = Targets(
+            _by_image(teacher_tokens, images), teacher_prototypes, self.centres[0], temperature
+        )
+        evenly = weights.new_full((images,), 1 / images)
+        dino, entropy = prototype_loss(
+            _by_image(tokens, images), prototypes, targets, pairs, evenly, images
+        )
+        terms = {"dino": dino, "ibot": torch.zeros_like(dino), "teacher_entropy": entropy}
+        if self.ibot_weight:
+            targets = targets._replace(embeddings=teacher_patches[:, None], centre=self.centres[1])
+            terms["ibot"], _ = prototype_loss(
+                patches[:, None], prototypes, targets, pairs.new_ones(1, 1), weights, images
+            )
+        loss = dino + self.ibot_weight * terms["ibot"]
         if self.koleo_weight:
-            terms["koleo"] = koleo_loss(features, self.group_size)[:, own].sum(0).mean()
+            groups, counted = batch.gather(_by_image(pooled, len(batch.positions)))
+            losses = koleo_loss(groups.transpose(0, 1), self.group_size)
+            terms["koleo"] = losses[:, counted].sum(0).mean()
             loss = loss + self.koleo_weight * terms["koleo"]
-        statistics = {
-            "tokens": of_tokens.mean(0),
-            "patches": of_patches.sum(0) / count,
-            "masked": shares.new_full((), len(shares) / count),
-        }
+
+        # The logits are linear in the embeddings, so their means need no logits.
+        is_masked = (weights > 0).float() / images
+        means = torch.stack([teacher_tokens.mean(0), is_masked @ teacher_patches])
+        statistics = {"logits": means @ teacher_prototypes.mT, "masked": is_masked.sum()}
         return Outcome(loss, terms, statistics)
 
     def after_step(self, step: AppliedStep) -> None:
-        seen = step.statistics
-        means = torch.stack([seen["tokens"], seen["patches"] / seen["masked"].clamp(min=1e-9)])
+        (tokens, patches), masked = step.statistics["logits"], step.statistics["masked"]
+        means = torch.stack([tokens, patches / masked.clamp(min=1e-9)])
         self.centres.lerp_(means, 1 - _CENTRE_MOMENTUM)
-        pace, teacher = (
-            1 - self.momentum(step.number, step.total),
-            dict(self.teacher.named_parameters()),
-        )
-        for name, weight in step.weights():
-            teacher[name].lerp_(weight.float(), pace)
-
-    @property
-    def _head_weights(self) -> int:
-        hidden, bottleneck, prototypes = self._head
-        return hidden * (self.config.width + hidden + bottleneck) + bottleneck * prototypes
-
-    @property
-    def _masked(self) -> float:
-        """The patches of an image that are predicted, on average."""
-        return 0.3 * self.config.patches * bool(self.ibot_weight)
-
-    def flops(self, model_flops: float) -> float:
-        taught = 2 * model_flops + 6 * self._head_weights * (2 + self._masked)
-        local = self.local_config.training_flops + 6 * self._head_weights
-        return taught * 4 / 3 + self.local_crops * local  # The teacher has no backward pass.
-
-    def activation_bytes(self, model_bytes: int) -> int:
-        passes = 2 + self.local_crops * self.local_config.tokens / self.config.tokens
-        logits = (2 + self.local_crops + self._masked) * self._head[2]
-        return round(model_bytes * passes + 24 * logits)  # Each is held six times, in fp32.
-
-    def state_bytes(self) -> int:
-        return 4 * self.config.parameters + 20 * self._head_weights
+        student = {name: weight for name, weight in step.weights() if name in self._trained}
+        teacher = dict(self.teacher.named_parameters())
+        momentum = self.momentum(step.number, step.total)
+        torch._foreach_lerp_([teacher[name] for name in student], [*student.values()], 1 - momentum)
 
 
-def _encoded(network: Any, images: Tensor, masked: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The pooled features, and those of each patch."""
-    config, patches = network.config, network.patch_embed(images)
-    patches = patches if masked is None else network.objective.mask(patches, masked)
-    z = network.encode(patches, None, first_only=False)
-    patches = z[:, config.prefix_tokens :]
-    pooled = z[:, 0] if config.pool == "token" else patches.mean(1)
-    if config.last_norm == "after_pool":
-        return network.norm(pooled), network.norm(patches)
-    return pooled, patches
+def _own_crops(crops: Tensor, own: slice) -> Tensor:
+    """Of all images' first crops followed by their second ones, those of the images that count."""
+    return crops.unflatten(0, (2, -1))[:, own].flatten(0, 1)
+
+
+def _by_image(crops: Tensor, images: int) -> Tensor:
+    """From (views * images, width) to (images, views, width)."""
+    return crops.unflatten(0, (-1, images)).transpose(0, 1).contiguous()
+
+
+@compiled
+def _read_out(
+    network: Any, z: Tensor, token: Tensor | None, own: slice, rows: Tensor, places: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each crop's pooled features in fp32, and the features of the `own` images' masked patches."""
+    config, norm = network.config, network.norm
+    if config.pool == "token":
+        pooled = norm((z if token is None else token)[:, 0].float())
+    elif config.last_norm == "after_pool":
+        pooled = norm(z[:, config.prefix_tokens :].float().mean(1))
+    else:
+        pooled = norm(z[:, config.prefix_tokens :]).float().mean(1)
+    return pooled, norm(take_rows(_own_crops(z, own).flatten(0, 1), rows, places))

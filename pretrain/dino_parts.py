@@ -1,4 +1,6 @@
-"""DINOv2's head, its masks and its losses (arXiv 2304.07193)."""
+"""DINOv2's head, its masks and its KoLeo loss (arXiv 2304.07193)."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,22 +8,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitscale.data.order import uniform
+from vitscale.models.compiling import compiled
 from vitscale.models.positions import Grid
 
-STUDENT_TEMPERATURE = 0.1
 _BOXES = 16  # Of a mask. They cover more than is needed, and the last are cut short.
+_LEAST_MASKED, _MOST_MASKED = 0.1, 0.5  # The shares of a masked crop's patches.
 
 
 class Prototypes(nn.Module):
-    """A linear layer with weight normalisation and no bias."""
+    """The matrix of a linear layer with weight normalisation and no bias."""
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.init.trunc_normal_(torch.empty(count, width), std=0.02))
         self.gain = nn.Parameter(torch.ones(count, 1))
 
-    def forward(self, y: Tensor) -> Tensor:
-        return y @ (self.gain * F.normalize(self.weight, dim=1)).mT
+    def forward(self) -> Tensor:
+        return self.gain * F.normalize(self.weight, dim=1)
 
 
 class MaskToken(nn.Module):
@@ -29,6 +32,7 @@ class MaskToken(nn.Module):
         super().__init__()
         self.token = nn.Parameter(torch.zeros(width))
 
+    @compiled
     def forward(self, patches: Tensor, masked: Tensor) -> Tensor:
         return torch.where(masked.view(*patches.shape[:3], 1), self.token, patches)
 
@@ -46,9 +50,13 @@ class Head(nn.Module):
         self.mlp = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
         self.prototypes, self.mask = Prototypes(bottleneck, prototypes), MaskToken(width)
 
-    def forward(self, y: Tensor) -> Tensor:
-        y = self.mlp(y)
-        return self.prototypes(F.normalize(y, dim=-1, eps=1e-6 if y.element_size() < 4 else 1e-12))
+    @compiled
+    def forward(self, *features: Tensor) -> tuple[Tensor, Tensor]:
+        """All rows' unit embeddings in fp32, and the prototypes, whose products are the logits."""
+        dtype = self.prototypes.weight.dtype
+        y = self.mlp(torch.cat([each.to(dtype) for each in features]))
+        embeddings = F.normalize(y.float(), dim=-1, eps=1e-6 if y.element_size() < 4 else 1e-12)
+        return embeddings, self.prototypes()
 
 
 def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
@@ -56,7 +64,8 @@ def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
     (rows, columns), count = grid, len(positions)
     patches = rows * columns
     draws = uniform(seed, "block masks", positions, 2 + 4 * _BOXES + patches)
-    wanted = np.maximum(1, (0.1 + 0.4 * draws[:, :1]) * patches).astype(int)
+    shares = _LEAST_MASKED + (_MOST_MASKED - _LEAST_MASKED) * draws[:, :1]
+    wanted = np.maximum(1, shares * patches).astype(int)
     area, aspect, top, left = np.split(draws[:, 2 : 2 + 4 * _BOXES, None], 4, axis=1)
     area, aspect = 4 + area * np.maximum(wanted[..., None] - 4, 0), (1 / 0.3) ** (2 * aspect - 1)
     inside = np.ones((count, _BOXES, patches), bool)
@@ -74,32 +83,34 @@ def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
     return np.stack([masked & is_first, masked & ~is_first])
 
 
-def targets(logits: Tensor, centre: Tensor, temperature: float) -> Tensor:
-    return ((logits - centre) / temperature).softmax(-1)
+def masked_tokens(masks: np.ndarray, prefix_tokens: int) -> tuple[np.ndarray, ...]:
+    """The masked ones among all crops' tokens, as `take_rows` takes them, and their loss weights.
 
-
-def log_probabilities(logits: Tensor) -> Tensor:
-    return (logits.float() / STUDENT_TEMPERATURE).log_softmax(-1)
-
-
-def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """For each image, the mean over all pairs of a teacher's crop and another of the student's.
-
-    `student` has logits (crops, images, prototypes), and `teacher` targets for the first two crops.
+    Other tokens follow with the weight 0, up to a number that depends only on the shape of `masks`.
+    It is six standard deviations above the mean, so one micro-batch in a billion needs more.
     """
-    logs = log_probabilities(student)
-    every, same = teacher.sum(0) * logs.sum(0), (teacher * logs[:2]).sum(0)
-    return -(every - same).sum(-1) / (2 * len(student) - 2)
+    _, images, patches = masks.shape
+    spread = 6 * (_MOST_MASKED - _LEAST_MASKED) / math.sqrt(12 * images)
+    share = min(_MOST_MASKED, (_LEAST_MASKED + _MOST_MASKED) / 2 + spread)
+    count = max(images * math.ceil(share * patches), int(masks.sum()))
+    weights = masks / masks.sum(2, keepdims=True).clip(min=1) / (2 * images)
+    weights = np.pad(weights.astype(np.float32), ((0, 0), (0, 0), (prefix_tokens, 0))).ravel()
+    order = np.argsort(weights == 0, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    rows = order[: count if masks.any() else 0]
+    return rows, places, weights[rows]
 
 
+@compiled
 def koleo_loss(features: Tensor, group: int) -> Tensor:
     """For each of (..., images, width): minus the log distance to the nearest in its group."""
     unit = F.normalize(features.float(), dim=-1, eps=1e-8).unflatten(-2, (-1, group))
     with torch.no_grad():
-        nearest = (unit @ unit.mT - 3 * torch.eye(group, device=unit.device)).argmax(-1)
+        # A new model's features are so alike that their cosines would all round to 1.
+        centred = unit - unit.mean(-2, keepdim=True)
+        closeness = 2 * centred @ centred.mT - centred.square().sum(-1)[..., None, :]
+        itself = torch.eye(group, dtype=torch.bool, device=unit.device)
+        nearest = closeness.masked_fill(itself, -torch.inf).argmax(-1)
     others = unit.gather(-2, nearest[..., None].expand_as(unit))
     return -(F.pairwise_distance(unit, others, eps=1e-8) + 1e-8).log().flatten(-2)
-
-
-def entropy(probabilities: Tensor) -> Tensor:
-    return torch.special.entr(probabilities).sum(-1)

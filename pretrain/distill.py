@@ -15,6 +15,7 @@ from vitscale.config.setting import Positive, Rate, Resolution
 from vitscale.data.loader import Batch
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
+from vitscale.models.compiling import compiled
 from vitscale.models.resize import resized_weights
 from vitscale.runs.loading import load_model
 from vitscale.runs.origin import is_foreign, locate_weights, origin_of
@@ -134,7 +135,8 @@ class Distill(Supervised):
             output = "logits" if self.source.gives_logits else "pooled"
             taught = self.teacher(self._for_teacher(batch.images), output).float()
         if self.source.gives_logits:
-            distance = self._divergence(logits.float(), taught[:, self.rows])
+            is_sigmoid = self.source.info.loss == "sigmoid"
+            distance = _divergence(logits, taught[:, self.rows], self.temperature, is_sigmoid)
         else:
             distance = F.mse_loss(features.float(), taught)
         if not self.label_weight:
@@ -150,20 +152,16 @@ class Distill(Supervised):
             images = F.interpolate(images, size, mode=mode, antialias=True)
         return images * self.pixel_map[0] + self.pixel_map[1]
 
-    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """T^2 KL(teacher || student). A sigmoid output is a softmax over itself and zero."""
-        logits = torch.stack([student, teacher]) / self.temperature
-        if self.source.info.loss == "sigmoid":
-            logits = F.pad(logits[..., None], (0, 1))
-        ours, theirs = logits.log_softmax(-1)
-        total = F.kl_div(ours, theirs, reduction="sum", log_target=True)
-        return self.temperature**2 * total / len(student)
 
-    def flops(self, model_flops: float) -> float:
-        return model_flops + self.source.info.architecture.training_flops / 3
-
-    def state_bytes(self) -> int:
-        return 4 * self.source.info.architecture.parameters
+@compiled
+def _divergence(student: Tensor, teacher: Tensor, temperature: float, is_sigmoid: bool) -> Tensor:
+    """T^2 KL(teacher || student). A sigmoid output is a softmax over itself and zero."""
+    logits = torch.stack([student.float(), teacher]) / temperature
+    if is_sigmoid:
+        logits = F.pad(logits[..., None], (0, 1))
+    ours, theirs = logits.log_softmax(-1)
+    total = F.kl_div(ours, theirs, reduction="sum", log_target=True)
+    return temperature**2 * total / len(student)
 
 
 class _Teacher(NamedTuple):

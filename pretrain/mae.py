@@ -1,7 +1,6 @@
 """The masked autoencoder (arXiv 2111.06377): predict the pixels of the patches that are hidden."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from vitscale.data.loader import Batch, to_device
 from vitscale.data.order import uniform
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
+from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.mae import Decoder, decoder_config, moments, patch_values, reconstruct
 from vitscale.training.objective import Model, Objective, Setup, label_settings
@@ -89,33 +89,19 @@ class MAE(Objective):
         def predict(encoder: Any, pixels: Tensor) -> Tensor:
             return reconstruct(encoder, encoder.objective, pixels, visible, hidden)
 
-        target = patch_values(images, self.encoder.patch, hidden)
-        if self.normalise:
-            mean, std = moments(target)
-            target = (target - mean) / std
-        return (model(images, through=predict).float() - target).square().mean()
+        predicted = model(images, through=predict)
+        return _pixel_error(predicted, images, self.encoder.patch, hidden, self.normalise)
 
     def _visible(self, patches: int) -> int:
         return max(1, int(patches * (1 - self.mask_ratio)))
 
-    def flops(self, model_flops: float) -> float:
-        """`model_flops` is less than the encoder's while the resolution grows."""
-        encoder, decoder = self.encoder, self.decoder
-        seen = self._visible(encoder.patches)
-        on_visible = replace(encoder, resolution=(encoder.patch, seen * encoder.patch))
-        patch_terms = (encoder.patches - seen) * decoder.classes * (encoder.width + decoder.width)
-        ends = patch_terms + on_visible.tokens * encoder.width * decoder.width
-        unused = decoder.classes * decoder.width * (decoder.patches + 1)  # Its stem and its head.
-        whole = on_visible.training_flops + decoder.training_flops + 6 * (ends - unused)
-        return whole * model_flops / encoder.training_flops
 
-    def activation_bytes(self, model_bytes: int) -> int:
-        encoder, decoder = self.encoder, self.decoder
-        seen = (encoder.prefix_tokens + self._visible(encoder.patches)) / encoder.tokens
-        kept = decoder.depth * (4 * decoder.width + decoder.mlp)
-        share = kept / (encoder.depth * (4 * encoder.width + encoder.mlp))
-        pixels = 20 * decoder.classes * decoder.patches  # The image, targets and errors, in fp32.
-        return round(model_bytes * (seen + share)) + pixels
-
-    def state_bytes(self) -> int:
-        return 16 * self.decoder.parameters  # With gradients and moments, as if not partitioned.
+@compiled
+def _pixel_error(
+    predicted: Tensor, images: Tensor, patch: int, hidden: Tensor, normalise: bool
+) -> Tensor:
+    target = patch_values(images, patch, hidden)
+    if normalise:
+        mean, std = moments(target)
+        target = (target - mean) / std
+    return (predicted.float() - target).square().mean()

@@ -14,6 +14,7 @@ from vitscale.data.order import uniform
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier, Head
+from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
 from vitscale.training.objective import LossFunction, Model, Objective, Outcome
@@ -95,9 +96,16 @@ class MaskedViT(ViT):
             return super().forward(images, **options)  # type: ignore[arg-type]
         patches = self.patch_embed(images)
         chosen, source = (to_device(array, images.device) for array in corruption)
+        z = self.encode(self._corrupted(patches, source), None, first_only=False)
+        return self._colours(z, chosen)
+
+    @compiled
+    def _corrupted(self, patches: Tensor, source: Tensor) -> Tensor:
         z = _rows(patches.flatten(1, 2), source.clamp(max=source.shape[1] - 1))
-        z = self.objective.mask(z, source == source.shape[1])
-        z = self.encode(z.view_as(patches), None, first_only=False)
+        return self.objective.mask(z, source == source.shape[1]).view_as(patches)
+
+    @compiled
+    def _colours(self, z: Tensor, chosen: Tensor) -> Tensor:
         return self.objective.colours(_rows(z, chosen + self.config.prefix_tokens))
 
 
@@ -137,6 +145,11 @@ def _predicted(model: Model, batch: Batch, patch: int, pixels: Preprocessing, se
     colours = mean_colours(batch.images, patch, pixels)
     corruption = Corruption.draw(seed, batch.positions, colours.shape[1])
     targets = colours.gather(1, to_device(corruption.chosen, colours.device)).flatten()
-    logits = model(batch.images, corruption=corruption).flatten(0, 1).float()
-    accuracy = (logits.argmax(1) == targets).float().mean()
-    return Outcome(F.cross_entropy(logits, targets), metrics={"colour_accuracy": accuracy})
+    loss, accuracy = _scores(model(batch.images, corruption=corruption), targets)
+    return Outcome(loss, metrics={"colour_accuracy": accuracy})
+
+
+@compiled
+def _scores(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logits = logits.flatten(0, 1).float()
+    return F.cross_entropy(logits, targets), (logits.argmax(1) == targets).float().mean()

@@ -58,7 +58,7 @@ def measure(
         started_engine(job, build_model, group, objective) as (engine, state),
         closing(Steps(job, engine, objective, group, steps_done=0)) as steps,
     ):
-        skipped = 0
+        skipped, flops = 0, job.cost.flops(job.phases[0])
 
         def take_for(duration: float) -> tuple[int, Step]:
             nonlocal skipped
@@ -84,7 +84,7 @@ def measure(
         steps.meter.restart(warm)
         skipped = 0
         last, step = take_for(seconds)
-        speed = steps.meter.read(last, step.loss, job.phases[0].flops)
+        speed = steps.meter.read(last, step.loss, flops)
         parts = group.gather(list(stopwatch.milliseconds().values())).mean(0) / (last - warm)
         if skipped and group.world.is_leader:
             log.warning("%d of the steps had no finite gradient, and so no update.", skipped)
@@ -97,7 +97,7 @@ def measure(
             step_ms=dict(zip(PARTS, parts.tolist(), strict=True)),
             steps=last - warm,
             model=job.model.architecture.name,
-            gflops_per_image=job.phases[0].flops / 1e9,
+            gflops_per_image=flops / 1e9,
             data=str(job.dataset.root),
             device=torch.cuda.get_device_name(device) if on_gpu else "cpu",
             peak_tflops=steps.meter.peak_flops / 1e12,
@@ -108,7 +108,7 @@ def measure(
             micro_batch_size=job.micro_batch_size,
             zero_stage=job.layout.zero_stage,
             precision=engine.precision,
-            compile=engine.is_compiled(),
+            compile=engine.compiler.enabled,
             activation_checkpointing=job.recipe.train.activation_checkpointing,
             workers=steps.workers,
         )

@@ -138,7 +138,7 @@ def _affordable_batch(job: Job, group: Group, seconds: float) -> list[str]:
     dtype = DTYPES[choose_precision(job.recipe.train.precision, group.device)]
     peak = group.gather([peak_flops(group.device, dtype)]).min().item()
     share = job.recipe.train.batch_size // job.ranks
-    most = max(1, int(max(10, seconds / 3) * peak / 2 / job.phases[0].flops))
+    most = max(1, int(max(10, seconds / 3) * peak / 2 / job.cost.flops(job.phases[0])))
     if share <= most:
         return []
     size = job.ranks * 2 ** (most.bit_length() - 1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from launch.planning.bench_report import Report, Trial
 from vitscale.console import log
-from vitscale.training.job import micro_batch_size
+from vitscale.training.cost.layout import micro_batch_size
 
 _WORTH_CHANGING = 1.02  # Less than that may be noise.
 

@@ -142,7 +142,7 @@ def submit(
     from launch.slurm.training_jobs import check_dry_run, training_script
     from launch.stages import STAGES
     from vitscale.config.recipes import load_recipe
-    from vitscale.training.job import micro_batch_size
+    from vitscale.training.cost.layout import micro_batch_size
 
     name, overrides = split_recipe(stage, words or [])
     gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node, default=1)

@@ -67,7 +67,7 @@ def sweep(
     from launch.sweeps.results import Results, metric_of
     from launch.sweeps.running import run_here, table_script
     from launch.sweeps.trials import Sweep
-    from vitscale.training.job import micro_batch_size
+    from vitscale.training.cost.layout import micro_batch_size
 
     name, overrides = split_recipe("finetune", words or [])
     whole = Sweep.of(name, overrides)

@@ -8,8 +8,8 @@ from launch.planning.workload import Workload, workload
 from vitscale.console import byte_size, counted
 from vitscale.data.demand import cache_doubt, core_seconds, requests_a_step
 from vitscale.data.order import SampleOrder
+from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import USABLE_MEMORY
-from vitscale.training.job import micro_batch_size
 
 __all__ = ["Cluster", "Workload", "plan_facts", "plan_text", "workload"]
 
@@ -36,6 +36,7 @@ def plan_facts(work: Workload, cluster: Cluster) -> dict[str, Any]:
         "samples": work.samples,
         "classes": work.model.classes,
         "steps": work.steps,
+        "fork_step": work.start,
         "batch_size": train.batch_size,
         "micro_batch_size": micro,
         "gpu": cluster.name,
@@ -59,14 +60,14 @@ def plan_facts(work: Workload, cluster: Cluster) -> dict[str, Any]:
 
 def _at_stage(work: Workload, cluster: Cluster, stage: int) -> dict[str, int]:
     ranks, layout = cluster.ranks, work.layout(cluster.gpu, cluster.ranks)
-    state = work.memory.state_bytes(stage, ranks)
-    activations = layout.micro_batch_size * work.memory.activation_bytes
+    state, objective = work.memory.state_bytes(stage, ranks), work.memory.objective
+    activations = work.memory.peak_bytes(layout)
     fits = work.memory.largest_micro_batch(cluster.gpu.memory_gb * 1e9, stage, ranks)
     return {
         **state,
         "activations": activations,
         "total": sum(state.values()) + activations,
-        "largest_micro_batch": fits and micro_batch_size(work.recipe.train.batch_size, ranks, fits),
+        "largest_micro_batch": fits and Layout.of(objective, ranks, fits).micro_batch_size,
         "traffic": work.traffic_bytes(stage, ranks, layout.accumulation),
     }
 
@@ -111,7 +112,7 @@ def _warnings(work: Workload, cluster: Cluster, facts: dict[str, Any]) -> list[s
 
 def _assumptions(work: Workload, cluster: Cluster, decoding: float) -> list[str]:
     gpu, measured = cluster.gpu, cluster.measured
-    host = work.layout(gpu, cluster.ranks).host_seconds(work.model)
+    host = work.layout(gpu, cluster.ranks).host_seconds(work.memory.cost.blocks)
     return [
         f"Each image takes as long as was measured on {counted(measured.ranks, 'rank')} of "
         f"{measured.device}, at a micro-batch of {measured.micro_batch_size}."
@@ -132,9 +133,10 @@ def _assumptions(work: Workload, cluster: Cluster, decoding: float) -> list[str]
 def plan_text(facts: dict[str, Any]) -> str:
     sizes = ("weights", "gradients", "optimizer", "activations", "total")
     labels = " in {classes:,} classes" if facts["classes"] else ", whose labels are not used"
+    fork = ", after the fork at step {fork_step:,}" if facts["fork_step"] else ""
     lines = [
         "{model}: {parameters:,} parameters, {gflops_per_image:,.1f} GFLOPs to train on an image",
-        "{data}: {samples:,} samples" + labels + "; {steps:,} steps of {batch_size:,}",
+        "{data}: {samples:,} samples" + labels + "; {steps:,} steps of {batch_size:,}" + fork,
         "\nFor each of {gpus} {gpu} GPUs ({nodes} x {gpus_per_node}), at a micro-batch of "
         "{micro_batch_size}:",
     ]

@@ -79,9 +79,8 @@ class StepTime(NamedTuple):
 def step_time(work: Workload, cluster: Cluster) -> StepTime:
     train, measured = work.recipe.train, cluster.measured
     layout = work.layout(cluster.gpu, cluster.ranks)
-    flops = train.batch_size // cluster.ranks * work.mean_flops
-    flops *= _recomputing(train.activation_checkpointing)
-    host, correction = layout.host_seconds(work.model), 1.0
+    flops = work.rank_flops(layout) * _recomputing(train.activation_checkpointing)
+    host, correction = layout.host_seconds(work.memory.cost.blocks), 1.0
     if measured is None:
         computing = flops / (cluster.mfu * cluster.gpu.tflops * 1e12)
     else:
@@ -106,7 +105,7 @@ def _exposed(work: Workload, cluster: Cluster, busy: float) -> float:
     ranks, layout = cluster.ranks, work.layout(cluster.gpu, cluster.ranks)
     stage, passes = layout.zero_stage, layout.accumulation
     bucket = work.memory.bucket_size(ranks)
-    buckets = math.ceil(work.model.parameters / bucket) + 2
+    buckets = math.ceil(work.memory.cost.parameters / bucket) + 2
     sent, latency = work.traffic(stage, ranks, passes), (ranks - 1) * HOP_SECONDS
     gradients = sent[0] / cluster.ring_bytes_per_second + buckets * latency
     weights = sent[1] / cluster.ring_bytes_per_second + latency
@@ -138,7 +137,7 @@ def advice(work: Workload, cluster: Cluster) -> list[str]:
     train, time = work.recipe.train, step_time(work, cluster)
     share = train.batch_size // cluster.ranks
     layout = work.layout(cluster.gpu, cluster.ranks)
-    found = layout.doubts(work.model, time.computing / share if time.host else None)
+    found = layout.doubts(work.memory.cost.blocks, time.computing / share if time.host else None)
     if time.communication > 0.2 * time.total:
         remedies = ["fewer GPUs", "a faster network" if cluster.nodes > 1 else "a larger batch"]
         if train.gradient_dtype == "fp32":

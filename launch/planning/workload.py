@@ -1,6 +1,8 @@
 """A recipe as an amount of work, with or without its dataset at hand."""
 
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from finetune import finetuning
 from launch.stages import PRETRAIN, stage_of
@@ -10,11 +12,12 @@ from vitscale.config.schema import Recipe
 from vitscale.console import log
 from vitscale.distributed.hardware import GPU
 from vitscale.models.config import Architecture
+from vitscale.runs.lineage import Course
 from vitscale.runs.origin import origin_of
 from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.datasets import mixed_with, open_dataset
-from vitscale.training.job import micro_batch_size
+from vitscale.training.forks import check_length, fork_point, inherited_course
 from vitscale.training.phases import phases
 from vitscale.training.sampling import parts_of_train
 
@@ -36,37 +39,51 @@ class Workload:
     sample_bytes: float
     shuffled: bool = True
     filter: str = "bilinear"
+    start: int = 0  # A fork's step,
+    course: Course = field(default_factory=Course)  # and its place in the data.
 
     @property
     def steps(self) -> int:
-        return self.recipe.train.total_steps(self.samples)
+        """Those that are still to be taken. A fork does not repeat its parent's."""
+        return self._last_step - self.start
+
+    @property
+    def _last_step(self) -> int:
+        return self.recipe.train.total_steps(self.samples, self.course.extra_images)
 
     @property
     def milestones(self) -> int:
-        train = self.recipe.train
-        regular = range(0, self.steps + 1, train.keep_every)[1:] if train.keep_every else range(0)
-        cooldown = self.steps - train.cooldown_steps
-        return len(regular) + (0 < cooldown < self.steps and cooldown not in regular)
+        train, steps = self.recipe.train, range(self.start + 1, self._last_step + 1)
+        regular = steps[-steps.start % every :: every] if (every := train.keep_every) else range(0)
+        cooldown = self._last_step - train.cooldown_steps
+        return len(regular) + (cooldown in steps[:-1] and cooldown not in regular)
 
-    @property
+    @cached_property
     def memory(self) -> Footprint:
         return Footprint(self.recipe, self.model, self.recipe.train.precision)
 
-    def micro_batch_size(self, gpu: GPU, ranks: int) -> int:
+    def layout(self, gpu: GPU, ranks: int) -> Layout:
         train = self.recipe.train
         most = train.micro_batch_size
         if most == "auto":
             most = self.memory.largest_micro_batch(gpu.memory_gb * 1e9, train.zero_stage, ranks)
-        return micro_batch_size(train.batch_size, ranks, max(1, most))
+        return Layout.of(self.memory.objective, ranks, max(1, most), self.course.offset)
 
-    def layout(self, gpu: GPU, ranks: int) -> Layout:
-        return Layout(self.recipe, ranks, self.micro_batch_size(gpu, ranks))
-
-    @property
+    @cached_property
     def mean_flops(self) -> float:
-        """Of an image, over the phases of the run."""
-        all_phases = phases(self.recipe.train, self.model, self.steps, self.memory.objective.flops)
-        return sum(phase.flops * len(phase.steps) for phase in all_phases) / self.steps
+        """Of an image, over the phases that are still to come."""
+        left = [
+            phase._replace(steps=range(max(self.start, phase.steps.start), phase.steps.stop))
+            for phase in phases(self.recipe.train, self.model, self._last_step)
+        ]
+        return self.memory.cost.mean_flops([phase for phase in left if phase.steps])
+
+    def rank_flops(self, layout: Layout) -> float:
+        """Of one rank's step, with the images that it computes only to complete groups."""
+        images: float = layout.micro_batch_size
+        if completing := statistics.mean(layout.loaded) - images:
+            images += completing * self.memory.cost.completing_shares[0]
+        return layout.accumulation * images * self.mean_flops
 
     def traffic_bytes(self, stage: int, ranks: int, accumulation: int) -> int:
         """What one GPU sends in a step."""
@@ -74,13 +91,17 @@ class Workload:
 
     def traffic(self, stage: int, ranks: int, accumulation: int) -> tuple[int, int]:
         """The bytes of gradients, and of weights, that one GPU sends in a step."""
-        values = self.model.parameters * (ranks - 1) // ranks
+        values = self.memory.cost.parameters * (ranks - 1) // ranks
         gradients = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
         if stage < 3 and not Layout(self.recipe, ranks, 1).at_stage(stage).is_lean:
             gradients *= 2  # DeepSpeed's own all-reduce, where a reduce-scatter would do.
         reductions = accumulation if stage > 1 else 1
-        gathers = 2 * accumulation if stage == 3 else 1
-        return values * gradients * reductions, values * self.memory.value_bytes * gathers
+        weights = self.memory.value_bytes * (2 * accumulation if stage == 3 else 1)
+        if (
+            self.memory.cost.reads_weights
+        ):  # In fp32, which under ZeRO-1 and 2 serves the model too.
+            weights = 4 + weights * (stage == 3)
+        return values * gradients * reductions, values * weights
 
 
 def planned_dataset(recipe: Recipe) -> tuple[str, int, int, float]:
@@ -121,4 +142,11 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
     filter = recipe.augment.filter or (source.preprocessing.filter if source else "bilinear")
     shuffled = shuffled and not recipe.data.balance  # Then too, each sample is read alone.
     count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
-    return Workload(recipe, model, data, count, sample_bytes, shuffled, filter)
+    work = Workload(recipe, model, data, count, sample_bytes, shuffled, filter)
+    if not recipe.fork:
+        return work
+    point = fork_point(recipe.fork)
+    course = inherited_course(point, {}, recipe.train.batch_size)
+    work = replace(work, start=point.step, course=course)
+    check_length(point, point.step + work.steps)
+    return work

@@ -135,7 +135,7 @@ def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
         "val_average_top1",
         *(f"fewshot_{n}" for n in job.recipe.fewshot.shots),
     }
-    per_image = sum(phase.flops * len(phase.steps) for phase in job.phases)
+    per_image = job.cost.mean_flops(job.phases) * job.steps
     return {
         "variant": trial.variant,
         "series": trial.series,

@@ -9,7 +9,7 @@ from launch.planning.bench_report import Report
 from tests.support.runs import BIN, execute, free_port, small
 from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset
-from vitscale.training.blocks import speed_up_blocks
+from vitscale.training.job import Job
 
 pytestmark = pytest.mark.slow
 
@@ -82,10 +82,7 @@ def test_under_deepspeeds_launcher_its_output_feeds_plan(cli):
 
 
 def test_tuning_tries_real_settings(cli, monkeypatch):
-    def never_compiled(model, train, device, compiles):  # Which would take a minute.
-        return speed_up_blocks(model, train.model_copy(update={"compile": False}), device)
-
-    monkeypatch.setattr("vitscale.training.zero.engine.speed_up_blocks", never_compiled)
+    monkeypatch.setattr(Job, "compiles", lambda *_, **__: False)  # It would take a minute.
     words = ["tiny", *SMALL, "train.micro_batch_size=1", "data.workers=1", "--seconds=0.3"]
     found = json.loads(cli("bench", *words, "--tune", "--json").out)
     assert ["train.micro_batch_size=2"] in [trial["overrides"] for trial in found["trials"]]

@@ -19,6 +19,11 @@ from vitscale.runs.loading import load_model
 from vitscale.training.objective import AppliedStep, Setup, new_objective
 
 
+def logits(head, features):
+    embeddings, prototypes = head(features)
+    return embeddings @ prototypes.T
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
 def test_the_head_is_lightlys():
     theirs, ours = scrambled(DINOv2ProjectionHead(12, 16, 8, 20)), Head(12, 16, 8, 20)
@@ -26,10 +31,13 @@ def test_the_head_is_lightlys():
     last = theirs.last_layer
     ours.prototypes.load_state_dict({"weight": last.weight_v, "gain": last.weight_g})
     y = torch.randn(5, 12)
-    torch.testing.assert_close(ours(y), theirs(y))
+    torch.testing.assert_close(logits(ours, y), theirs(y))
 
 
-def test_the_three_losses_their_gradients_and_the_centres_are_lightlys():
+@pytest.mark.parametrize("rows", [1, 1000], ids=["in chunks", "whole"])
+def test_the_three_losses_their_gradients_and_the_centres_are_lightlys(monkeypatch, rows):
+    monkeypatch.setattr("pretrain.prototype_loss._ROWS_PER_IMAGE", rows)
+    monkeypatch.setattr("pretrain.prototype_loss._LEAST_LOGITS", 0)
     recipe = load_recipe(
         "tiny_dino",
         [
@@ -65,13 +73,13 @@ def test_the_three_losses_their_gradients_and_the_centres_are_lightlys():
         views = [*ours[:, 0].chunk(2), *(tokens(student, each)[:, 0] for each in small)]
         expected = {
             "dino": dino(
-                list(teacher.objective(taught[:, 0]).chunk(2)),
-                list(map(student.objective, views)),
+                list(logits(teacher.objective, taught[:, 0]).chunk(2)),
+                [logits(student.objective, view) for view in views],
                 teacher_temp=heat,
             ),
             "ibot": ibot(
-                teacher.objective(taught[:, 1:][mask.flatten(1)]),
-                student.objective(ours[:, 1:][mask.flatten(1)]),
+                logits(teacher.objective, taught[:, 1:][mask.flatten(1)]),
+                logits(student.objective, ours[:, 1:][mask.flatten(1)]),
                 mask,
                 teacher_temp=heat,
             ),

@@ -17,7 +17,9 @@ from vitscale.errors import UserError
 from vitscale.models.mae import Decoder, decoder_config
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
+from vitscale.training.cost.objective_cost import ObjectiveCost
 from vitscale.training.objective import Setup, new_objective
+from vitscale.training.phases import phases
 from vitscale.weights.families.hf.exchange import of_transformers
 from vitscale.weights.families.hf.vit import mae_decoder
 from vitscale.weights.hub import from_hub
@@ -103,11 +105,12 @@ def test_hidden_pixels_do_not_reach_the_model(settings):
     assert not seen.grad[..., 16:, :].any()
 
 
-def test_the_stated_flops_are_those_that_torch_counts():
+def test_the_planned_flops_are_those_that_torch_counts():
     with torch.device("meta"):
         objective, model = small_mae("objective.mask_ratio=0.75")
         batch = Batch(range(1), torch.empty(1, 3, 32, 32), None, None, {})
         with FlopCounterMode(display=False) as counter:
-            objective.loss(model, batch)
-    stated = objective.flops(model.config.training_flops)
-    assert stated == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
+            objective.loss(model, batch).backward()
+    (phase,) = phases(objective.setup.recipe.train, model.config, steps=1)
+    planned = ObjectiveCost(objective).flops(phase)
+    assert planned == pytest.approx(counter.get_total_flops(), rel=0.01)

@@ -93,10 +93,10 @@ def test_skipping_dropped_branches_changes_no_output_or_gradient(options):
     skipping = ViT(replace(plain.config, skip_dropped=True))
     skipping.load_state_dict(plain.state_dict())
     images, keep = torch.randn(5, 3, 16, 24), torch.rand(5, 6).argsort()[:, :4]
-    draws = [torch.randperm(5)[:3] for _ in range(6)]
-    masks = (torch.zeros(5, 1, 1).index_fill(0, kept, 1 / 0.6) for kept in draws)
+    draws = SkipPath.draw(images, blocks=3)
+    masks = (torch.zeros(5, 1, 1).index_fill(0, o[0, :3], 1 / 0.6) for o in draws.flatten(0, 1))
     with (
-        mock.patch.object(SkipPath, "draw", side_effect=draws),
+        mock.patch.object(SkipPath, "draw", return_value=draws),
         mock.patch.object(DropPath, "forward", side_effect=lambda branch: branch * next(masks)),
     ):
         outputs = [model(images, keep=keep) for model in (plain, skipping)]
@@ -109,7 +109,8 @@ def test_skipping_dropped_branches_changes_no_output_or_gradient(options):
 
 def test_every_image_is_as_likely_to_be_kept_and_the_saving_is_the_stated_one():
     torch.manual_seed(0)
-    kept = torch.cat([SkipPath(0.4).draw(torch.empty(5)) for _ in range(1000)])
+    orders = SkipPath.draw(torch.empty(5), blocks=500).flatten(0, 1)
+    kept = torch.cat(list(map(SkipPath(0.4).kept, orders)))
     assert kept.bincount().tolist() == pytest.approx([600] * 5, abs=55)
     config = replace(SMALL, pool="mean", skip_dropped=True)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:

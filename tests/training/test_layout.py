@@ -51,7 +51,7 @@ def test_a_deepspeed_setting_that_we_would_ignore_leaves_the_step_to_deepspeed()
 )
 def test_doubts(ranks, overrides, words):
     layout, model = flagship(ranks, *overrides)
-    doubts = layout.doubts(model, image_seconds=0.7e-3)
+    doubts = layout.doubts(model.depth, image_seconds=0.7e-3)
     assert [words in doubt for doubt in doubts] == [True] * bool(words)
 
 

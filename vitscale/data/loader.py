@@ -1,7 +1,7 @@
 """Batches on the device: copied as uint8 one batch ahead, then normalised there."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -28,6 +28,15 @@ class Batch(NamedTuple):
     step: int = 1  # In training: this step's number, counted from 1,
     steps: int = 1  # and the length of the run.
     own: slice = slice(None)  # The rows that count. Any others complete the objective's groups.
+    # If other ranks have the rest of those groups: from this rank's rows to `gather`'s result.
+    exchange: Callable[[Tensor], tuple[Tensor, slice]] | None = None
+
+    def gather(self, features: Tensor) -> tuple[Tensor, slice]:
+        """From a row for each image to the rows of their whole groups, and which of those count.
+
+        Gradients flow back to the rank that computed each row. Every rank must call it alike.
+        """
+        return self.exchange(features) if self.exchange else (features, self.own)
 
 
 class Normalise:

@@ -132,12 +132,28 @@ def stored_order(positions: range) -> np.ndarray:
 
 
 def micro_batches(
-    step: int, batch_size: int, micro: int, rank: int, ranks: int, offset: int = 0
+    step: int,
+    batch_size: int,
+    micro: int,
+    rank: int,
+    ranks: int,
+    offset: int = 0,
+    side_by_side: bool = False,
 ) -> list[range]:
-    """The positions that one rank trains on in a step (counted from 0), by micro-batch."""
-    share = batch_size // ranks
-    first = offset + step * batch_size + rank * share
-    return [range(start, start + micro) for start in range(first, first + share, micro)]
+    """The positions that one rank trains on in a step (counted from 0), by micro-batch.
+
+    They are consecutive, or with `side_by_side` the ranks' simultaneous micro-batches are.
+    """
+    count, first = batch_size // (ranks * micro), offset + step * batch_size
+    numbers = (
+        turn * ranks + rank if side_by_side else rank * count + turn for turn in range(count)
+    )
+    return [range(first + n * micro, first + (n + 1) * micro) for n in numbers]
+
+
+def in_groups(positions: range, size: int) -> range:
+    """Widens a range to whole groups of `size` positions."""
+    return range(positions.start - positions.start % size, positions.stop + -positions.stop % size)
 
 
 def evaluation_batches(size: int, batch_size: int, rank: int, ranks: int) -> list[range]:

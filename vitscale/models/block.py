@@ -1,9 +1,12 @@
 """One Transformer block. Equation numbers are those of arXiv 2010.11929."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.layers import (
     DropPath,
@@ -84,24 +87,45 @@ class Block(nn.Module):
         self.drop_path = DropPath(rate)
         self.skip_path = SkipPath(rate) if config.skip_dropped and rate else None
 
-    def forward(self, z: Tensor, offsets: Relative | None, first_only: bool) -> Tensor:
-        if self.training and self.skip_path is not None:
-            return self._skipping(self.skip_path, z, offsets, first_only)
-        attended = self.attn(self.norm1(z), offsets, first_only)
-        z = (z[:, :1] if first_only else z) + self.drop_path(self.ls1(attended))  # Eq. 2
-        return z + self.drop_path(self.ls2(self.mlp(self.norm2(z))))  # Eq. 3
+    @property
+    def skips(self) -> bool:
+        return self.training and self.skip_path is not None
+
+    @compiled
+    def forward(
+        self,
+        z: Tensor,
+        offsets: Relative | None,
+        first_only: bool,
+        orders: Tensor | None = None,
+        token: Tensor | None = None,
+    ) -> Any:
+        """The next z. `orders` are this block's draws of `SkipPath`, if they have been made.
+
+        Given `token`, an fp32 copy of the first token, it returns the next z and the next token.
+        """
+        if self.skips:
+            z, attended, transformed = self._skipping(z, offsets, first_only, orders)
+        else:
+            attended = self.drop_path(self.ls1(self.attn(self.norm1(z), offsets, first_only)))
+            z = (z[:, :1] if first_only else z) + attended  # Eq. 2
+            transformed = self.drop_path(self.ls2(self.mlp(self.norm2(z))))
+            z = z + transformed  # Eq. 3
+        return z if token is None else (z, token + attended[:, :1] + transformed[:, :1])
 
     def _skipping(
-        self, skip: SkipPath, z: Tensor, offsets: Relative | None, first_only: bool
-    ) -> Tensor:
+        self, z: Tensor, offsets: Relative | None, first_only: bool, orders: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The same, with each branch computed only for the images that keep it."""
-        kept = skip.draw(z)
-        attended = self.attn(
-            self.norm1(z.index_select(0, kept)), offsets and offsets.of(kept), first_only
-        )
-        z = skip(z[:, :1] if first_only else z, kept, self.ls1(attended))
-        kept = skip.draw(z)
-        return skip(z, kept, self.ls2(self.mlp(self.norm2(z.index_select(0, kept)))))
+        skip = self.skip_path
+        assert skip is not None
+        first, second = skip.draw(z, 1)[0] if orders is None else orders
+        offsets = offsets and offsets.of(skip.kept(first))
+        attended = self.attn(self.norm1(skip.select(z, first)), offsets, first_only)
+        attended = skip(self.ls1(attended), first)
+        z = (z[:, :1] if first_only else z) + attended
+        transformed = skip(self.ls2(self.mlp(self.norm2(skip.select(z, second)))), second)
+        return z + transformed, attended, transformed
 
 
 def layer_norm(config: ViTConfig, wanted: bool = True, width: int | None = None) -> nn.Module:

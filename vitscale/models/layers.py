@@ -1,5 +1,7 @@
 """The layers that later work added to the paper's Transformer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -57,19 +59,63 @@ class DropPath(nn.Module):
 class SkipPath(nn.Module):
     """Stochastic depth that computes the branch only for the images that keep it.
 
-    Their number is the same in every pass, so that shapes are static.
+    They are the first in a random order. Their number is fixed, so that shapes are static.
     """
 
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
 
-    def draw(self, z: Tensor) -> Tensor:
-        count = max(1, round(z.shape[0] * (1 - self.rate)))
-        return torch.rand(z.shape[0], device=z.device).topk(count, sorted=False).indices
+    @staticmethod
+    def draw(z: Tensor, blocks: int) -> Tensor:
+        """(blocks, branch, 2, images): for each branch an order of the images, and its inverse."""
+        order = torch.rand(blocks, 2, z.shape[0], device=z.device).argsort(descending=True)
+        return torch.stack([order, order.argsort()], dim=2)
 
-    def forward(self, z: Tensor, kept: Tensor, branch: Tensor) -> Tensor:
-        return z.index_add(0, kept, branch, alpha=z.shape[0] / kept.shape[0])
+    def kept(self, order: Tensor) -> Tensor:
+        return order[0, : max(1, round(order.shape[1] * (1 - self.rate)))]
+
+    def select(self, z: Tensor, order: Tensor) -> Tensor:
+        return take_rows(z, self.kept(order), order[1])
+
+    def forward(self, branch: Tensor, order: Tensor) -> Tensor:
+        """The rescaled branch of all the images, which is zero for those that skipped it."""
+        return take_rows(branch * (order.shape[1] / branch.shape[0]), order[1], self.kept(order))
+
+
+class _TakeRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return _padded_rows(x, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _padded_rows(gradient, *ctx.saved_tensors), None, None
+
+
+def take_rows(x: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+    """`x[rows]` for distinct rows, with zeros for any past its end. Row i goes to `places[i]`.
+
+    With `places`, the backward pass is a gather too. A compiler fuses that with the operations
+    around it, whereas indexing's own would scatter into a tensor of zeros.
+    """
+    return _TakeRows.apply(x, rows, places)
+
+
+def _padded_rows(x: Tensor, rows: Tensor) -> Tensor:
+    if (missing := rows.shape[0] - x.shape[0]) > 0:
+        x = F.pad(x, (0, 0) * (x.ndim - 1) + (0, missing))
+    return x.index_select(0, rows)
+
+
+class FinalNorm(nn.LayerNorm):
+    """A layer norm that keeps an fp32 input in fp32, even if its weights have 16 bits."""
+
+    def forward(self, z: Tensor) -> Tensor:
+        exact = torch.promote_types(z.dtype, self.weight.dtype)
+        weight, bias = self.weight.to(exact), self.bias.to(exact)
+        return F.layer_norm(z, self.normalized_shape, weight, bias, self.eps)
 
 
 class AttentionPool(nn.Module):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.positions import Grid, interpolate_positions
 from vitscale.models.vit import Block, ViT
@@ -37,15 +38,23 @@ class Decoder(nn.Module):
         Blocks do not depend on the order of their tokens, so the mask tokens simply come last.
         """
         table: Tensor = self.pos_embed
-        tokens = z.shape[1] - visible.shape[1]
         if grid != self.config.grid:
             table = interpolate_positions(table, self.config.grid, grid, "bicubic_centres")
-        places = torch.cat([torch.zeros_like(visible[:, :tokens]), visible + 1, hidden + 1], dim=1)
-        masks = self.mask_token.expand(*hidden.shape, -1)
-        z = torch.cat([self.embed(z), masks], dim=1) + table[0, places]
+        z = self._tokens(z, visible, hidden, table)
         for block in self.blocks:
             z = block(z, None, False)
-        return self.pixels(self.norm(z[:, -hidden.shape[1] :]))
+        return self._last_pixels(z, hidden.shape[1])
+
+    @compiled
+    def _tokens(self, z: Tensor, visible: Tensor, hidden: Tensor, table: Tensor) -> Tensor:
+        tokens = z.shape[1] - visible.shape[1]
+        places = torch.cat([torch.zeros_like(visible[:, :tokens]), visible + 1, hidden + 1], dim=1)
+        masks = self.mask_token.expand(*hidden.shape, -1)
+        return torch.cat([self.embed(z), masks], dim=1) + table[0, places]
+
+    @compiled
+    def _last_pixels(self, z: Tensor, count: int) -> Tensor:
+        return self.pixels(self.norm(z[:, -count:]))
 
 
 def _waves(grid: Grid, width: int) -> Tensor:

@@ -81,10 +81,12 @@ class Positions:
             self._rotation = Rotation(angles.cos(), angles.sin())
 
     def add(self, z: Tensor, layer: int) -> Tensor:
+        """`z` may be only the first tokens."""
         if self._added is None or (layer and self._config.position_at == "stem"):
             return z
         table = self._added[layer % len(self._added)].to(z.dtype)
-        return z + (table if self._kept is None else F.embedding(self._kept, table))
+        table = table if self._kept is None else F.embedding(self._kept, table)
+        return z + table[..., : z.shape[1], :]
 
     def offsets(self, layer: int) -> Relative | None:
         if self._relative:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitscale.models.classifier import Classifier, lecun_normal
+from vitscale.models.compiling import compiled
 from vitscale.models.config import Architecture, ResNetConfig
 
 
@@ -68,6 +69,7 @@ class PostActivationUnit(nn.Module):
         self.conv3, self.norm3 = StdConv(style, middle, 4 * middle, 1), style.norm(4 * middle)
         nn.init.zeros_(self.norm3.weight)
 
+    @compiled
     def forward(self, x: Tensor) -> Tensor:
         y = self.norm1(self.conv1(x)).relu()
         y = self.norm2(self.conv2(y)).relu()
@@ -84,6 +86,7 @@ class PreActivationUnit(nn.Module):
         self.norm2, self.conv2 = style.norm(middle), StdConv(style, middle, middle, 3, stride)
         self.norm3, self.conv3 = style.norm(middle), StdConv(style, middle, 4 * middle, 1)
 
+    @compiled
     def forward(self, x: Tensor) -> Tensor:
         y = self.norm1(x).relu()
         shortcut = x if self.downsample is None else self.downsample(y)

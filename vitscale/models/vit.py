@@ -15,7 +15,7 @@ from vitscale.models.block import Attention as Attention
 from vitscale.models.block import Block as Block
 from vitscale.models.classifier import Classifier, lecun_normal
 from vitscale.models.config import ViTConfig
-from vitscale.models.layers import AttentionPool
+from vitscale.models.layers import AttentionPool, FinalNorm, SkipPath
 from vitscale.models.layers import DropPath as DropPath
 from vitscale.models.positions import Positions, with_prefix
 from vitscale.models.resnet import HybridStem
@@ -59,12 +59,24 @@ class ViT(Classifier):
         self.drop = nn.Dropout(config.dropout)
         self.norm_pre = layer_norm(config, config.pre_norm)
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.depth))
-        self.norm = layer_norm(config, config.last_norm != "none")
+        self.norm = (
+            nn.Identity() if config.last_norm == "none" else FinalNorm(width, config.norm_eps)
+        )
         self.attn_pool = attention_pool(config) if config.pool == "attention" else None
         self.add_head(head_bias)
 
     def encode(self, patches: Tensor, keep: Tensor | None, first_only: bool) -> Tensor:
         """LN(z_L) for embedded patches: (batch, tokens, width), or the first token's alone."""
+        z, _ = self.residual_stream(patches, keep, first_only)
+        return self.norm(z) if self.config.last_norm == "before_pool" else z
+
+    def residual_stream(
+        self, patches: Tensor, keep: Tensor | None, first_only: bool, exact: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """z_L. If it has 16 bits, `exact` also gives its first token summed in fp32.
+
+        Branches that LayerScale has made small are lost when they are added in 16 bits.
+        """
         grid, z = (patches.shape[1], patches.shape[2]), patches.flatten(1, 2)
         if keep is not None:
             z = z.gather(1, keep[..., None].expand(-1, -1, z.shape[2]))
@@ -73,10 +85,17 @@ class ViT(Classifier):
             z = torch.cat([*(token.expand(z.shape[0], -1, -1) for token in prefix), z], dim=1)
         positions = Positions(self.config, self.pos_embed, grid, z, keep)
         z = self.norm_pre(self.drop(positions.add(z, layer=0)))  # Eq. 1
+        token = z[:, :1].float() if exact and z.element_size() < 4 else None
+        skipping = sum(bool(block.skips) for block in self.blocks)
+        orders = iter(SkipPath.draw(z, skipping) if skipping else ())
         for layer, block in enumerate(self.blocks):
-            z = positions.add(z, layer) if layer else z
-            z = block(z, positions.offsets(layer), first_only and layer == len(self.blocks) - 1)
-        return self.norm(z) if self.config.last_norm == "before_pool" else z
+            if layer:
+                z = positions.add(z, layer)
+                token = None if token is None else positions.add(token, layer)
+            is_last, order = layer == len(self.blocks) - 1, next(orders) if block.skips else None
+            result = block(z, positions.offsets(layer), first_only and is_last, order, token)
+            z, token = (result, None) if token is None else result
+        return z, token
 
     def pooled(self, images: Tensor, keep: Tensor | None) -> Tensor:
         """y of Eq. 4 as (batch, 1, width), or (batch, 2, width) if the head reads two vectors."""

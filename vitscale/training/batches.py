@@ -2,18 +2,23 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from vitscale.data.demand import read_window
 from vitscale.data.feed import Feed
 from vitscale.data.loader import Batch, device_batches, to_device
 from vitscale.data.mixing import Mix
-from vitscale.data.order import micro_batches, uniform
+from vitscale.data.order import in_groups, micro_batches, uniform
 from vitscale.data.transforms import TrainTransform
 from vitscale.data.views import View, ViewsTransform
 from vitscale.data.workers import Workers
+from vitscale.distributed.collectives import all_gather_with_gradients
+from vitscale.errors import UserError
 from vitscale.training.job import Job
 from vitscale.training.phases import Phase
 
@@ -38,7 +43,7 @@ def training_feed(job: Job, phase: Phase) -> Feed:
 
 def loaded_spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
     """The positions that are loaded for each micro-batch."""
-    return (_in_groups(span, _group_size(job)) for span in _spans(job, phase, rank))
+    return (in_groups(span, _group_size(job)) for span in _spans(job, phase, rank))
 
 
 def largest_load(job: Job) -> int:
@@ -46,11 +51,21 @@ def largest_load(job: Job) -> int:
 
 
 def _group_size(job: Job) -> int:
-    return 2 if _mixes(job) else job.objective.group_size  # Mixing is in pairs.
+    if _mixes(job):
+        return 2  # Mixing is in pairs.
+    return 1 if job.layout.exchanges else job.objective.group_size
 
 
-def _in_groups(positions: range, size: int) -> range:
-    return range(positions.start - positions.start % size, positions.stop + -positions.stop % size)
+def _exchanged(own: range, group_size: int, features: Tensor) -> tuple[Tensor, slice]:
+    """`own` are this rank's rows among those of all ranks."""
+    if len(features) != len(own):
+        raise UserError(
+            f"batch.gather takes a row for each of the {len(own)} images, not {len(features)}. "
+            "Stack several views along the second dimension."
+        )
+    groups = in_groups(own, group_size)
+    counted = slice(own.start - groups.start, own.stop - groups.start)
+    return all_gather_with_gradients(features)[groups.start : groups.stop], counted
 
 
 def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
@@ -65,7 +80,8 @@ def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
 def _spans(job: Job, phase: Phase, rank: int) -> Iterator[range]:
     sizes = job.recipe.train.batch_size, job.micro_batch_size
     for step in phase.steps:
-        yield from micro_batches(step, *sizes, rank, job.ranks, job.course.shift(step, sizes[0]))
+        shift = job.course.shift(step, sizes[0])
+        yield from micro_batches(step, *sizes, rank, job.ranks, shift, job.layout.exchanges)
 
 
 def _mixes(job: Job) -> bool:
@@ -78,15 +94,22 @@ def _of_phase(
     recipe, largest = job.recipe, largest_load(job)
     feed, loaded = training_feed(job, phase), loaded_spans(job, phase, rank)
     batches = device_batches(feed, loaded, largest, workers, job.model.preprocessing, device)
+    rows = range(rank * job.micro_batch_size, (rank + 1) * job.micro_batch_size)
+    exchange = partial(_exchanged, rows, job.objective.group_size)
     with closing(batches):
         steps = (step for step in phase.steps for _ in range(job.accumulation))
         for step, positions, batch in zip(steps, _spans(job, phase, rank), batches, strict=True):
+            if missing := job.sampling.max_labels - batch.labels.shape[1]:  # For static shapes.
+                labels, weights = (F.pad(t, (0, missing)) for t in (batch.labels, batch.weights))
+                batch = batch._replace(labels=labels, weights=weights)
             if isinstance(feed.transform, ViewsTransform):
                 images, *views = feed.transform.unpack(batch.images)
                 batch = batch._replace(images=images, views=tuple(views))
             if _mixes(job):
                 mix = Mix.draw(recipe.augment, recipe.seed, step, phase.resolution)
                 batch = mix.apply(batch, positions)
+            elif job.layout.exchanges:
+                batch = batch._replace(exchange=exchange)
             elif batch.positions != positions:
                 first = positions.start - batch.positions.start
                 damaged = {at: where for at, where in batch.damaged.items() if at in positions}

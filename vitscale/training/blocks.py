@@ -1,4 +1,4 @@
-"""How a model's blocks run in training: compiled, recomputed, in fp8, with a chosen attention."""
+"""How a model's blocks run in training: recomputed, in fp8, with a chosen attention."""
 
 import importlib.util
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from vitscale.config.schema import TrainSettings
-from vitscale.console import log
 from vitscale.errors import UserError
+from vitscale.models.compiling import compiled
 from vitscale.models.resnet import Unit
 from vitscale.models.vit import Block
 
@@ -36,28 +36,16 @@ _COSTLY = [
 ]
 
 
-def speed_up_blocks(
-    model: nn.Module, train: TrainSettings, device: torch.device, compiles: bool = False
-) -> Callable[[], bool]:
-    """Block by block: all share one graph, and ZeRO's module hooks stay outside it.
-
-    `compiles` is what `train.compile=auto` has come to. The result tells whether the blocks run
-    compiled, which is certain only after their first pass.
-    """
-    compiles = compiles or train.compile is True
+def speed_up_blocks(model: nn.Module, train: TrainSettings, device: torch.device) -> None:
+    """Applies fp8 and activation checkpointing, inside ZeRO's hooks on each block."""
     if train.fp8:
         _convert_to_fp8(model, device)
-        if device.type == "cuda" and not compiles:
-            log.warning("Without train.compile, fp8's casts are likely to cost more than it saves.")
-    run: Callable[..., Tensor] = _plain
-    if train.activation_checkpointing:
-        run = _selectively if train.activation_checkpointing == "selective" else _recomputed
-    if compiles:
-        run = _Compiled(run, insist=train.compile is True)
+    if not train.activation_checkpointing:
+        return
+    run = _selectively if train.activation_checkpointing == "selective" else _recomputed
     for block in model.modules():
-        if isinstance(block, Block | Unit) and run is not _plain:
-            block.forward = partial(_in_training, run, block)  # type: ignore[method-assign]
-    return lambda: isinstance(run, _Compiled) and run.works
+        if isinstance(block, Block | Unit):
+            block.forward = partial(_in_training, run, block)
 
 
 def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractContextManager]:
@@ -74,41 +62,6 @@ def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractC
     return partial(sdpa_kernel, [_BACKENDS[name], *others], set_priority=True)
 
 
-class _Compiled:
-    """Runs a function through torch.compile, or eagerly once that has failed."""
-
-    def __init__(self, eager: Callable[..., Tensor], insist: bool) -> None:
-        self._eager, self._insist, self.works = eager, insist, True
-        # A graph for each shape: the phases of a run, the last block, a ResNet's stages.
-        torch._dynamo.config.recompile_limit = 64
-        # So that a backward graph which cannot be compiled fails while eager is still an option.
-        torch._functorch.config.force_non_lazy_backward_lowering = True
-        # Or recomputed dropout would draw from a generator of its own, and not from the seeded one.
-        torch._functorch.config.graphsafe_rng_functionalization = False
-        try:
-            self._compiled = torch.compile(eager, dynamic=False)
-        except RuntimeError as error:  # On a Python that it does not support.
-            self._give_up(error)
-
-    def __call__(self, *inputs: Any) -> Tensor:
-        if self.works:
-            try:
-                return self._compiled(*inputs)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                self._give_up(error)
-        return self._eager(*inputs)
-
-    def _give_up(self, error: Exception) -> None:
-        cause = str(error).strip().partition("\n")[0][:300]
-        if self._insist:
-            raise UserError(
-                f"torch.compile does not work here: {cause}\n"
-                "Install a C++ compiler and Python's headers, or set train.compile=false."
-            ) from None
-        log.warning("torch.compile does not work here, so the blocks run eagerly: %s", cause)
-        self.works = False
-
-
 def _in_training(run: Callable[..., Tensor], block: nn.Module, *inputs: Any) -> Tensor:
     return run(block, *inputs) if block.training else _plain(block, *inputs)
 
@@ -117,6 +70,7 @@ def _plain(block: nn.Module, *inputs: Any) -> Tensor:
     return type(block).forward(block, *inputs)
 
 
+@compiled
 def _recomputed(block: nn.Module, *inputs: Any) -> Tensor:
     return checkpoint(_plain, block, *inputs, use_reentrant=False)
 
@@ -124,6 +78,7 @@ def _recomputed(block: nn.Module, *inputs: Any) -> Tensor:
 _keep_costly = partial(create_selective_checkpoint_contexts, _COSTLY)
 
 
+@compiled
 def _selectively(block: nn.Module, *inputs: Any) -> Tensor:
     return checkpoint(_plain, block, *inputs, use_reentrant=False, context_fn=_keep_costly)
 

@@ -88,6 +88,15 @@ def inherited_course(point: ForkPoint, data: Mapping[str, Any], batch_size: int)
     return point.record.course.forked(point.step, before, batch_size, same_order)
 
 
+def check_length(point: ForkPoint, steps: int) -> None:
+    if steps <= point.step:
+        raise UserError(
+            f"{point.folder} is at step {point.step}, and this recipe ends at step {steps}. A fork "
+            "counts on from its parent: raise train.steps or train.epochs, or fork an earlier "
+            "checkpoint."
+        )
+
+
 def parent_of(
     point: ForkPoint, run: RunFolder, experiment: Mapping[str, Any], model: ModelInfo
 ) -> Parent:
@@ -114,12 +123,7 @@ def parent_of(
             f"The data has none of the classes of {point.folder}, which are "
             f"{first_few(stored.classes)}. To give its weights a new head, fine-tune with init=."
         )
-    if experiment["train.steps"] <= point.step:
-        raise UserError(
-            f"{point.folder} is at step {point.step}, and this recipe ends at step "
-            f"{experiment['train.steps']}. A fork counts on from its parent: raise train.steps or "
-            "train.epochs, or fork an earlier checkpoint."
-        )
+    check_length(point, experiment["train.steps"])
     return Parent(
         id=record.id if record else None,
         path=redact(home.url),

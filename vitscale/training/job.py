@@ -22,7 +22,8 @@ from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.locations import Location
 from vitscale.training.best import check_best_metric
 from vitscale.training.class_weights import class_weights
-from vitscale.training.cost.layout import Layout
+from vitscale.training.cost.layout import Layout, micro_batch_size
+from vitscale.training.cost.objective_cost import ObjectiveCost
 from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
 from vitscale.training.phases import Phase, phases
 from vitscale.training.sampling import Sampling
@@ -115,11 +116,9 @@ class Job:
         train = self.recipe.train
         return train.warmup_steps or round((train.warmup_fraction or 0) * self.steps)
 
-    @cached_property
+    @property
     def micro_batch_size(self) -> int:
-        train = self.recipe.train
-        most = self.fitting if train.micro_batch_size == "auto" else train.micro_batch_size
-        return micro_batch_size(train.batch_size, self.ranks, most)
+        return self.layout.micro_batch_size
 
     @property
     def accumulation(self) -> int:
@@ -127,7 +126,13 @@ class Job:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.recipe, self.ranks, self.micro_batch_size)
+        wanted = self.recipe.train.micro_batch_size
+        most = self.fitting if wanted == "auto" else wanted
+        return Layout.of(self.objective, self.ranks, most, self.course.offset)
+
+    @cached_property
+    def cost(self) -> ObjectiveCost:
+        return ObjectiveCost(self.objective)
 
     def compiles(self, on_gpu: bool) -> bool:
         """Compiled blocks draw other random numbers, so a run that began eagerly stays so."""
@@ -169,7 +174,7 @@ class Job:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        return phases(self.recipe.train, self.model.architecture, self.steps, self.objective.flops)
+        return phases(self.recipe.train, self.model.architecture, self.steps)
 
     @cached_property
     def validate_every(self) -> int:
@@ -277,15 +282,3 @@ class Job:
             self.phases,
             class_weights(self),
         )  # Each refuses what cannot work.
-
-
-def micro_batch_size(batch_size: int, ranks: int, at_most: int) -> int:
-    """The largest micro-batch up to `at_most` that divides a rank's share of the batch."""
-    share, rest = divmod(batch_size, ranks)
-    if rest:
-        nearest = " or ".join(str(n * ranks) for n in (share, share + 1) if n)
-        raise UserError(
-            f"{ranks} ranks cannot divide train.batch_size={batch_size} evenly. "
-            f"Use a batch of {nearest}, or a number of ranks that divides it."
-        )
-    return next(n for n in range(min(at_most, share), 0, -1) if share % n == 0)

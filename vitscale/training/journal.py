@@ -100,7 +100,7 @@ class Journal:
         if not world.is_leader:
             return
         job, on_gpu = self._job, device == "cuda"
-        doubts = job.layout.doubts(job.model.architecture, steps.image_seconds if on_gpu else None)
+        doubts = job.layout.doubts(job.cost.blocks, steps.image_seconds if on_gpu else None)
         if on_gpu and steps.workers < min(steps.cores_needed, 16):
             doubts.append(
                 f"Each GPU has {counted(steps.workers, 'loader worker')}, and may need "

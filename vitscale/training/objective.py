@@ -54,7 +54,8 @@ class AppliedStep:
     number: int  # Counted from 1.
     total: int
     statistics: Mapping[str, Tensor]  # In fp32, averaged over the global batch.
-    # Yields each parameter by name, whole, to be read. Every rank must run through all of it.
+    # Yields each parameter's fp32 master weights by name, whole, to be read. Every rank must run
+    # through all of it.
     weights: Callable[[], Iterator[tuple[str, Tensor]]]
 
 
@@ -78,6 +79,9 @@ class Objective:
     inherited: ClassVar[tuple[str, ...]] = ()
     # A micro-batch is loaded in whole groups of this many positions, which the loss may compare.
     group_size: int = 1
+    # Whether the loss reaches the rest of a group through `batch.gather`. Then, if the ranks hold
+    # whole groups between them, each loads only its own images.
+    gathers: ClassVar[bool] = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -129,6 +133,8 @@ class Objective:
 
     def after_step(self, step: AppliedStep) -> None:
         """Update the saved state. It is called without gradients, and not after a skipped step."""
+
+    # The costs are found by tracing the objective, unless it states any of these three.
 
     def flops(self, model_flops: float) -> float:
         """To train on one image, given the FLOPs of the model's forward and backward passes."""

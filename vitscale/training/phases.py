@@ -1,7 +1,6 @@
 """Cheaper early steps: smaller images, or only some of their patches. A function of the step."""
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from vitscale.config.schema import TrainSettings
@@ -16,16 +15,10 @@ class Phase(NamedTuple):
     resolution: tuple[int, int]
     patches: int
     kept: int
-    flops: float  # Of an image. The Transformer's are in proportion to the patches kept.
+    flops: float  # Of the model's two passes over an image, without what an objective adds.
 
 
-def phases(
-    train: TrainSettings,
-    model: Architecture,
-    steps: int,
-    with_objective: Callable[[float], float] = float,
-) -> list[Phase]:
-    """`with_objective` turns the FLOPs of one pass of the model into those of training."""
+def phases(train: TrainSettings, model: Architecture, steps: int) -> list[Phase]:
     if train.patch_drop and model.kind != "vit":
         raise UserError("train.patch_drop drops a ViT's tokens, and a ResNet has none.")
     start = train.start_resolution or model.resolution
@@ -53,7 +46,5 @@ def phases(
         kept = max(1, round(patches * (1 - train.patch_drop))) if n < count else patches
         whole = 6 * sum(c.weights * c.pixels for c in shape.convolutions)  # A ResNet sees it all.
         flops = whole + (shape.training_flops - whole) * kept / patches
-        found.append(
-            Phase(range(begin, end), (height, width), patches, kept, with_objective(flops))
-        )
+        found.append(Phase(range(begin, end), (height, width), patches, kept, flops))
     return [phase for phase in found if phase.steps]

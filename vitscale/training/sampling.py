@@ -48,6 +48,12 @@ class Sampling:
         shares = zip(splits, self.sources, strict=True)
         return sum(share * split.bytes / split.samples for split, (*_, share) in shares)
 
+    @cached_property
+    def max_labels(self) -> int:
+        """Of any image that is trained on."""
+        splits = self.dataset.split(self.settings.train_split), *(m.split for m in self.mixed)
+        return max(shard.max_labels for split in splits for shard in split.shards)
+
     def order(self, batch_size: int, lanes: bool) -> Order:
         if (repeats := self.settings.repeats) > 1:
             return RepeatedOrder(

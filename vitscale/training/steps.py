@@ -59,7 +59,7 @@ class Steps:
     @property
     def image_seconds(self) -> float:
         """The least that the device could take for an image, in the run's cheapest phase."""
-        flops = min(phase.flops for phase in self._job.phases)
+        flops = min(map(self._job.cost.flops, self._job.phases))
         return flops / (_BEST_UTILISATION * self.meter.peak_flops)
 
     def take(self, step: int, news: Callable[[], Sequence[float]]) -> Step:
@@ -83,7 +83,7 @@ class Steps:
         """The last step's loss and metrics over all ranks, and the speed since the last report."""
         means = self._metrics.over_ranks(self._group.world.size)
         metrics = {f"train_{name}": mean.item() for name, mean in means.items()}
-        return self.meter.read(step, loss, self._phase(step).flops) | metrics
+        return self.meter.read(step, loss, self._job.cost.flops(self._phase(step))) | metrics
 
     def close(self) -> None:
         self._batches.close()
@@ -122,7 +122,7 @@ class Steps:
     def _loader_cores(self) -> int:
         job, model = self._job, self._job.model.architecture
         share = job.recipe.train.batch_size // job.ranks
-        step_seconds = max(share * self.image_seconds, job.layout.host_seconds(model))
+        step_seconds = max(share * self.image_seconds, job.layout.host_seconds(job.cost.blocks))
         views, filter = job.objective.extra_views(), job.model.preprocessing.filter
         augment = job.recipe.augment
         decoding = core_seconds(job.sampling.sample_bytes, model.resolution, augment, views, filter)

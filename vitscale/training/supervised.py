@@ -57,6 +57,8 @@ def classification(loss: str, smoothing: float = 0) -> LossFunction:
 
 
 def _built_in(loss: str) -> Callable[..., Tensor]:
-    from vitscale.losses import LOSSES  # It imports torch, which checking a recipe does not need.
+    # These import torch, which checking a recipe does not need.
+    from vitscale.losses import LOSSES
+    from vitscale.models.compiling import compiled
 
-    return LOSSES[loss]
+    return compiled(LOSSES[loss])

@@ -1,12 +1,15 @@
 """How a step is spread over the ranks, what that costs the host, and when it wastes the GPUs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Self
 
 from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe
 from vitscale.console import counted
-from vitscale.models.config import Architecture
+from vitscale.data.order import in_groups
+from vitscale.errors import UserError
+from vitscale.training.objective import Objective
 
 # The `deepspeed` settings that zero/lean.py obeys, or that do not concern it, by prefix.
 _LEAN_SETTINGS = (
@@ -29,6 +32,29 @@ class Layout:
     recipe: Recipe
     ranks: int
     micro_batch_size: int
+    group_size: int = 1  # Of the images that the objective compares,
+    gathers: bool = False  # and whether it can take some of them from other ranks.
+
+    @classmethod
+    def of(cls, objective: Objective, ranks: int, at_most: int, offset: int = 0) -> Self:
+        """`offset` is a fork's place in the sample order, which may lie within a group."""
+        recipe, group = objective.setup.recipe, objective.group_size
+        gathers = objective.gathers and offset % group == 0
+        micro = micro_batch_size(recipe.train.batch_size, ranks, at_most, group if gathers else 1)
+        return cls(recipe, ranks, micro, group, gathers)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether the ranks' simultaneous micro-batches make whole groups, which none has alone."""
+        micro, group = self.micro_batch_size, self.group_size
+        return self.gathers and micro % group > 0 and self.ranks * micro % group == 0
+
+    @property
+    def loaded(self) -> list[int]:
+        """How many images a micro-batch loads, for each place in a group where one begins."""
+        micro, group = self.micro_batch_size, 1 if self.exchanges else self.group_size
+        starts = range(0, group, math.gcd(micro, group))
+        return [len(in_groups(range(start, start + micro), group)) for start in starts]
 
     @property
     def accumulation(self) -> int:
@@ -44,7 +70,7 @@ class Layout:
     def at_stage(self, stage: int) -> Self:
         train = self.recipe.train.model_copy(update={"zero_stage": stage})
         recipe = self.recipe.model_copy(update={"train": train})
-        return type(self)(recipe, self.ranks, self.micro_batch_size)
+        return replace(self, recipe=recipe)
 
     @property
     def settings_for_deepspeed_alone(self) -> list[str]:
@@ -64,12 +90,12 @@ class Layout:
         wanted = self.recipe.train.compile
         return on_gpu and self.zero_stage < 3 if wanted == "auto" else wanted
 
-    def host_seconds(self, model: Architecture) -> float:
-        """The least that a step takes on GPUs, however few images it has."""
+    def host_seconds(self, blocks: float) -> float:
+        """The least that a step takes on GPUs, however few images pass through its `blocks`."""
         block = _COMPILED_BLOCK_SECONDS if self.compiles(on_gpu=True) else _EAGER_BLOCK_SECONDS
         if self.zero_stage == 3:
             block += _ZERO_3_SLICE_SECONDS * self.ranks
-        return self.accumulation * model.depth * block + _UPDATE_SECONDS
+        return self.accumulation * blocks * block + _UPDATE_SECONDS
 
     def describe_communication(self) -> str:
         stage, chosen = self.zero_stage, self.recipe.train.zero_stage == "auto"
@@ -82,7 +108,7 @@ class Layout:
         micro_batches = counted(self.accumulation, "micro-batch", "micro-batches")
         return f"ZeRO-{stage}{f', chosen for {micro_batches} a step' * chosen}: {how}."
 
-    def doubts(self, model: Architecture, image_seconds: float | None) -> list[str]:
+    def doubts(self, blocks: float, image_seconds: float | None) -> list[str]:
         """Why this layout would be slow. `image_seconds` is a GPU's time for an image, if any."""
         found, share = [], self.recipe.train.batch_size // self.ranks
         if self.zero_stage == 3 and self.ranks >= _MANY_RANKS:
@@ -91,12 +117,37 @@ class Layout:
                 "rank in each micro-batch. Use train.zero_stage=auto unless the model does not "
                 "fit; ViT-H/14 does."
             )
-        elif image_seconds and share * image_seconds < self.host_seconds(model):
+        elif image_seconds and share * image_seconds < self.host_seconds(blocks):
             remedy = "fewer GPUs, or " * (self.ranks > 1) + "a larger train.batch_size"
             found.append(
                 f"A micro-batch of {counted(self.micro_batch_size, 'image')} is too small to keep "
                 f"a GPU busy: a step computes for about {1e3 * share * image_seconds:.3g} ms, and "
-                f"the host needs about {1e3 * self.host_seconds(model):.3g} ms to launch it. "
+                f"the host needs about {1e3 * self.host_seconds(blocks):.3g} ms to launch it. "
                 f"Use {'a larger train.micro_batch_size' if self.accumulation > 1 else remedy}."
             )
+        if (loaded := max(self.loaded)) > self.micro_batch_size:
+            whole = (
+                "the number of ranks times the micro-batch" if self.gathers else "the micro-batch"
+            )
+            found.append(
+                f"A micro-batch of {self.micro_batch_size} also computes the rest of its groups of "
+                f"{self.group_size}, up to {loaded} images in all. It would not if {whole} were a "
+                f"multiple of {self.group_size}."
+            )
         return found
+
+
+def micro_batch_size(batch_size: int, ranks: int, at_most: int, group_size: int = 1) -> int:
+    """The largest micro-batch up to `at_most` that divides a rank's share of the batch.
+
+    If it can, it also lets the ranks hold whole groups between them.
+    """
+    share, rest = divmod(batch_size, ranks)
+    if rest:
+        nearest = " or ".join(str(n * ranks) for n in (share, share + 1) if n)
+        raise UserError(
+            f"{ranks} ranks cannot divide train.batch_size={batch_size} evenly. "
+            f"Use a batch of {nearest}, or a number of ranks that divides it."
+        )
+    sizes = [n for n in range(min(at_most, share), 0, -1) if share % n == 0]
+    return next((n for n in sizes if n * ranks % group_size == 0), sizes[0])

@@ -8,6 +8,7 @@ from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe
 from vitscale.models.config import Architecture
 from vitscale.training.cost.layout import Layout
+from vitscale.training.cost.objective_cost import ObjectiveCost
 from vitscale.training.objective import Objective, Setup, new_objective
 
 USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
@@ -40,6 +41,10 @@ class Footprint:
     def objective(self) -> Objective:
         return new_objective(Setup(self.recipe, self.model))
 
+    @cached_property
+    def cost(self) -> ObjectiveCost:
+        return ObjectiveCost(self.objective, self.precision)
+
     @property
     def value_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
@@ -50,12 +55,12 @@ class Footprint:
 
     def state_bytes(self, stage: int, ranks: int) -> dict[str, int]:
         """What one GPU holds whatever the batch."""
-        train, model, count = self.recipe.train, self.model, self.model.parameters
+        train, model, count = self.recipe.train, self.model, self.cost.parameters
         # The backward pass keeps each filter centred and standardised, on every rank.
         filters = (
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
         )
-        copies = (4 + self.value_bytes) * filters + self.objective.state_bytes()
+        copies = (4 + self.value_bytes) * filters + self.cost.state_bytes
         masters_are_weights = self.value_bytes == 4 and self.run_version > 1
         masters_are_weights &= stage == 3 or self._is_lean(stage, ranks)
         return {
@@ -66,21 +71,21 @@ class Footprint:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self._optimizer_bytes + self.objective.state_bytes()
+        return self._optimizer_bytes + self.cost.saved_bytes
 
     @property
     def _optimizer_bytes(self) -> int:
         """With the fp32 master weights, and their average."""
         train = self.recipe.train
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
-        return 4 * (1 + moments + (train.average > 0)) * self.model.parameters
+        return 4 * (1 + moments + (train.average > 0)) * self.cost.parameters
 
     def _is_lean(self, stage: int, ranks: int) -> bool:
         return Layout(self.recipe, ranks, 1).at_stage(stage).is_lean
 
     def _gradient_bytes(self, stage: int, ranks: int) -> int:
         """What is kept between micro-batches, as tests/support/memory.py finds it."""
-        model, count, is_fp32 = self.model, self.model.parameters, self.value_bytes == 4
+        model, count, is_fp32 = self.model, self.cost.parameters, self.value_bytes == 4
         share, bucket = count // ranks, self.bucket_size(ranks if self.run_version > 1 else 1)
         if self.run_version > 1 and self._is_lean(stage, ranks):
             return 4 * (count if stage == 1 else share)
@@ -95,7 +100,15 @@ class Footprint:
     @property
     def activation_bytes(self) -> int:
         """What the backward pass needs kept for one image, without torch.compile."""
-        return self.objective.activation_bytes(self._bytes_of_one_pass)
+        return self.cost.activation_bytes(self._bytes_of_one_pass)[1]
+
+    def peak_bytes(self, layout: Layout) -> int:
+        """The most that a micro-batch adds to the state."""
+        fixed, each = self.cost.activation_bytes(self._bytes_of_one_pass)
+        images: float = layout.micro_batch_size
+        if completing := max(layout.loaded) - images:
+            images += completing * self.cost.completing_shares[1]
+        return round(fixed + images * each)
 
     @property
     def _bytes_of_one_pass(self) -> int:
@@ -143,4 +156,5 @@ class Footprint:
     def largest_micro_batch(self, memory: float, stage: int | str, ranks: int) -> int:
         stage = 1 if stage == "auto" else int(stage)  # Which `auto` may choose, and needs most.
         room = USABLE_MEMORY * memory - sum(self.state_bytes(stage, ranks).values())
-        return max(0, int(room // self.activation_bytes))
+        fixed, each = self.cost.activation_bytes(self._bytes_of_one_pass)
+        return max(0, int((room - fixed) // each))

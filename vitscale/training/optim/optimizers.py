@@ -1,7 +1,7 @@
 """Builds the optimizer and its parameter groups."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from vitscale.training.cost.memory import last_bucket_size
 from vitscale.training.optim.lamb import Lamb
 from vitscale.training.optim.muon import Muon
 from vitscale.training.optim.trial import state_of
-from vitscale.weights.description import AVERAGE
+from vitscale.weights.description import AVERAGE, OBJECTIVE
 
 
 def build_optimizer(
@@ -25,7 +25,7 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """Only weight matrices decay: not biases, norms, the class token or the position embeddings.
 
-    Each group also has the `scale` of its rate, its parameters' `names` and `layers`, the `kinds`
+    Each group also has the `scale` of its rate, its parameters' `names`, the `kinds`
     of state that a checkpoint keeps for them, whether that state `counts_steps`, and whether Muon
     treats them as `matrices`.
 
@@ -33,8 +33,8 @@ def build_optimizer(
     the groups are cut to that many values, to be sent one by one.
     """
     top, listed = model.config.depth + 1, list[dict[str, Any]]()
-    groups: dict[tuple[bool, bool, float, str], dict[str, Any]] = {}  # The latest of each sort.
-    room: dict[tuple[bool, bool, float, str], float] = {}
+    groups: dict[Hashable, dict[str, Any]] = {}  # The latest of each sort.
+    room: dict[Hashable, float] = {}
     users_state = state_of(plugin) if plugin else None
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -44,9 +44,10 @@ def build_optimizer(
         scale = train.layer_decay ** (top - layer)
         scale *= train.head_lr_scale if name.startswith(("head.", "pre_logits.")) else 1
         part = max(filter(name.startswith, parts), key=len, default="")
-        if (key := (is_kernel, matrices, scale, part)) not in groups or parameter.numel() > room[
-            key
-        ]:
+        # An objective's module may come anywhere in the pass, and must not hold up other layers.
+        module = name.split(".")[1] if bucket_size and name.startswith(OBJECTIVE) else None
+        key = is_kernel, matrices, scale, part, module
+        if key not in groups or parameter.numel() > room[key]:
             room[key] = bucket_size or math.inf
             if bucket_size and is_kernel and layer == 0 and key not in groups:
                 room[key] = last_bucket_size(model.config, bucket_size)
@@ -62,7 +63,6 @@ def build_optimizer(
                 "decays": is_kernel,
                 "matrices": matrices,
                 "counts_steps": counts_steps,
-                "layers": [],
                 "weight_decay": train.weight_decay if is_kernel else 0.0,
                 "kinds": [*kinds, AVERAGE] if train.average else kinds,
             }
@@ -70,7 +70,6 @@ def build_optimizer(
         room[key] -= parameter.numel()
         groups[key]["params"].append(parameter)
         groups[key]["names"].append(name)
-        groups[key]["layers"].append(layer)
     if plugin:
         return plugin(listed, train.lr)
     if train.optimizer == "sgd":

@@ -17,13 +17,16 @@ from torch import Tensor
 
 from vitscale.config.keys import flatten, nest
 from vitscale.config.schema import Precision
+from vitscale.console import log
 from vitscale.distributed.group import gather_rows
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
+from vitscale.models.compiling import compiling_with
 from vitscale.models.resnet import Unit
 from vitscale.models.vit import Block
 from vitscale.training.blocks import attention_backend, speed_up_blocks
-from vitscale.training.cost.memory import Footprint, bucket_size
+from vitscale.training.compiler import Compiler
+from vitscale.training.cost.memory import Footprint, bucket_size, last_bucket_size
 from vitscale.training.job import Job
 from vitscale.training.optim.optimizers import build_optimizer
 from vitscale.training.zero.lean import LeanZero
@@ -120,7 +123,10 @@ class Engine:
         if self.precision == "fp32":
             torch.backends.cudnn.allow_tf32 = False
         compiles = job.compiles(on_gpu=device.type == "cuda")
-        self.is_compiled = speed_up_blocks(model, train, device, compiles)
+        self.compiler = Compiler(compiles, train.compile is True, layout.zero_stage == 3)
+        speed_up_blocks(model, train, device)
+        if train.fp8 and device.type == "cuda" and not compiles:
+            log.warning("Without train.compile, fp8's casts are likely to cost more than it saves.")
         self._attention = attention_backend(train.attention, device)
         if layout.zero_stage == 3:
             # One gather for a whole block, outside of what is compiled or recomputed.
@@ -154,18 +160,22 @@ class Engine:
         self.has_dropped_patches = False
         self.process_group = self.deepspeed.seq_data_parallel_group
         self.clock: Callable[[str], None] = lambda part: None  # Told as each part of a step ends.
-        self._is_lean, self._news = layout.is_lean, _no_news
+        self._news = _no_news
         self._own_loss = torch.zeros((), device=device)
         self._accumulation = job.accumulation
         self.declined = False  # Whether the last step was finite, and yet was not applied.
+        self._lean: LeanZero | None = None
         if layout.is_lean:
             traffic = DTYPES[train.gradient_dtype]
-            LeanZero(self.deepspeed, traffic, self._pool, lambda part: self.clock(part))
+            sizes = last_bucket_size(model.config, bucket), bucket
+            self._lean = LeanZero(
+                self.deepspeed, traffic, sizes, self._pool, lambda part: self.clock(part)
+            )
 
     def __call__(self, images: Tensor, **options: Any) -> Tensor:
         self.has_dropped_patches |= options.get("keep") is not None
         # DeepSpeed's forward only sets up its own backward pass, which LeanZero has replaced.
-        model = self.model if self._is_lean else self.deepspeed
+        model = self.model if self._lean else self.deepspeed
         return model(images.to(DTYPES[self.precision]), **options)
 
     def schedule(self, rate_factors: Mapping[str, float], weight_decay: float | None) -> None:
@@ -188,7 +198,7 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["scale"] * self._rate_factors.get(group["part"], 1)
         seen, self._news, self.declined = [], news, False
-        with self._attention():
+        with self._attention(), compiling_with(self.compiler):
             for loss in losses:
                 seen.append(loss.detach())
                 # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
@@ -196,7 +206,7 @@ class Engine:
                 self.clock("backward")
                 if len(seen) == self._accumulation:
                     self._own_loss = torch.stack(seen).mean()
-                    if not self._is_lean:
+                    if not self._lean:
                         self._pool(self._own_loss.new_zeros(()))
                 self.deepspeed.step()
                 self.clock("update")
@@ -225,6 +235,15 @@ class Engine:
         self.deepspeed.optimizer._get_param_coordinator()._clean_inflight_param_registry()
         with import_deepspeed().zero.GatheredParameters([parameter]):
             return parameter.detach().clone()
+
+    def master_weights(self) -> Callable[[Tensor], Tensor]:
+        """From a trained parameter to its fp32 master weights, whole. Both calls are collective."""
+        if self._lean:
+            return self._lean.master_weights().__getitem__
+        if self.precision == "fp32":
+            return self.whole
+        masters = import_deepspeed().utils.safe_get_full_fp32_param
+        return lambda parameter: masters(parameter).to(self.device)
 
     def _pool(self, scalar: Tensor) -> float:
         scalars = torch.stack([self._own_loss.reshape(()).to(scalar.dtype), scalar])

@@ -1,41 +1,30 @@
 """ZeRO-1 and ZeRO-2 with little host work: our reduction and update, on DeepSpeed's shards.
 
 DeepSpeed slices each gradient for each rank in Python, all-reduces it, and waits for the device
-several times a step. Here each parameter group is one bucket. DeepSpeed divides a group evenly
-among the ranks, so one reduce-scatter gives every rank exactly its shard of the gradient, and it
+several times a step. But it divides each parameter group evenly among the ranks, so one
+reduce-scatter of a bucket of groups gives every rank exactly its shards of their gradients, and it
 runs while the backward pass goes on. The host waits once, for the gradient's norm.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
+from torch._utils import _unflatten_dense_tensors
 
-# The older names warn in each call, and older releases of PyTorch lack the newer ones.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+from vitscale.distributed.collectives import all_gather, reduce_scatter
+from vitscale.training.zero.buckets import Arrivals, Bucket, FlatGroup
+
 _IN_FLIGHT = 2  # Enough to keep the network busy. Each holds a copy of its bucket.
-
-
-@dataclass
-class _Bucket:
-    parameters: list[Tensor]
-    weights: Tensor  # What the model computes with: the parameters end to end, then padding.
-    padding: Tensor
-    master: Tensor  # This rank's shard of `weights` in fp32, which the optimizer updates.
-    layers: list[int]  # Of each parameter.
-    local_sum: Tensor | None = None  # Under ZeRO-1, the whole gradient of earlier micro-batches.
 
 
 class LeanZero:
     """Takes over the end of `engine.backward`, and `engine.step`. Sums are in fp32.
 
+    `bucket_sizes` are the most values in the last bucket of a backward pass, and in any other.
     `pool` adds a scalar on the device up over the ranks, and returns it on the host. `clock` is
     told the name of each part of a step as it ends.
     """
@@ -44,43 +33,73 @@ class LeanZero:
         self,
         engine: Any,
         traffic: torch.dtype,
+        bucket_sizes: tuple[float, float],
         pool: Callable[[Tensor], float],
         clock: Callable[[str], None],
     ) -> None:
         self._engine, self._traffic, self._pool, self._clock = engine, traffic, pool, clock
         self._zero = zero = engine.optimizer
-        self._group = zero.dp_process_group
-        self._ranks = self._group.size()
+        self._process_group = zero.dp_process_group
+        self._ranks = self._process_group.size()
         self._reduces_each_pass = engine.zero_optimization_stage() == 2
+        self._bucket_sizes = bucket_sizes if self._ranks > 1 else (0, 0)  # Joining is a copy.
 
-        # Every rank must send in the same order: that in which the backward pass fills them.
-        buckets = [_bucket(zero, number) for number in range(len(zero.bit16_groups))]
-        self._buckets = sorted(buckets, key=lambda bucket: -min(bucket.layers))
-        if buckets[0].weights.dtype == torch.float32:  # The weights can be their own masters.
-            for bucket in buckets:
-                bucket.master.data = bucket.weights.data.chunk(self._ranks)[self._group.rank()]
+        self._groups = [FlatGroup.of(zero, number) for number in range(len(zero.bit16_groups))]
+        self._masters = [group.master for group in self._groups]
+        self._weights = [group.weights for group in self._groups]
+        self._is_fp32 = self._weights[0].dtype == torch.float32
+        if self._is_fp32:  # The weights can be their own masters.
+            for master, weights in zip(self._masters, self._weights, strict=True):
+                master.data = weights.data.chunk(self._ranks)[self._process_group.rank()]
             zero._link_all_hp_params()
-        self._unsent = deque(self._buckets)
-        self._in_flight: deque[tuple[Any, _Bucket, Tensor]] = deque()
+        self._shares_masters = False
+        self._whole_masters: list[Tensor] | None = None
 
-        for hook in zero._grad_acc_hooks:
-            hook.remove()
-        # A bucket is complete after its lowest layer, and layer 0 only as the pass ends.
-        zero._grad_acc_hooks = [  # DeepSpeed removes these when the engine is destroyed.
-            parameter.register_post_accumulate_grad_hook(self._send_complete_buckets)
-            for bucket in self._buckets
-            for parameter, layer in zip(bucket.parameters, bucket.layers, strict=True)
-            if layer == min(bucket.layers) > 0
-        ]
+        self._buckets: list[Bucket] = []  # The first backward pass decides them.
+        self._unsent: deque[Bucket] = deque()
+        self._in_flight: deque[tuple[Any, Bucket, Tensor]] = deque()
+        self._arrivals = Arrivals(self._groups)
+        self._hook(self._arrivals.parameters, self._arrivals.record)
         engine.enable_backward_allreduce = False
         zero.backward_epilogue, zero.step = self._finish_backward, self._update
         zero.zero_grad = lambda *_, **__: None  # Each gradient is freed as it is sent.
 
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        """Each trained parameter's master weights, whole. Collective.
+
+        From then on the ranks share their masters after each update, in place of 16-bit weights.
+        """
+        flats = self._weights if self._is_fp32 else self._masters
+        if not self._is_fp32 and self._ranks > 1:
+            flats, self._shares_masters = self._whole_masters or self._gathered_masters(), True
+            self._whole_masters = None
+        return {
+            parameter: whole.data  # With a version counter of its own.
+            for group, flat in zip(self._groups, flats, strict=True)
+            for parameter, whole in zip(
+                group.parameters, _unflatten_dense_tensors(flat, group.parameters), strict=True
+            )
+        }
+
+    def _hook(self, parameters: list[Tensor], call: Callable[[Tensor], None]) -> None:
+        """In place of the earlier hooks. DeepSpeed removes these when the engine is destroyed."""
+        for hook in self._zero._grad_acc_hooks:
+            hook.remove()
+        self._zero._grad_acc_hooks = [
+            parameter.register_post_accumulate_grad_hook(call) for parameter in parameters
+        ]
+
     def _send_complete_buckets(self, _: Tensor) -> None:
-        while self._unsent and all(each.grad is not None for each in self._unsent[0].parameters):
+        while self._unsent and self._unsent[0].is_complete():
             self._send(self._unsent.popleft())
 
     def _finish_backward(self) -> None:
+        if not self._buckets:
+            last_size, size = self._bucket_sizes
+            self._buckets = self._arrivals.buckets(last_size, size, self._process_group)
+            lasts = [bucket.last for bucket in self._buckets if bucket.last is not None]
+            self._hook(lasts, self._send_complete_buckets)
+            self._unsent.extend(self._buckets)
         while self._unsent:
             self._send(self._unsent.popleft())
         self._unsent.extend(self._buckets)
@@ -89,38 +108,29 @@ class LeanZero:
             self._receive()
         self._clock("communication")
 
-    def _send(self, bucket: _Bucket) -> None:
-        gradients = [  # A parameter that the loss does not depend on has none.
-            torch.zeros_like(parameter) if (grad := parameter.grad) is None else grad
-            for parameter in bucket.parameters
-        ]
-        gradient = _flatten_dense_tensors([*gradients, bucket.padding])
-        for parameter in bucket.parameters:
-            parameter.grad = None
-
-        gradient, bucket.local_sum = _added(bucket.local_sum, gradient), None
+    def _send(self, bucket: Bucket) -> None:
         if not (self._reduces_each_pass or self._engine.is_gradient_accumulation_boundary()):
-            bucket.local_sum = gradient.float()
+            for group in bucket.groups:
+                group.local_sum = group.take_gradient().float()
         elif self._ranks == 1:
-            bucket.master.grad = _added(bucket.master.grad, gradient).float()
+            (group,) = bucket.groups
+            bucket.add(group.take_gradient())
         else:
             if len(self._in_flight) == _IN_FLIGHT:
                 self._receive()
-            total = torch.empty_like(bucket.master, dtype=self._traffic)
-            work = _reduce_scatter(
-                total, gradient.to(self._traffic), group=self._group, async_op=True
-            )
+            gradient = bucket.take_gradient(self._ranks, self._traffic)
+            total = gradient.new_empty(len(gradient) // self._ranks)
+            work = reduce_scatter(total, gradient, group=self._process_group, async_op=True)
             self._in_flight.append((work, bucket, total))
 
     def _receive(self) -> None:
         work, bucket, total = self._in_flight.popleft()
         work.wait()  # With NCCL it is the GPU's stream that waits, and not the host.
-        bucket.master.grad = _added(bucket.master.grad, total).float()
+        bucket.add(total)
 
     @torch.no_grad()
     def _update(self) -> None:
-        zero, masters = self._zero, [bucket.master for bucket in self._buckets]
-        gradients: Any = [master.grad for master in masters]
+        zero, gradients = self._zero, [bucket.hand_to_masters() for bucket in self._buckets]
         scale = self._ranks * zero.loss_scale
         squares = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum()
         zero._global_grad_norm = norm = math.sqrt(self._pool(squares)) / scale
@@ -132,40 +142,37 @@ class LeanZero:
             if scale != 1:
                 torch._foreach_mul_(gradients, 1 / scale)
             zero.optimizer.step()
-        for master in masters:
+        gradients.clear()
+        for master in self._masters:
             master.grad = None
         if not zero.overflow:
-            self._share_weights(masters)
+            self._share_weights()
 
-    def _share_weights(self, masters: list[Tensor]) -> None:
-        """In one collective, since nothing hides it and each would pass through every rank."""
-        weights = [bucket.weights for bucket in self._buckets]
+    def _share_weights(self) -> None:
         if self._ranks == 1:
-            torch._foreach_copy_(weights, masters)
-            return
-        mine = torch.cat(masters).to(weights[0].dtype)
+            torch._foreach_copy_(self._weights, self._masters)
+        elif self._shares_masters:
+            self._whole_masters = self._gathered_masters()
+            torch._foreach_copy_(self._weights, self._whole_masters)
+        else:
+            self._gather_into(self._weights)
+
+    @torch.no_grad()
+    def _gathered_masters(self) -> list[Tensor]:
+        flats = [torch.empty_like(flat, dtype=torch.float32) for flat in self._weights]
+        self._gather_into(flats)
+        return flats
+
+    def _gather_into(self, flats: list[Tensor]) -> None:
+        """In one collective, since nothing hides it and each would pass through every rank."""
+        mine = torch.cat(self._masters).to(flats[0].dtype)
         self._clock("update")
-        _all_gather(everyones := mine.new_empty(self._ranks * len(mine)), mine, group=self._group)
+        gathered = mine.new_empty(self._ranks * len(mine))
+        all_gather(gathered, mine, group=self._process_group)
         torch.split_with_sizes_copy(
-            everyones.view(self._ranks, -1),
-            [master.numel() for master in masters],
+            gathered.view(self._ranks, -1),
+            [master.numel() for master in self._masters],
             dim=1,
-            out=[flat.view(self._ranks, -1) for flat in weights],
+            out=[flat.view(self._ranks, -1) for flat in flats],
         )
         self._clock("communication")
-
-
-def _bucket(zero: Any, number: int) -> _Bucket:
-    parameters: Sequence[Tensor] = zero.bit16_groups[number]
-    weights = zero.bit16_groups_flat[number]
-    return _Bucket(
-        parameters=list(parameters),
-        weights=weights,
-        padding=weights.new_zeros(len(weights) - sum(each.numel() for each in parameters)),
-        master=zero.single_partition_of_fp32_groups[number],
-        layers=zero.optimizer.param_groups[number]["layers"],
-    )
-
-
-def _added(total: Tensor | None, more: Tensor) -> Tensor:
-    return more if total is None else total.add_(more)

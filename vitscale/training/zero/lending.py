@@ -25,11 +25,12 @@ def lent_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Te
     watched = [(n, each, each._version) for n, each in parameters.items() if n not in writable]
 
     def weights() -> Iterator[tuple[str, Tensor]]:
+        master_of = engine.master_weights()
         for name, parameter in parameters.items():
             if name in writable:
                 yield name, parameter.detach()
                 continue
-            whole = engine.whole(parameter)
+            whole = (master_of if parameter.requires_grad else engine.whole)(parameter).float()
             witness = whole.detach()  # It shares the count of changes, and then drops the memory.
             witness.data = whole.new_empty(0)
             watched.append((name, witness, witness._version))

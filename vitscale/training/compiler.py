@@ -1,0 +1,59 @@
+"""Runs the functions that are marked `compiled` through torch.compile."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch._functorch.config
+
+from vitscale.console import log
+from vitscale.errors import UserError
+from vitscale.models.resnet import Unit
+from vitscale.models.vit import Block
+
+# Of one function. A block has one for each phase, size of crop and number of images that keep it.
+_MOST_GRAPHS = 1024
+
+
+class Compiler:
+    """Compiles each marked function by itself, so that all blocks share one graph.
+
+    If compiling fails, it raises an error with `insist`, and otherwise runs everything eagerly.
+    `only_blocks` is for ZeRO-3, whose hooks gather other modules' weights inside the functions.
+    """
+
+    def __init__(self, enabled: bool, insist: bool = False, only_blocks: bool = False) -> None:
+        self.enabled, self._insist, self._only_blocks = enabled, insist, only_blocks
+        self._compile = lru_cache(maxsize=256)(partial(torch.compile, dynamic=False))
+        if enabled:
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
+            # So that a backward graph which cannot be compiled fails while eager is an option.
+            torch._functorch.config.force_non_lazy_backward_lowering = True
+            # Or recomputed dropout would draw from a generator of its own, not the seeded one.
+            torch._functorch.config.graphsafe_rng_functionalization = False
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_left_out = self._only_blocks and not (args and isinstance(args[0], Block | Unit))
+        if self.enabled and not is_left_out:
+            try:
+                compiled = self._compile(function)
+            except RuntimeError as error:  # On a Python that it does not support.
+                self._give_up(error)
+            else:
+                try:
+                    return compiled(*args, **kwargs)
+                except torch._dynamo.exc.TorchDynamoException as error:
+                    self._give_up(error)
+        return function(*args, **kwargs)
+
+    def _give_up(self, error: Exception) -> None:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if self._insist:
+            raise UserError(
+                f"torch.compile does not work here: {cause}\n"
+                "Install a C++ compiler and Python's headers, or set train.compile=false."
+            ) from None
+        log.warning("torch.compile does not work here, so the step runs eagerly: %s", cause)
+        self.enabled = False
