@@ -45,7 +45,7 @@ def speed_up_blocks(model: nn.Module, train: TrainSettings, device: torch.device
     run = _selectively if train.activation_checkpointing == "selective" else _recomputed
     for block in model.modules():
         if isinstance(block, Block | Unit):
-            block.forward = partial(_in_training, run, block)
+            block.forward = partial(_in_training, run, block)  # type: ignore[method-assign]
 
 
 def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractContextManager]:

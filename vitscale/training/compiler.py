@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import torch._functorch.config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.utils.checkpoint import CheckpointPolicy
 
 from vitscale.console import log
 from vitscale.errors import UserError
@@ -25,7 +27,8 @@ class Compiler:
 
     def __init__(self, enabled: bool, insist: bool = False, only_blocks: bool = False) -> None:
         self.enabled, self._insist, self._only_blocks = enabled, insist, only_blocks
-        self._compile = lru_cache(maxsize=256)(partial(torch.compile, dynamic=False))
+        options: dict[str, Any] = {"joint_custom_post_pass": _SaveNormInputs()}
+        self._compile = lru_cache(256)(partial(torch.compile, dynamic=False, options=options))
         if enabled:
             torch._dynamo.config.recompile_limit = _MOST_GRAPHS
             torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
@@ -57,3 +60,20 @@ class Compiler:
             ) from None
         log.warning("torch.compile does not work here, so the step runs eagerly: %s", cause)
         self.enabled = False
+
+
+class _SaveNormInputs(CustomGraphPass):
+    """Has the forward pass save each norm's input, unless activation checkpointing has a say.
+
+    Otherwise the backward pass adds the residual stream up again, and writes it out in fp32.
+    """
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for norm in graph.find_nodes(op="call_function", target=torch.ops.aten.var_mean.correction):
+            z = norm.args[0]
+            if z.target is torch.ops.prims.convert_element_type.default:
+                z = z.args[0]
+            z.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
