@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import harness  # noqa: F401
@@ -16,8 +15,6 @@ import torch
 import torch.distributed as dist
 from storage_load import CLASSES, job_on
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from launch.bench.images import generated_dataset
 from vitscale.data.loader import Batch
@@ -34,15 +31,12 @@ from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
 from vitscale.training.session import started_engine
 from vitscale.training.supervised import classification
-from vitscale.training.zero.engine import import_deepspeed
 from vitscale.weights.description import Progress
 
 # What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.
 AS_ON_A_GPU = ["train.precision=bf16", "data.workers=1", "model.resolution=4", "model.patch=4"]
 NARROW = 16
 OBJECTIVE = classification("sigmoid")
-# Each gives the host a tensor's values, and so must wait for them.
-READS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
 
 
 class Finished(Exception):
@@ -83,53 +77,6 @@ def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
             Loop(job, *parts, objective, group, checkpoints, journal, *ends).run(progress)
         except Finished:
             assert not progress.skipped_steps, "a skipped step does less"
-
-
-class Traffic(TorchDispatchMode):
-    """A collective counts as hidden once a matrix product of the backward pass has followed it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.exposed = self._in_backward = 0
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        in_backward = torch._C._current_graph_task_id() != -1
-        if op.namespace == "c10d":
-            size = max(each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor))
-            self.exposed += size
-            self._in_backward += size * in_backward
-        elif op is torch.ops.aten.mm.default:
-            self.exposed -= self._in_backward * in_backward
-            self._in_backward = 0
-        return op(*args, **(kwargs or {}))
-
-
-def counts(ranks: int, settings: list[str]) -> tuple[float, int]:
-    """Of one step: bytes a parameter that the backward pass does not hide, and the host's waits."""
-    traffic, waits, watching = Traffic(), [], ExitStack()
-
-    def watch(owner: Any, name: str) -> None:
-        original = getattr(owner, name)
-
-        def counted(*inputs: Any, **options: Any) -> Any:
-            waits.append(name)
-            return original(*inputs, **options)
-
-        watching.enter_context(mock.patch.object(owner, name, counted))
-
-    def after_step(step: int) -> None:
-        if step == 2:
-            for name in READS:
-                watch(torch.Tensor, name)
-            watch(import_deepspeed().get_accelerator(), "synchronize")
-            watching.enter_context(traffic)
-        elif step == 3:
-            watching.close()
-            raise Finished
-
-    with tempfile.TemporaryDirectory() as folder:
-        run_loop(job := prepared(ranks, settings, folder), after_step)
-    return traffic.exposed / job.model.architecture.parameters, len(waits)
 
 
 def host_time(ranks: int, settings: list[str], rounds: int = 300) -> float:

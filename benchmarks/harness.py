@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # They measure this checkout.
+# Or transformers would take kernels.py, in this folder, for Hugging Face's package of that name.
+sys.modules["kernels"] = None  # type: ignore[assignment]
 
 Row = dict[str, Any]
 
@@ -28,8 +30,8 @@ def rate_row(name: str, ours: float, peer: float) -> Row:
 
 
 def limit_row(name: str, ours: float, limit: float) -> Row:
-    """Less is better, and the peer is a limit."""
-    return {"name": name, "ours": ours, "peer": limit, "ratio": limit / ours}
+    """Less is better, and the peer is a limit. Using none of it gives a ratio of 1."""
+    return {"name": name, "ours": ours, "peer": limit, "ratio": limit / ours if ours else 1.0}
 
 
 def show(rows: list[Row], as_json: bool) -> None:

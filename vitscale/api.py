@@ -20,6 +20,7 @@ from vitscale.errors import DamagedFileError, Stopped, UnhealthyRunError, UserEr
 from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.loaded import Loaded, Preprocess, Size
 from vitscale.models.classifier import Classifier
+from vitscale.models.compiling import compiled
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
 from vitscale.training.objective import AppliedStep, Model, Objective, Outcome, Setup
@@ -58,6 +59,7 @@ __all__ = [
     "VitscaleError",
     "Whole",
     "attach",
+    "compiled",
     "evaluate",
     "finetune",
     "load",

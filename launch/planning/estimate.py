@@ -61,7 +61,7 @@ def plan_facts(work: Workload, cluster: Cluster) -> dict[str, Any]:
 def _at_stage(work: Workload, cluster: Cluster, stage: int) -> dict[str, int]:
     ranks, layout = cluster.ranks, work.layout(cluster.gpu, cluster.ranks)
     state, objective = work.memory.state_bytes(stage, ranks), work.memory.objective
-    activations = work.memory.peak_bytes(layout)
+    activations = work.memory.peak_bytes(layout.at_stage(stage))
     fits = work.memory.largest_micro_batch(cluster.gpu.memory_gb * 1e9, stage, ranks)
     return {
         **state,

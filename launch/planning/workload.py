@@ -97,9 +97,7 @@ class Workload:
             gradients *= 2  # DeepSpeed's own all-reduce, where a reduce-scatter would do.
         reductions = accumulation if stage > 1 else 1
         weights = self.memory.value_bytes * (2 * accumulation if stage == 3 else 1)
-        if (
-            self.memory.cost.reads_weights
-        ):  # In fp32, which under ZeRO-1 and 2 serves the model too.
+        if self.memory.cost.reads_weights:  # In fp32. Under ZeRO-1 and 2 they serve the model too.
             weights = 4 + weights * (stage == 3)
         return values * gradients * reductions, values * weights
 

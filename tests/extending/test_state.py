@@ -132,6 +132,18 @@ def test_an_objective_gives_one_result_in_every_layout(module, dataset, tmp_path
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_frozen_average_follows_in_bf16_too(module, dataset, stage):
+    module(TWICE)
+    words = "train.objective=mine:Twice", "train.lr=0.002", f"train.zero_stage={stage}"
+    for precision in ("fp32", "bf16"):
+        train(small(dataset, precision, *words, f"train.precision={precision}"))
+    exact, rounded = (
+        stored(f"{run}/{LAST}")["model", "objective.weight"] for run in ("fp32", "bf16")
+    )
+    assert (rounded - exact).norm() < 0.1 * exact.norm()
+
+
 def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_path):
     words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
     module("class O(api.Supervised): saved, a = ('a',), torch.zeros(2)")

@@ -1,172 +1,160 @@
-"""Forward and backward passes on fake CUDA tensors, which have shapes and devices but no values.
+"""A recipe's training steps, through the real engine, as rank 0 on the mock H100.
 
-These functions work only in the process of the `on_h100` fixture.
+These functions work only in a process of `mock_h100`.
 """
 
-import weakref
-from contextlib import nullcontext
-from functools import partial
-from types import SimpleNamespace
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from PIL import Image
 
-import pretrain.pretraining
+from data_prep.pipeline import shard
+from data_prep.shard_job import ShardJob
+from launch.planning.workload import planned_dataset
+from launch.stages import stage_of
+from tests.mock_gpu.libraries import CUDA, join_ranks, runtime
+from tests.mock_gpu.trace import Activity, Trace
 from vitscale.config.recipes import load_recipe
-from vitscale.data.loader import Batch, Normalise
-from vitscale.data.manifest import Dataset, Manifest
-from vitscale.data.mixing import Mix
-from vitscale.data.preprocessing import Preprocessing
-from vitscale.storage.locations import Location
-from vitscale.training.blocks import attention_backend, speed_up_blocks
-from vitscale.training.cost.memory import Footprint
-from vitscale.training.job import Job
-from vitscale.training.outcomes import checked_outcome
-from vitscale.training.phases import phases
-from vitscale.training.zero.engine import DTYPES, choose_precision
-from vitscale.weights.description import ModelInfo
+from vitscale.console import log
+from vitscale.data.feed import HostBatch
+from vitscale.data.workers import Workers
+from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
+from vitscale.training.session import fitted_to_devices, started_engine
+from vitscale.training.steps import Steps
 
-CUDA = torch.device("cuda", 0)
-
-
-def skip_device_set_up():
-    fake_tensor.init_gpu_context = lambda device: None
-    fake_tensor.FakeTensorMode.avoid_device_init = True
-    torch.cuda.get_rng_state = lambda *_: torch.zeros(16, dtype=torch.uint8)
-    torch.cuda.set_rng_state = lambda *_: None
-    torch.empty = partial(_empty_without_pinning, torch.empty)
+_RANDOM_INITIALISERS = (
+    "trunc_normal_",
+    "normal_",
+    "uniform_",
+    "xavier_uniform_",
+    "kaiming_uniform_",
+)
 
 
-def _empty_without_pinning(empty, *size, pin_memory=False, **options):
-    """The host writes to a pinned tensor, so that one gets real memory."""
-    with _disable_current_modes() if pin_memory else nullcontext():
-        return empty(*size, **options)
+@dataclass
+class Measured:
+    activity: Activity  # Of one step.
+    peak_bytes: int  # These two are the most of any step after the warm-up.
+    waits: int
+    compilations: int  # In all steps after the warm-up.
+    images: int = 0  # Of this rank, in a step.
+    micro_batch_size: int = 0
+    zero_stage: int = 0
+    parameters: int = 0  # That are trained.
+    without_gradient: tuple = ()
 
 
-def call_plainly(function, *arguments, **options):
-    """Some of PyTorch's errors cannot be pickled, which would hide their message from the test."""
-    try:
-        return function(*arguments, **options)
-    except Exception as error:
-        raise RuntimeError(str(error)) from error
+def measure(take_step, warm_up=2, watched=1, cubins=False):
+    """Calls `take_step` with each number from 1: to warm up, then watched, and once more traced.
+
+    Memory and waits are those of untraced steps, since autograd works less in place under a trace.
+    """
+    compilations, waits = [], 0
+    for step in range(1, warm_up + 1):
+        take_step(step)
+    torch._dynamo.callback_handler.register_start_callback(compilations.append)
+    torch.cuda.reset_peak_memory_stats()
+    for step in range(warm_up + 1, warm_up + watched + 1):
+        before = runtime.mock_waits()
+        take_step(step)
+        waits = max(waits, runtime.mock_waits() - before)
+    peak = torch.cuda.max_memory_allocated()
+    with Trace(cubins) as trace:
+        take_step(warm_up + watched + 1)
+    return Measured(trace.activity, peak, waits, len(compilations))
 
 
-def fake_tensors():
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+def measure_recipe(recipe, *settings, ranks=1, tamper=None, **options):
+    """`tamper` is called with the engine, before the first step. The options are `measure`'s."""
+    found = []
+
+    def trainer(job, build_model, objective, _):
+        group = Group(World.from_environment(), CUDA, 600)
+        job = fitted_to_devices(job, group)
+        with (
+            started_engine(job, _uninitialised(build_model), group, objective) as (engine, _),
+            closing(Steps(job, engine, objective, group, 0)) as steps,
+        ):
+            trained = {n: each for n, each in engine.model.named_parameters() if each.requires_grad}
+            without_gradient = _awaiting_gradients(trained)
+            if tamper:
+                tamper(engine)
+
+            def take_step(step):
+                steps.take(step, lambda: ())
+                assert engine.step_was_applied, "a skipped step does less"
+
+            measured = measure(take_step, **options)
+        measured.images = job.recipe.train.batch_size // ranks
+        measured.micro_batch_size, measured.zero_stage = job.micro_batch_size, job.layout.zero_stage
+        measured.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
+        measured.without_gradient = tuple(without_gradient)
+        found.append(measured)
+
+    join_ranks(ranks)
+    with (
+        _job(recipe, settings, ranks) as job,
+        mock.patch.object(Workers, "batches", _blank_batches),
+    ):
+        stage_of(job.recipe).run(job, None, trainer)
+    return found[0]
 
 
-def imagenet21k_job(name, settings):
-    """A pretraining job with that dataset's classes, and no images."""
-    recipe = load_recipe(name, settings)
-    model = ModelInfo(
-        architecture=pretrain.pretraining.architecture(recipe, 21_841),
-        preprocessing=Preprocessing(),
-        loss=recipe.train.activation,
-        classes=[],
-    )
-    empty = Dataset(Location.of("."), Manifest(classes=[], dropped_classes=[], splits={}))
-    return Job("pretrain", recipe, empty, model, ranks=1)
+@contextmanager
+def _job(name, settings, ranks):
+    """With the classes of the dataset that the recipe is planned for."""
+    log.setLevel("WARNING")
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = [f"data.root={_two_images(Path(folder))}", f"run.dir={folder}/run"]
+        recipe = load_recipe(name, [*fixed, "train.epochs=null", "train.steps=100000", *settings])
+        job = stage_of(recipe).resolve_job(recipe, ranks)
+        if job.model.architecture.classes and "teacher" not in recipe.objective:
+            _, _, classes, _ = planned_dataset(recipe)
+            changes = {
+                "architecture": replace(job.model.architecture, classes=classes),
+                "classes": list(map(str, range(classes))),
+            }
+            job = replace(job, model=job.model.model_copy(update=changes))
+        yield job
 
 
-def move_to_gpu(model, dtype):
-    """As `Module.to` would, this leaves behind any tensor that is not a parameter or a buffer."""
-    state = model.state_dict()
-    fakes = {name: torch.empty(t.shape, dtype=dtype, device=CUDA) for name, t in state.items()}
-    model.load_state_dict(fakes, assign=True)
+def _two_images(folder):
+    for colour in ("red", "blue"):
+        (folder / "images" / colour).mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(folder / "images" / colour / "0.jpg")
+    shard(ShardJob(source=str(folder / "images"), dataset=str(folder / "dataset")))
+    return folder / "dataset"
 
 
-class Trace(TorchDispatchMode):
-    """Records the operations that run, and the peak size of the tensors that they make."""
-
-    def __init__(self, existing):
-        super().__init__()
-        self.operations, self.attention, self.peak_bytes = set(), [], 0
-        self._existing = [tensor.untyped_storage() for tensor in existing]
-        self._live, self._bytes = set(map(id, self._existing)), 0
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        if set(types) - {fake_tensor.FakeTensor}:
-            return NotImplemented  # An fp8 tensor then turns it into plain operations.
-        result = operation(*arguments, **(options or {}))
-        name = operation.overloadpacket.__name__
-        self.operations.add(name)
-        if name.startswith("_scaled_dot_product_") and not name.endswith("_backward"):
-            self.attention.append((name.split("_")[4], arguments[0].shape[-2]))
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            if id(storage := tensor.untyped_storage()) not in self._live:
-                self._live.add(id(storage))
-                self._bytes += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.peak_bytes = max(self.peak_bytes, self._bytes)
-        return result
-
-    def _free(self, storage, size):
-        self._live.remove(storage)
-        self._bytes -= size
+def _blank_batches(_, feed, spans, largest):
+    """In place of the loader's workers. What follows them is real: pinning, the copy, and so on."""
+    images = np.zeros(feed.shape(largest), np.uint8)
+    for span in spans:
+        yield HostBatch(span, images[: len(span)], np.zeros((len(span), 1), np.int64), {})
 
 
-def trace_step(recipe, *settings, images=4, left_on_cpu=None, accumulating=False):
-    """The first micro-batch of a run, in eager mode. `left_on_cpu` names a parameter."""
-    job = imagenet21k_job(recipe, ["train.compile=false", *settings])
-    train, precision = job.recipe.train, choose_precision(job.recipe.train.precision, CUDA)
-    with mock.patch("vitscale.training.session.train") as session:
-        pretrain.pretraining.run(job)
-    _, build_model, objective, *_ = session.call_args.args
-    with torch.device("meta"):
-        model = build_model()
-    speed_up_blocks(model, train, CUDA)
-
-    def forward(pixels, **options):
-        return model(pixels.to(DTYPES[precision]), **options)
-
-    with fake_tensors():
-        move_to_gpu(model, DTYPES[precision])
-        for name in (*objective.saved, *objective.constant):
-            if torch.is_tensor(state := getattr(objective, name)):
-                setattr(objective, name, torch.empty(state.shape, dtype=state.dtype, device=CUDA))
-            else:
-                move_to_gpu(state, torch.float32)
-        if left_on_cpu:
-            stray = torch.empty_like(model.get_parameter(left_on_cpu), device="cpu")
-            model.load_state_dict({left_on_cpu: stray}, assign=True, strict=False)
-        parameters = dict(model.named_parameters())
-        for parameter in parameters.values():
-            parameter.grad = torch.empty_like(parameter) if accumulating else None
-        existing = [t for p in parameters.values() for t in (p, p.grad) if t is not None]
-        with attention_backend(train.attention, CUDA)(), Trace(existing) as trace:
-            loss = checked_outcome(objective.loss(forward, first_batch(job, images))).loss
-            loss.backward()
-    return SimpleNamespace(
-        loss=(loss.device.type, loss.dtype, tuple(loss.shape)),
-        without_gradient=[
-            name for name, p in parameters.items() if p.requires_grad and p.grad is None
-        ],
-        operations=trace.operations,
-        attention=trace.attention,  # The kernel and the number of queries of each fused call.
-        peak_bytes=trace.peak_bytes,
-        planned_bytes=images
-        * Footprint(job.recipe, job.model.architecture, precision).activation_bytes,
-    )
+@contextmanager
+def no_random_initialisation():
+    """It would take longer than the steps do, for values that the device does not keep."""
+    with ExitStack() as stack:
+        for name in _RANDOM_INITIALISERS:
+            stack.enter_context(mock.patch.object(torch.nn.init, name, lambda t, *_, **__: t))
+        yield
 
 
-def first_batch(job, images):
-    phase = phases(job.recipe.train, job.model.architecture, steps=100)[0]
-    augment = job.recipe.augment
-    pixels = torch.empty(images, *phase.resolution, 3, dtype=torch.uint8, device=CUDA)
-    batch = Batch(
-        positions=range(images),
-        images=Normalise(job.model.preprocessing, CUDA)(pixels),
-        labels=torch.zeros(images, 1, dtype=torch.long, device=CUDA),
-        weights=torch.ones(images, 1, device=CUDA),
-        damaged={},
-    )
-    sizes = [view.size(phase.resolution) for view in job.objective.extra_views()]
-    batch = batch._replace(views=tuple(torch.empty(images, 3, *s, device=CUDA) for s in sizes))
-    if augment.mixup or augment.cutmix:
-        batch = Mix.draw(augment, 0, 0, phase.resolution).apply(batch, batch.positions)
-    if phase.kept < phase.patches:
-        batch = batch._replace(keep=torch.zeros(images, phase.kept, dtype=torch.long, device=CUDA))
-    return batch
+def _uninitialised(build_model):
+    return no_random_initialisation()(build_model)
+
+
+def _awaiting_gradients(parameters):
+    """Their names. Each is removed as its parameter gets a gradient."""
+    names = dict.fromkeys(parameters)
+    for name, parameter in parameters.items():
+        parameter.register_hook(lambda _, name=name: names.pop(name, None))
+    return names

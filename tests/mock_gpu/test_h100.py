@@ -1,15 +1,35 @@
-"""The GPU's code path, with no GPU. Numerics, streams, pinned memory and NCCL are not exercised."""
+"""The GPU's code path through the real engine, with no GPU. No value is computed."""
+
+from functools import partial
 
 import pytest
-import torch
 
-from tests.mock_gpu.steps import trace_step
+from launch.planning.estimate import Cluster, plan_facts, workload
+from tests.mock_gpu.steps import measure_recipe
+from vitscale.config.recipes import load_recipe
 
 pytestmark = pytest.mark.slow
 
-SHALLOW = ("l16_i21k", "model.depth=2")
-# Each copies a value to the host, which must first wait for all of the device's work.
-WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+SMALL = ("model.depth=2", "train.batch_size=32", "train.micro_batch_size=4")
+SHALLOW = ("l16_i21k", *SMALL)
+OFFLOAD = "deepspeed.zero_optimization.offload_optimizer.device=cpu"
+
+
+@pytest.fixture
+def step(on_h100):
+    """Measures a recipe's second step on 8 ranks, uncompiled."""
+
+    def measured(recipe, *settings, **options):
+        options = {"ranks": 8, "warm_up": 1, **options}
+        return on_h100(measure_recipe, recipe, "train.compile=false", *settings, **options)
+
+    return measured
+
+
+def planned_bytes(recipe, *settings):
+    work = workload(recipe, load_recipe(recipe, settings), None, None)
+    facts = plan_facts(work, Cluster.of("h100", 1, 8, 0.4, 400))
+    return facts["zero"][str(facts["zero_stage"])]["total"]
 
 
 @pytest.mark.parametrize(
@@ -51,113 +71,114 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
         "train.precision=fp32",
     ],
 )
-def test_every_variant_runs_forward_and_backward_without_waiting(on_h100, settings):
-    step = on_h100(trace_step, *SHALLOW, *settings.split())
-    assert step.loss == ("cuda", torch.float32, ())
-    assert step.without_gradient == []
-    assert not step.operations & WAITS
-
-
-@pytest.mark.parametrize(
-    ("recipe", "images", "tolerance"), [("l16_mae", 128, 0.15), ("l16_dino", 64, 0.15)]
-)
-def test_objectives_without_labels_run_without_waiting_and_as_planned(
-    on_h100, recipe, images, tolerance
-):
-    step = on_h100(trace_step, recipe, "model.depth=8", images=images, accumulating=True)
-    assert step.loss == ("cuda", torch.float32, ())
-    assert step.without_gradient == []
-    assert not step.operations & WAITS
-    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=tolerance)
+def test_every_variant_steps_with_one_wait(step, settings):
+    measured = step(*SHALLOW, *settings.split())
+    assert (measured.waits, measured.without_gradient) == (1, ())
 
 
 @pytest.mark.parametrize("target", ["logits", "features"])
-def test_distillation_runs_without_waiting(on_h100, trained, target):
-    settings = ["model.depth=2", f"objective.teacher={trained}", f"objective.target={target}"]
-    step = on_h100(trace_step, "s16_distill", *settings)
-    assert step.without_gradient == []
-    assert not step.operations & WAITS
+def test_distillation_steps_with_one_wait(step, trained, target):
+    settings = [f"objective.teacher={trained}", f"objective.target={target}"]
+    measured = step("s16_distill", *SMALL, *settings)
+    assert (measured.waits, measured.without_gradient) == (1, ())
 
 
-def test_a_tensor_left_on_the_cpu_is_noticed(on_h100):
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb", "muon"])
+@pytest.mark.parametrize(
+    "layout",
+    ["train.zero_stage=1", "train.zero_stage=3", f"train.zero_stage=2 {OFFLOAD}"],
+    ids=["lean", "3", "offload"],
+)
+def test_no_optimizer_hands_a_collective_or_a_kernel_a_cpu_tensor(step, optimizer, layout):
+    settings = ["model.name=Ti/16", f"train.optimizer={optimizer}", *layout.split()]
+    assert step(*SHALLOW, *settings, watched=0).activity.collectives
+
+
+@pytest.mark.parametrize("layout", ["train.zero_stage=3", f"train.zero_stage=2 {OFFLOAD}"])
+def test_the_teacher_follows_sharded_and_offloaded_masters(step, layout):
+    settings = ["model.name=Ti/16", "objective.prototypes=256", *layout.split()]
+    measured = step("l16_dino", *SMALL, "objective.koleo_group=8", *settings, watched=0)
+    assert "_foreach_lerp_" in measured.activity.operations
+
+
+def leave_on_the_cpu(name, engine):
+    parameter = engine.model.get_parameter(name)
+    setattr(engine.model, name, type(parameter)(parameter.detach().cpu()))
+
+
+def reduce_on_the_cpu(engine):
+    engine.optimizer.device = "cpu"
+
+
+def test_a_tensor_left_on_the_cpu_is_noticed(step):
     with pytest.raises(RuntimeError, match=r"cuda:0.*cpu|cpu.*cuda:0"):
-        on_h100(trace_step, *SHALLOW, left_on_cpu="pos_embed")
+        step(*SHALLOW, tamper=partial(leave_on_the_cpu, "pos_embed"))
+    with pytest.raises(RuntimeError, match=r"No backend type associated with device type cpu"):
+        step(*SHALLOW, "train.optimizer=lamb", tamper=reduce_on_the_cpu)
 
 
 @pytest.mark.parametrize("settings", ["", "train.attention=cudnn", "model.position=relative"])
-def test_no_fused_attention_kernel_gets_a_single_query(on_h100, settings):
+def test_no_fused_attention_kernel_gets_a_single_query(step, settings):
     """cuDNN's backward kernel for that case is reported to give NaNs."""
-    step = on_h100(trace_step, *SHALLOW, *settings.split())
-    assert [queries for _, queries in step.attention] == [197]
+    attention = step(*SHALLOW, *settings.split()).activity.attention
+    assert [queries for _, queries in attention] == [197]
 
 
-def test_nor_does_attention_pooling_give_one_its_single_query(on_h100):
-    step = on_h100(trace_step, *SHALLOW, "model.pool=attention")
-    assert [queries for _, queries in step.attention] == [196, 196]
+def test_nor_does_attention_pooling_give_one_its_single_query(step):
+    attention = step(*SHALLOW, "model.pool=attention").activity.attention
+    assert [queries for _, queries in attention] == [196, 196]
 
 
-def test_fp8_uses_the_scaled_matrix_product(on_h100):
+def test_fp8_uses_the_scaled_matrix_product(step):
     pytest.importorskip("torchao")
-    step = on_h100(trace_step, *SHALLOW, "train.fp8=true")
-    assert "_scaled_mm" in step.operations
-    assert step.without_gradient == []
+    measured = step(*SHALLOW, "train.fp8=true")
+    assert "_scaled_mm" in measured.activity.operations
+    assert measured.without_gradient == ()
 
 
 @pytest.mark.parametrize("model", ["L/16", "H/14"])
 @pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient", "math"])
-def test_the_attention_kernel_is_the_one_asked_for(on_h100, model, backend):
-    step = on_h100(trace_step, *SHALLOW, f"model.name={model}", f"train.attention={backend}")
-    assert {kernel for kernel, _ in step.attention} == {backend} - {"math"}
-    assert step.without_gradient == []
+def test_the_attention_kernel_is_the_one_asked_for(step, model, backend):
+    measured = step(*SHALLOW, f"model.name={model}", f"train.attention={backend}")
+    assert {kernel for kernel, _ in measured.activity.attention} == {backend} - {"math"}
+    assert measured.without_gradient == ()
 
 
 @pytest.mark.parametrize(
-    ("recipe", "images", "checkpointing", "tolerance"),
+    ("recipe", "images", "settings", "tolerance"),
     [
-        ("l16_i21k", 128, "false", 0.05),
-        ("h14_i21k", 64, "false", 0.05),
-        ("l16_i21k", 512, "selective", 0.1),
-        ("l16_i21k", 512, "true", 0.1),
+        ("l16_i21k", 128, "", 0.05),
+        ("h14_i21k", 64, "", 0.05),
+        ("l16_i21k", 512, "train.activation_checkpointing=selective", 0.1),
+        ("l16_i21k", 512, "train.activation_checkpointing=true", 0.1),
+        ("l16_mae", 128, "model.depth=8", 0.1),
+        ("l16_dino", 64, "model.depth=8", 0.1),
+        *(
+            ("l16_i21k", 256, f"model.depth=12 model.pool=mean {option}", 0.05)
+            for option in (
+                "model.activation=swiglu",
+                "model.activation=quick_gelu",
+                "model.layer_scale=1e-5 model.position=rope model.registers=4",
+            )
+        ),
     ],
 )
-def test_plan_predicts_the_peak_of_the_activations(
-    on_h100, recipe, images, checkpointing, tolerance
-):
-    setting = f"train.activation_checkpointing={checkpointing}"
-    step = on_h100(trace_step, recipe, setting, images=images, accumulating=True)
-    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=tolerance)
+def test_plan_predicts_the_peak_memory(step, recipe, images, settings, tolerance):
+    sizes = [f"train.batch_size={16 * images}", f"train.micro_batch_size={images}"]
+    words = [recipe, *sizes, *settings.split()]
+    assert planned_bytes(*words) == pytest.approx(step(*words).peak_bytes, rel=tolerance)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "model.activation=swiglu",
-        "model.activation=quick_gelu",
-        "model.layer_scale=1e-5 model.position=rope model.registers=4",
-    ],
-)
-def test_plan_predicts_the_activations_of_each_option(on_h100, settings):
-    words = ["l16_i21k", "model.depth=12", "model.pool=mean", *settings.split()]
-    step = on_h100(trace_step, *words, images=256, accumulating=True)
-    assert step.planned_bytes == pytest.approx(step.peak_bytes, rel=0.05)
-
-
-@pytest.mark.parametrize("class_token_only", [False, True], ids=["ordinary", "last"])
 @pytest.mark.parametrize("recipe", ["l16_i21k", "h14_i21k"])
-def test_the_flagships_blocks_compile_for_sm_90(on_h100, recipe, class_token_only):
-    from tests.mock_gpu.compiling import compile_block  # It needs Triton.
-
-    compiled = on_h100(compile_block, recipe, class_token_only)
-    forward, _backward = compiled.graphs
-    assert any("rand" in operation or "dropout" in operation for operation in forward)
-    assert set(compiled.kernels) == {(90, b"\x7fELF")}
+def test_the_flagships_compile_to_machine_code_for_sm_90(step, recipe):
+    activity = step(recipe, *SMALL, "train.compile=true", watched=0, cubins=True).activity
+    assert any("dropout" in operation for operation in activity.operations)
+    assert set(activity.cubins.values()) == {(90, b"\x7fELF")}
 
 
 @pytest.mark.parametrize("checkpointing", ["true", "selective"])
-def test_recomputed_dropout_draws_from_the_generator_that_each_step_seeds(on_h100, checkpointing):
-    from tests.mock_gpu.compiling import compile_block
-
+def test_recomputed_dropout_draws_from_the_generator_that_each_step_seeds(step, checkpointing):
     settings = [f"train.activation_checkpointing={checkpointing}", "model.name=Ti/16"]
-    forward, backward = on_h100(compile_block, "l16_i21k", False, *settings).graphs
-    assert not any("graphsafe" in operation for operation in forward | backward)
-    assert "run_with_rng_state" in backward
+    operations = step(*SHALLOW, *settings, "train.compile=true", watched=0).activity.operations
+    assert not any("graphsafe" in operation for operation in operations)
+    assert "run_with_rng_state" in operations

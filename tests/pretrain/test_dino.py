@@ -5,13 +5,14 @@ import pytest
 import torch
 from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss
 from lightly.models.modules import DINOv2ProjectionHead
-from scipy import ndimage
+from scipy import ndimage, stats
 
-from pretrain.dino_parts import Head, block_masks
+from pretrain.dino_parts import Head, block_masks, masked_tokens
 from pretrain.pretraining import architecture
+from pretrain.prototype_loss import Targets, prototype_loss
 from tests.support.backbones import saved_by_transformers, scrambled
 from tests.support.objectives import unlabelled
-from tests.support.runs import column, metrics, rewind, stored, train
+from tests.support.runs import column, metrics, on_ranks, rewind, stored, train
 from vitscale.config.recipes import load_recipe
 from vitscale.data.loader import Batch
 from vitscale.models.vit import ViT
@@ -115,6 +116,52 @@ def test_the_teacher_is_the_moving_average_and_is_what_is_loaded_and_scored(cli,
     assert load_model("run")[0].pos_embed.equal(last[key])
     assert [row["step"] for row in metrics("run") if "knn_top1" in row] == [0, 3, 4]
     assert f"{metrics('run')[-1]['knn_top1']:.2%}" in cli("knn", "run", dataset, "--k=20").out
+
+
+@pytest.mark.slow
+def test_in_bf16_the_teacher_averages_the_master_weights_at_every_stage(dataset, tmp_path):
+    more = ["train.precision=bf16", "train.steps=4", "train.checkpoint_every=1"]
+    runs = [
+        unlabelled("dino", dataset, tmp_path / str(stage), *more, f"train.zero_stage={stage}")
+        for stage in (1, 2, 3)
+    ]
+    on_ranks(2, runs, tmp_path)
+    train(unlabelled("dino", dataset, "alone", *more))
+    for run in ("1", "2", "3", "alone"):
+        before, after = (stored(f"{run}/checkpoints/step-{n:08d}") for n in (2, 3))
+        for name in ("pos_embed", "norm.weight", "objective.mlp.0.weight"):
+            key = "objective", f"state.teacher.{name}"
+            expected = before[key].lerp(after["model", name], 0.1)
+            torch.testing.assert_close(after[key], expected, rtol=1e-6, atol=1e-9)
+
+
+def test_the_teachers_logits_are_exact_beside_a_student_in_bf16():
+    unit = partial(torch.nn.functional.normalize, dim=-1)
+    teacher, prototypes = unit(torch.randn(9, 1, 16)), unit(torch.randn(300, 16))
+    targets = Targets(teacher, prototypes, torch.zeros(300), torch.tensor(0.04))
+    weights = torch.full((9,), 1 / 9)
+    _, entropy = prototype_loss(
+        teacher, prototypes.bfloat16(), targets, torch.ones(1, 1), weights, 9
+    )
+    probs = (teacher.double() @ prototypes.double().T / 0.04).softmax(-1)
+    assert entropy.item() == pytest.approx(stats.entropy(probs, axis=-1).mean(), rel=1e-5)
+
+
+def test_koleo_tells_a_new_models_images_apart_in_bf16(dataset):
+    """LayerScale leaves their class tokens closer than bf16 resolves."""
+    more = ["model.layer_scale=1e-5", "model.pool=token", "train.steps=1"]
+    for precision in ("fp32", "bf16"):
+        train(unlabelled("dino", dataset, precision, *more, f"train.precision={precision}"))
+    for metric, tolerance in {"train_koleo": 0.01, "grad_norm": 0.1}.items():
+        assert column("bf16", metric) == pytest.approx(column("fp32", metric), rel=tolerance)
+
+
+def test_the_number_of_masked_tokens_is_static():
+    masks = block_masks(0, range(6400), (14, 14))
+    for images in (8, 64):
+        found = [masked_tokens(each, 1) for each in np.split(masks, 6400 // images, axis=1)]
+        assert len({len(rows) for rows, _, _ in found}) == 1
+        assert sum((weights > 0).sum() for _, _, weights in found) == masks.sum()
 
 
 def test_the_heads_learn_before_the_backbone_moves(trained, dataset):

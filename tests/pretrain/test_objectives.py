@@ -5,7 +5,10 @@ import os
 import signal
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
 
+from tests.support.gradients import RECORDED, assert_learns_alike
 from tests.support.objectives import OBJECTIVES, unlabelled
 from tests.support.runs import (
     BIN,
@@ -62,6 +65,46 @@ def test_losses_agree_across_ranks_stages_and_accumulation(words, on_two_ranks, 
     assert last == pytest.approx(metrics("one")[-1]["effective_rank"], rel=1e-2)
     train(words(name, rewind(two, tmp_path / "resumed", 3)))
     assert column("resumed") == pytest.approx(column("one"), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_gradients_agree_on_one_two_and_three_ranks(words, tmp_path):
+    """Two ranks share one of DINOv2's groups, and three have one each or share two."""
+    layouts = {"2": (2, []), "3": (3, []), "3 sharing": (3, ["objective.koleo_group=6"])}
+    cases = [(name, key) for name in NEW for key in layouts if name == "dino" or key == "3"]
+
+    def of(name, key, run):
+        more = ["train.micro_batch_size=4"] if key != "3" else []
+        return words(name, tmp_path / f"{name}-{key}-{run}", *RECORDED, *layouts[key][1], *more)
+
+    for ranks in (2, 3):
+        runs = [of(name, key, "many") for name, key in cases if layouts[key][0] == ranks]
+        assert "also computes" not in on_ranks(ranks, runs, tmp_path)
+    for name, key in cases:
+        train([*of(name, key, "one"), "train.micro_batch_size=24"])
+        assert_learns_alike(f"{name}-{key}-many", f"{name}-{key}-one", 1e-3, 1e-2)
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_bf16_learns_as_fp32_does(words, name):
+    for precision in ("fp32", "bf16"):
+        train(words(name, precision, *RECORDED, f"train.precision={precision}"))
+    assert_learns_alike("bf16", "fp32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mae", "dino"])
+def test_compiled_it_learns_the_same_with_whole_graphs_from_the_first_step(words, name):
+    torch.compiler.reset()
+    counters.clear()
+    more = [*RECORDED, "model.depth=1", "model.layer_scale=0.1"]
+    train(words(name, "first", *more, "train.compile=true", "train.steps=1"))
+    graphs = counters["stats"]["unique_graphs"]
+    train(words(name, "compiled", *more, "train.compile=true"))
+    assert counters["stats"]["unique_graphs"] == graphs > 3
+    assert not counters["graph_break"]
+    train(words(name, "eager", *more))
+    assert_learns_alike("compiled", "eager", 1e-3, 1e-2)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -126,13 +169,26 @@ def test_it_starts_from_a_classifier_and_is_then_reported_and_fine_tuned(
 @pytest.mark.parametrize("name", NEW)
 def test_plan_and_bench_cover_it(cli, words, dataset, name):
     def flops(arguments):
-        return json.loads(cli("plan", *arguments, "--json").out)["gflops_per_image"]
+        done = cli("plan", *arguments, "--json")
+        assert "cannot be traced" not in done.err
+        return json.loads(done.out)["gflops_per_image"]
 
     ratio = flops(words(name, "run")) / flops(small(dataset, "run", *SHORT))
     least, most = {"mae": (0.6, 1), "dino": (3, 5), "distill": (0.5, 1)}[name]
     assert least < ratio < most
     speed = json.loads(cli("bench", *words(name, "run"), "--seconds=1", "--json").out)
     assert speed["images_per_second"] > 0
+    assert speed["gflops_per_image"] == pytest.approx(flops(words(name, "run")))
+
+
+def test_plan_and_bench_cover_a_fork(cli, words):
+    train(words("dino", "run"))
+    fork = words("dino", "fork", "fork=run/checkpoints/step-00000003")
+    whole, rest = (json.loads(cli("plan", *w, "--json").out) for w in (words("dino", "x"), fork))
+    assert (rest["fork_step"], rest["steps"]) == (3, 3)
+    assert rest["gpu_hours"] == pytest.approx(whole["gpu_hours"] / 2)
+    speed = json.loads(cli("bench", *fork, "--seconds=1", "--json").out)
+    assert speed["gflops_per_image"] == pytest.approx(rest["gflops_per_image"])
 
 
 def test_knn_starts_at_step_0_chooses_the_best_checkpoint_and_would_rank_a_sweep(

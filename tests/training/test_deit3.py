@@ -35,7 +35,7 @@ from vitscale.data.transforms import TrainTransform
 from vitscale.errors import UserError
 from vitscale.losses import bce_loss
 from vitscale.models.config import ViTConfig
-from vitscale.models.layers import DropPath, SkipPath
+from vitscale.models.layers import DropPath, draw_kept
 from vitscale.models.resize import resized_kernels
 from vitscale.models.vit import ViT
 
@@ -93,10 +93,10 @@ def test_skipping_dropped_branches_changes_no_output_or_gradient(options):
     skipping = ViT(replace(plain.config, skip_dropped=True))
     skipping.load_state_dict(plain.state_dict())
     images, keep = torch.randn(5, 3, 16, 24), torch.rand(5, 6).argsort()[:, :4]
-    draws = SkipPath.draw(images, blocks=3)
-    masks = (torch.zeros(5, 1, 1).index_fill(0, o[0, :3], 1 / 0.6) for o in draws.flatten(0, 1))
+    draws = draw_kept(images, [0.4] * 3)
+    masks = (torch.zeros(5, 1, 1).index_fill(0, k.rows, 1 / 0.6) for pair in draws for k in pair)
     with (
-        mock.patch.object(SkipPath, "draw", return_value=draws),
+        mock.patch("vitscale.models.vit.draw_kept", return_value=draws),
         mock.patch.object(DropPath, "forward", side_effect=lambda branch: branch * next(masks)),
     ):
         outputs = [model(images, keep=keep) for model in (plain, skipping)]
@@ -109,13 +109,25 @@ def test_skipping_dropped_branches_changes_no_output_or_gradient(options):
 
 def test_every_image_is_as_likely_to_be_kept_and_the_saving_is_the_stated_one():
     torch.manual_seed(0)
-    orders = SkipPath.draw(torch.empty(5), blocks=500).flatten(0, 1)
-    kept = torch.cat(list(map(SkipPath(0.4).kept, orders)))
+    kept = torch.cat([k.rows for pair in draw_kept(torch.empty(5), [0.4] * 500) for k in pair])
     assert kept.bincount().tolist() == pytest.approx([600] * 5, abs=55)
     config = replace(SMALL, pool="mean", skip_dropped=True)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         ViT(config)(torch.empty(5, 3, 16, 24))
     assert 3 * counter.get_total_flops() / 5 == pytest.approx(config.training_flops, rel=1e-4)
+
+
+@pytest.mark.parametrize("images", [2, 3, 8, 13, 32, 128])
+def test_the_blocks_together_keep_the_stated_rate_at_any_micro_batch(images):
+    counts = [len(first.rows) for first, _ in draw_kept(torch.empty(images), [0.3] * 24)]
+    assert sum(counts) / 24 / images == pytest.approx(0.7, abs=0.011)
+    assert max(counts) - min(counts) <= (images < 50)  # Each number is a graph to compile.
+
+
+def test_a_single_image_drops_branches_too():
+    model = scrambled(ViT(replace(SMALL, skip_dropped=True))).train()
+    image = torch.randn(1, 3, 16, 24)
+    assert len({model(image).sum().item() for _ in range(20)}) > 5
 
 
 @pytest.mark.parametrize("side", [4, 6, 16])

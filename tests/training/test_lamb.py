@@ -7,6 +7,7 @@ import torch
 from timm.optim import Lamb
 from torch.nn import functional as F
 
+from tests.support.gradients import assert_learns_alike
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
@@ -57,11 +58,10 @@ def test_two_ranks_at_each_stage_and_a_resume_on_one(dataset, tmp_path):
     check(dataset, "resumed")
 
 
-def test_it_resumes_exactly_in_bf16(dataset, tmp_path):
-    train(small(dataset, "whole", *LAMB, "train.precision=bf16"))
-    train(
-        small(
-            dataset, rewind(tmp_path / "whole", tmp_path / "copy", 3), *LAMB, "train.precision=bf16"
-        )
-    )
+def test_bf16_follows_fp32_and_resumes_exactly(dataset, tmp_path):
+    half = [*LAMB, "train.precision=bf16"]
+    train(small(dataset, "fp32", *LAMB))
+    train(small(dataset, "whole", *half))
+    assert_learns_alike("whole", "fp32")
+    train(small(dataset, rewind(tmp_path / "whole", tmp_path / "copy", 3), *half))
     assert_identical("copy/final", "whole/final")

@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 from unittest import mock
 
 import pytest
 import torch
 
 from launch.planning.workload import workload
-from tests.support.runs import CHECKOUT, column, execute, small, train
+from tests.support.runs import column, small, train
 from vitscale.config.recipes import load_recipe
 from vitscale.distributed import devices, group
 from vitscale.distributed.devices import pick_device
@@ -53,20 +52,6 @@ def test_doubts(ranks, overrides, words):
     layout, model = flagship(ranks, *overrides)
     doubts = layout.doubts(model.depth, image_seconds=0.7e-3)
     assert [words in doubt for doubt in doubts] == [True] * bool(words)
-
-
-@pytest.mark.slow
-def test_the_budgets_of_many_ranks_hold_and_deepspeed_alone_would_break_them():
-    def rows(*more, expect):
-        command = [sys.executable, CHECKOUT / "benchmarks/scale.py", "--counts", "--json", *more]
-        return json.loads(execute(command, expect).stdout)
-
-    assert [row["ratio"] >= 1 for row in rows(expect=0)] == [True] * 8
-    worse = ["deepspeed.zero_optimization.reduce_scatter=true"]
-    worse += ["train.zero_stage=1"]
-    assert [row["ratio"] < 1 for row in rows("--no-storage", "--set", *worse, expect=1)] == [
-        True
-    ] * 2
 
 
 @pytest.fixture

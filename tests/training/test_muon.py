@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.support.gradients import assert_learns_alike
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
@@ -82,15 +83,9 @@ def test_bf16_follows_and_resumes_exactly(dataset, tmp_path, stage):
     train(small(dataset, "run", *settings))
     train(small(dataset, rewind(tmp_path / "run", tmp_path / "resumed", 3), *settings))
     assert_identical("run/final", "resumed/final")
-    key = "model", "blocks.0.mlp.fc1.weight"
-    torch.manual_seed(0)
-    start = ViT(plan(small(dataset, "run", *settings)).model.architecture).state_dict()[key[1]]
-    moves = [
-        (weights[key] - start).flatten()
-        for weights in (stored("run/final"), plain_pytorch(dataset))
-    ]
-    assert F.cosine_similarity(*moves, dim=0) > 0.9
-    assert 0.9 < moves[0].norm() / moves[1].norm() < 1.1
+    train(small(dataset, "fp32", *MUON))
+    # Orthogonalising raises the gradient's weakest directions, which rounding changes the most.
+    assert_learns_alike("run", "fp32", updates=0.25)
 
 
 def test_three_ranks_from_the_start_and_from_one_ranks_checkpoint(dataset, tmp_path):

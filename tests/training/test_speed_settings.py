@@ -5,6 +5,7 @@ import psutil
 import pytest
 import torch
 
+from tests.support.gradients import RECORDED, assert_learns_alike
 from tests.support.runs import NOISY, assert_identical, column, metrics, plan, rewind, small, train
 from vitscale.training import journal
 from vitscale.training.batches import training_batches
@@ -50,8 +51,10 @@ def test_cheaper_steps_learn_and_resume_exactly(dataset, tmp_path, settings, sta
 
 
 def test_fp8_is_close_to_fp32_but_not_the_same(cli, dataset):
+    settings = [*RECORDED, "train.optimizer=sgd", "train.lr=0.05", "train.steps=4"]
     for fp8 in ("true", "false"):
-        train(small(dataset, fp8, "train.optimizer=sgd", "train.lr=0.05", f"train.fp8={fp8}"))
+        train(small(dataset, fp8, *settings, f"train.fp8={fp8}"))
+    assert_learns_alike("true", "false", gradients=0.2, updates=0.25)
     assert column("true") == pytest.approx(column("false"), rel=0.1)
     assert column("true") != pytest.approx(column("false"), rel=1e-4)
     loss = json.loads(cli("evaluate", "true", dataset, "--json").out)["loss"]

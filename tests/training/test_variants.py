@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.gradients import assert_learns_alike
 from tests.support.runs import (
     assert_identical,
     column,
@@ -109,6 +110,9 @@ def test_bf16_follows_fp32_and_resumes_exactly(dataset, tmp_path, name):
     train(words(dataset, "bf16", name, *half))
     train(words(dataset, rewind(tmp_path / "bf16", tmp_path / "resumed", 2), name, *half))
     assert column("bf16") == pytest.approx(column("fp32"), rel=0.03)
+    # The gradients of these narrow convolutions and their norms are far more sensitive to rounding.
+    tolerance = {"hybrid": 0.3, "resnet": 0.6}.get(name, 0.07)
+    assert_learns_alike("bf16", "fp32", gradients=tolerance, updates=tolerance)
     assert_identical("bf16/final", "resumed/final")
 
 

@@ -1,5 +1,6 @@
 """Every ZeRO layout computes what plain PyTorch does. DeepSpeed upgrades must pass this."""
 
+import copy
 import functools
 import itertools
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.support.gradients import GRADIENT_STEP, RECORDED, Learning, assert_learns_alike
 from tests.support.runs import column, metrics, on_ranks, plan, small, stored, train
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
@@ -27,6 +29,7 @@ def arguments(dataset, root, recipe, stage=1, micro=24, precision="fp32", *more)
         dataset,
         root / "-".join(map(str, (recipe, stage, micro, precision, *more))),
         *RECIPES[recipe],
+        *RECORDED,
         *(f"train.zero_stage={stage}", f"train.micro_batch_size={micro}"),
         *(f"train.precision={precision}", *more),
     )
@@ -64,20 +67,28 @@ def plain_pytorch(dataset, recipe):
             group["lr"] = learning_rate(step, job.steps, job.warmup_steps, settings)
         optimizer.step()
         losses.append(loss.item())
+        if step == GRADIENT_STEP:
+            moment = "momentum_buffer" if recipe == "sgd" else "exp_avg"
+            moments = {n: optimizer.state[p][moment].clone() for n, p in model.named_parameters()}
+            earlier = copy.deepcopy(model.state_dict())
     assert losses[-1] < 0.8 * losses[0]  # It learns, so a wrong gradient would show.
-    return losses, norms, {("model", name): value for name, value in model.state_dict().items()}
+    weights = {("model", name): value for name, value in model.state_dict().items()}
+    updates = {name: value - earlier[name] for (_, name), value in weights.items()}
+    return losses, norms, weights, Learning(moments, updates)
 
 
 def check(dataset, words, recipe, precision):
     run = plan(words).run.root
-    losses, norms, weights = plain_pytorch(dataset, recipe)
+    losses, norms, weights, learning = plain_pytorch(dataset, recipe)
     if precision == "fp32":
         assert column(run) == pytest.approx(losses, abs=1e-5, rel=0)
         assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+        assert_learns_alike(run, learning, gradients=1e-4, updates=1e-3)
         if recipe == "sgd":
             torch.testing.assert_close(stored(run / "final"), weights, atol=1e-5, rtol=0)
     else:
         assert column(run) == pytest.approx(losses, rel=0.02)
+        assert_learns_alike(run, learning)
         assert column(run) != pytest.approx(losses, abs=1e-6, rel=0)
     assert metrics(run)[-1]["val_count"] == 37
 
@@ -132,16 +143,19 @@ def test_bf16_traffic_rounds_the_gradients(dataset, two_ranks, layout):
     assert rounded == pytest.approx(exact, rel=0.01)
 
 
-@pytest.mark.parametrize(("stage", "recompute"), [(1, "selective"), (3, "false")])
+@pytest.mark.parametrize(
+    ("stage", "recompute", "precision"),
+    [(1, "selective", "fp32"), (3, "false", "fp32"), (2, "false", "bf16")],
+)
 @pytest.mark.slow
-def test_compiled(dataset, tmp_path, stage, recompute):
+def test_compiled(dataset, tmp_path, stage, recompute, precision):
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
-    words = arguments(dataset, tmp_path, "sgd", stage, 24, "fp32", "train.compile=true")
+    words = arguments(dataset, tmp_path, "sgd", stage, 24, precision, "train.compile=true")
     train([*words, f"train.activation_checkpointing={recompute}"])
-    check(dataset, words, "sgd", "fp32")
+    check(dataset, words, "sgd", precision)
     assert counters["stats"]["unique_graphs"] == 2  # The last block has its own.
     assert not counters["graph_break"]
 

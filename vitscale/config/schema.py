@@ -176,7 +176,8 @@ class TrainSettings(Section):
     )
     compile: Annotated[Literal["auto"] | bool, Word] = setting(
         "auto",
-        "Run each block through `torch.compile`. `auto` does so on a GPU, except under ZeRO-3.",
+        "Run the blocks, the heads and the losses through `torch.compile`. `auto` does so on a "
+        "GPU, except under ZeRO-3.",
         "free",
     )
     fp8: bool = setting(False, "Compute the blocks' matrix products in fp8.", "free")

@@ -10,8 +10,8 @@ from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.layers import (
     DropPath,
+    Kept,
     LayerScale,
-    SkipPath,
     activation,
     attend_plainly,
     initialise_squares,
@@ -83,13 +83,7 @@ class Block(nn.Module):
         self.norm2, self.mlp = layer_norm(config), MLP(config)
         scale = LayerScale if config.layer_scale else nn.Identity
         self.ls1, self.ls2 = scale(config), scale(config)
-        rate = config.drop_path_of(index)
-        self.drop_path = DropPath(rate)
-        self.skip_path = SkipPath(rate) if config.skip_dropped and rate else None
-
-    @property
-    def skips(self) -> bool:
-        return self.training and self.skip_path is not None
+        self.drop_path = DropPath(config.drop_path_of(index))
 
     @compiled
     def forward(
@@ -97,35 +91,26 @@ class Block(nn.Module):
         z: Tensor,
         offsets: Relative | None,
         first_only: bool,
-        orders: Tensor | None = None,
+        kept: tuple[Kept, Kept] | None = None,
         token: Tensor | None = None,
     ) -> Any:
-        """The next z. `orders` are this block's draws of `SkipPath`, if they have been made.
+        """The next z. With `kept`, each branch is computed only for the images that keep it.
 
         Given `token`, an fp32 copy of the first token, it returns the next z and the next token.
         """
-        if self.skips:
-            z, attended, transformed = self._skipping(z, offsets, first_only, orders)
-        else:
+        if kept is None:
             attended = self.drop_path(self.ls1(self.attn(self.norm1(z), offsets, first_only)))
             z = (z[:, :1] if first_only else z) + attended  # Eq. 2
             transformed = self.drop_path(self.ls2(self.mlp(self.norm2(z))))
-            z = z + transformed  # Eq. 3
+        else:
+            first, second = kept
+            offsets = offsets and offsets.of(first.rows)
+            attended = self.attn(self.norm1(first.select(z)), offsets, first_only)
+            attended = first.spread(self.ls1(attended))
+            z = (z[:, :1] if first_only else z) + attended
+            transformed = second.spread(self.ls2(self.mlp(self.norm2(second.select(z)))))
+        z = z + transformed  # Eq. 3
         return z if token is None else (z, token + attended[:, :1] + transformed[:, :1])
-
-    def _skipping(
-        self, z: Tensor, offsets: Relative | None, first_only: bool, orders: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The same, with each branch computed only for the images that keep it."""
-        skip = self.skip_path
-        assert skip is not None
-        first, second = skip.draw(z, 1)[0] if orders is None else orders
-        offsets = offsets and offsets.of(skip.kept(first))
-        attended = self.attn(self.norm1(skip.select(z, first)), offsets, first_only)
-        attended = skip(self.ls1(attended), first)
-        z = (z[:, :1] if first_only else z) + attended
-        transformed = skip(self.ls2(self.mlp(self.norm2(skip.select(z, second)))), second)
-        return z + transformed, attended, transformed
 
 
 def layer_norm(config: ViTConfig, wanted: bool = True, width: int | None = None) -> nn.Module:

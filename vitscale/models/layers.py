@@ -1,6 +1,6 @@
 """The layers that later work added to the paper's Transformer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,31 +56,39 @@ class DropPath(nn.Module):
         return branch * kept / self.keep
 
 
-class SkipPath(nn.Module):
-    """Stochastic depth that computes the branch only for the images that keep it.
+class Kept(NamedTuple):
+    """The images that keep a branch, for stochastic depth that computes it only for them."""
 
-    They are the first in a random order. Their number is fixed, so that shapes are static.
-    """
+    rows: Tensor
+    places: Tensor  # Where each image is in `rows`, or past their end.
 
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
+    def select(self, z: Tensor) -> Tensor:
+        return take_rows(z, self.rows, self.places)
 
-    @staticmethod
-    def draw(z: Tensor, blocks: int) -> Tensor:
-        """(blocks, branch, 2, images): for each branch an order of the images, and its inverse."""
-        order = torch.rand(blocks, 2, z.shape[0], device=z.device).argsort(descending=True)
-        return torch.stack([order, order.argsort()], dim=2)
-
-    def kept(self, order: Tensor) -> Tensor:
-        return order[0, : max(1, round(order.shape[1] * (1 - self.rate)))]
-
-    def select(self, z: Tensor, order: Tensor) -> Tensor:
-        return take_rows(z, self.kept(order), order[1])
-
-    def forward(self, branch: Tensor, order: Tensor) -> Tensor:
+    def spread(self, branch: Tensor) -> Tensor:
         """The rescaled branch of all the images, which is zero for those that skipped it."""
-        return take_rows(branch * (order.shape[1] / branch.shape[0]), order[1], self.kept(order))
+        return take_rows(branch * (len(self.places) / len(self.rows)), self.places, self.rows)
+
+
+def draw_kept(z: Tensor, rates: list[float]) -> list[tuple[Kept, Kept] | None]:
+    """For each block's rate, the images of its two branches. With None, `DropPath` applies.
+
+    Their number is fixed, so that shapes are static. Where rounding it would change the rate by
+    more than 0.01, the next block makes up for that.
+    """
+    images, owed = len(z), 0.0
+    orders = torch.rand(len(rates), 2, images, device=z.device).argsort()
+    draws: list[tuple[Kept, Kept] | None] = []
+    for rate, rows, places in zip(rates, orders, orders.argsort(), strict=True):
+        mean = images * (1 - rate)
+        if not rate or mean < 1:
+            draws.append(None)
+            continue
+        if abs((count := round(mean)) - mean) > 0.01 * images:
+            count = round(mean + owed)
+            owed += mean - count
+        draws.append((Kept(rows[0, :count], places[0]), Kept(rows[1, :count], places[1])))
+    return draws
 
 
 class _TakeRows(torch.autograd.Function):

@@ -15,7 +15,7 @@ from vitscale.models.block import Attention as Attention
 from vitscale.models.block import Block as Block
 from vitscale.models.classifier import Classifier, lecun_normal
 from vitscale.models.config import ViTConfig
-from vitscale.models.layers import AttentionPool, FinalNorm, SkipPath
+from vitscale.models.layers import AttentionPool, FinalNorm, draw_kept
 from vitscale.models.layers import DropPath as DropPath
 from vitscale.models.positions import Positions, with_prefix
 from vitscale.models.resnet import HybridStem
@@ -86,14 +86,15 @@ class ViT(Classifier):
         positions = Positions(self.config, self.pos_embed, grid, z, keep)
         z = self.norm_pre(self.drop(positions.add(z, layer=0)))  # Eq. 1
         token = z[:, :1].float() if exact and z.element_size() < 4 else None
-        skipping = sum(bool(block.skips) for block in self.blocks)
-        orders = iter(SkipPath.draw(z, skipping) if skipping else ())
+        depth, skips = len(self.blocks), self.training and self.config.skip_dropped
+        rates = [self.config.drop_path_of(layer) for layer in range(depth)] if skips else []
+        kept = draw_kept(z, rates) if any(rates) else [None] * depth
         for layer, block in enumerate(self.blocks):
             if layer:
                 z = positions.add(z, layer)
                 token = None if token is None else positions.add(token, layer)
-            is_last, order = layer == len(self.blocks) - 1, next(orders) if block.skips else None
-            result = block(z, positions.offsets(layer), first_only and is_last, order, token)
+            is_last = layer == depth - 1
+            result = block(z, positions.offsets(layer), first_only and is_last, kept[layer], token)
             z, token = (result, None) if token is None else result
         return z, token
 

@@ -103,12 +103,21 @@ class Footprint:
         return self.cost.activation_bytes(self._bytes_of_one_pass)[1]
 
     def peak_bytes(self, layout: Layout) -> int:
-        """The most that a micro-batch adds to the state."""
+        """The most that a step adds to the state: activations, or later what the ranks exchange."""
         fixed, each = self.cost.activation_bytes(self._bytes_of_one_pass)
         images: float = layout.micro_batch_size
         if completing := max(layout.loaded) - images:
             images += completing * self.cost.completing_shares[1]
-        return round(fixed + images * each)
+        return max(round(fixed + images * each), self._exchanged_bytes(layout))
+
+    def _exchanged_bytes(self, layout: Layout) -> int:
+        """Two buckets of gradients in flight and one being joined, or the gathered weights."""
+        if layout.ranks == 1 or not layout.is_lean:
+            return 0
+        traffic = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
+        gradients = self.bucket_size(layout.ranks) * (2 * traffic + self.value_bytes)
+        shares_masters = self.cost.reads_weights and self.value_bytes < 4
+        return max(gradients, self.cost.parameters * (8 if shares_masters else self.value_bytes))
 
     @property
     def _bytes_of_one_pass(self) -> int:

@@ -1,5 +1,6 @@
 """Runs an objective on fake tensors, which have shapes but no values, and counts what it does."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from vitscale.data.loader import Batch
+from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.models.resnet import Unit
 from vitscale.models.vit import Block
@@ -57,12 +59,7 @@ def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> 
         objective = new_objective(replace(setup, recipe=recipe))
         with torch.device("meta"):
             model = objective.build_model(lambda: model_type(shape)(shape))
-        model._apply(lambda tensor: fake(tensor, dtype)).train()
-        for name, value in list(vars(objective).items()):
-            if isinstance(value, Tensor):
-                setattr(objective, name, fake(value))
-            elif isinstance(value, nn.Module):
-                value._apply(fake)
+        model = _with_fake_tensors(objective, model, fake, dtype).train()
         speed_up_blocks(model, recipe.train.model_copy(update={"fp8": False}), _CPU)
         for parameter in model.parameters():
             if parameter.requires_grad:  # ZeRO takes each away.
@@ -85,7 +82,7 @@ def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> 
             reads.append(True)
             return ((name, fake(each, torch.float32)) for name, each in model.named_parameters())
 
-        with torch.no_grad():
+        with torch.no_grad(), _Counter():
             objective.after_step(AppliedStep(1, 1, outcome.statistics, weights))
     saved = sum(tensor.nbytes for tensor in objective_state(objective).values())
     constant = sum(_bytes(getattr(objective, name)) for name in objective.constant)
@@ -93,6 +90,33 @@ def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> 
     return Trace(
         counter.flops, counter.peak, counter.blocks, parameters, saved, saved + constant, any(reads)
     )
+
+
+def _with_fake_tensors(
+    objective: Objective, model: Classifier, fake: Callable[..., Tensor], dtype: torch.dtype
+) -> Classifier:
+    """Returns a copy of the model, and gives the objective copies of its tensors and modules.
+
+    The originals stay as they are, since the objective that trains may share them.
+    """
+    copies: dict[int, Any] = {}
+
+    def copied(value: Any, dtype: torch.dtype | None = None) -> Any:
+        tensors = [value] if isinstance(value, Tensor) else [*value.parameters(), *value.buffers()]
+        for tensor in tensors:
+            if id(tensor) not in copies:
+                twin = fake(tensor, dtype)
+                is_parameter = isinstance(tensor, nn.Parameter)
+                copies[id(tensor)] = (
+                    nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
+                )
+        return copy.deepcopy(value, copies)
+
+    model = copied(model, dtype)
+    for name in {*vars(objective), *objective.saved, *objective.constant}:
+        if isinstance(value := getattr(objective, name), Tensor | nn.Module):
+            setattr(objective, name, copied(value))
+    return model
 
 
 def _batch(objective: Objective, phase: Phase, images: int) -> Batch:
@@ -122,6 +146,8 @@ class _Counter(TorchDispatchMode):
             self.blocks += 1 if torch.is_grad_enabled() else 1 / 3
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "c10d":  # The other ranks would not take part.
+            raise NotImplementedError("it calls torch.distributed itself")
         result = op(*args, **(kwargs or {}))
         if formula := _FLOPS.get(op.overloadpacket):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-OWNER = "owner"  # State that says, for each value, which of its group's tensors it belongs to.
+from torch.optim.adam import adam
 
 
 class Lamb(torch.optim.Optimizer):
+    process_group: Any
+    device: torch.device  # Of the collective. The shares are on the CPU if they are offloaded.
+
     def __init__(
         self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
     ) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
-        self.process_group: Any = None
-        self._pieces: dict[Tensor, tuple[Tensor, list[int]]] = {}
+        self._pieces: dict[Tensor, tuple[Tensor, list[slice]]] = {}
 
-    def find_tensors(self, shares: list[Tensor]) -> None:
-        """From each share's `OWNER` state, which counts from 1 and is 0 for padding."""
-        for flat in shares:
-            owners, lengths = self.state[flat].pop(OWNER).unique_consecutive(return_counts=True)
-            self._pieces[flat] = owners.long(), lengths.tolist()
+    def set_pieces(self, flat: Tensor, pieces: dict[int, slice]) -> None:
+        """Where parts of the group's tensors lie in a share, by their numbers in the group."""
+        numbers = torch.tensor(list(pieces), dtype=torch.long, device=flat.device)
+        self._pieces[flat] = numbers, list(pieces.values())
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -34,35 +34,47 @@ class Lamb(torch.optim.Optimizer):
         scaled = []
         for group in self.param_groups:
             for flat in (flat for flat in group["params"] if flat.grad is not None):
-                update = self._adam(flat, group)
                 if group["weight_decay"]:
-                    scaled.append((flat, update.add_(flat, alpha=group["weight_decay"]), group))
+                    update = flat * group["weight_decay"]
+                    self._subtract_adam(update, flat, group, rate=-1)
+                    scaled.append((flat, update, group))
                 else:
-                    flat.add_(update, alpha=-group["lr"])
+                    self._subtract_adam(flat, flat, group, rate=group["lr"])
         if not scaled:
             return
         squares = [self._squares(*each) for each in scaled]
-        dist.all_reduce(total := torch.cat(squares, dim=1), group=self.process_group)
-        ratios = torch.where(total.all(0), (total[0] / total[1]).sqrt(), 1)
+        total = torch.cat(squares, dim=1).to(self.device)
+        dist.all_reduce(total, group=self.process_group)
+        ratios = torch.where(total.all(0), (total[0] / total[1]).sqrt(), 1).to(squares[0].device)
         of_groups = ratios.split([each.shape[1] for each in squares])
-        for (flat, update, group), ratio in zip(scaled, of_groups, strict=True):
-            owners, lengths = self._pieces[flat]
-            torch._foreach_mul_(update.split(lengths), ratio[owners].unbind())
-            flat.add_(update, alpha=-group["lr"])
+        for (flat, update, group), of_group in zip(scaled, of_groups, strict=True):
+            numbers, pieces = self._pieces[flat]
+            for piece, ratio in zip(pieces, of_group[numbers], strict=True):
+                flat[piece].addcmul_(update[piece], ratio, value=-group["lr"])
 
-    def _adam(self, flat: Tensor, group: dict[str, Any]) -> Tensor:
-        """It overwrites the gradient, to need no further memory."""
+    def _subtract_adam(
+        self, target: Tensor, flat: Tensor, group: dict[str, Any], rate: float
+    ) -> None:
+        """Advances the share's moments and subtracts their update from `target`, in one kernel."""
         state, (beta1, beta2), grad = self.state[flat], group["betas"], flat.grad
         assert grad is not None
-        step = state["step"].add_(1).double()
-        mean = state["exp_avg"].lerp_(grad, 1 - beta1)
-        square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        root = torch.div(square, 1 - beta2**step, out=grad).sqrt_().add_(group["eps"])
-        return torch.div(mean, root.mul_(1 - beta1**step), out=grad)
+        adam(
+            *([target], [grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]),
+            lr=rate,
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            weight_decay=0,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def _squares(self, flat: Tensor, update: Tensor, group: dict[str, Any]) -> Tensor:
-        """This rank's parts of the squared norms of weights and update: (2, 1 + tensors)."""
-        owners, lengths = self._pieces[flat]
-        norms = torch._foreach_norm([*flat.split(lengths), *update.split(lengths)])
-        parts = torch.stack(norms).square().view(2, -1)
-        return flat.new_zeros(2, 1 + len(group["names"])).index_add_(1, owners, parts)
+        """This rank's parts of the squared norms of weights and update: (2, tensors)."""
+        numbers, pieces = self._pieces[flat]
+        squares = flat.new_zeros(2, len(group["names"]))
+        if not pieces:  # The share is all padding.
+            return squares
+        norms = torch._foreach_norm([each[piece] for each in (flat, update) for piece in pieces])
+        return squares.index_copy_(1, numbers, torch.stack(norms).square().view(2, -1))

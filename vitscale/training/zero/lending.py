@@ -24,11 +24,16 @@ def lent_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Te
     }
     watched = [(n, each, each._version) for n, each in parameters.items() if n not in writable]
 
+    lent: dict[str, tuple[Tensor, int]] = {}  # The writable ones in fp32, and their versions.
+
     def weights() -> Iterator[tuple[str, Tensor]]:
         master_of = engine.master_weights()
         for name, parameter in parameters.items():
             if name in writable:
-                yield name, parameter.detach()
+                if name not in lent:
+                    whole = parameter.detach().float()
+                    lent[name] = whole, whole._version
+                yield name, lent[name][0]
                 continue
             whole = (master_of if parameter.requires_grad else engine.whole)(parameter).float()
             witness = whole.detach()  # It shares the count of changes, and then drops the memory.
@@ -38,6 +43,9 @@ def lent_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Te
 
     with import_deepspeed().zero.GatheredParameters(list(writable.values()), modifier_rank=0):
         yield weights
+        for name, (whole, version) in lent.items():
+            if whole._version != version:
+                writable[name].detach().copy_(whole)
     if changed := {name: None for name, each, version in watched if each._version != version}:
         raise UserError(
             f"after_step changed {first_few(changed)}, which checkpoints would miss. Only `saved` "

@@ -12,7 +12,7 @@ from vitscale.console import log
 from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError
 from vitscale.training.objective import Objective
-from vitscale.training.optim.lamb import OWNER, Lamb
+from vitscale.training.optim.lamb import Lamb
 from vitscale.training.optim.muon import UPDATE, Muon
 from vitscale.training.replicated import (
     BUFFERS,
@@ -146,14 +146,20 @@ class TrainingState:
 
     def _show_tensors_to(self, lamb: Lamb) -> None:
         """Where each tensor lies in the flat shares, which each ZeRO stage lays out differently."""
-        for group in lamb.param_groups:
-            for number, name in enumerate(group["names"], 1):
-                numbers = torch.full(self.shapes[name], float(number), device=self._engine.device)
-                self._set_partition(OWNER, name, numbers)
-        lamb.find_tensors(self._masters)
-        lamb.process_group = self._engine.process_group
-        if not self._stage_3:  # Or its links would keep that state's memory.
-            self._zero._relink_hp_params_optimizer_state()
+        pieces: list[dict[int, slice]] = [{} for _ in self._masters]
+        for group_number, group in enumerate(lamb.param_groups):
+            for number, name in enumerate(group["names"]):
+                parameter = self._parameters[name]
+                if self._stage_3:
+                    key = self._zero.get_param_id(parameter)
+                    share, start, size = self._zero.grad_position[key]
+                    pieces[share][number] = slice(start, start + size)
+                elif mapping := vars(parameter)["_hp_mapping"]:  # None if other ranks have it all.
+                    at = mapping.hp_fragment_address
+                    pieces[group_number][number] = slice(at.start, at.start + at.numel)
+        for flat, of_share in zip(self._masters, pieces, strict=True):
+            lamb.set_pieces(flat, of_share)
+        lamb.process_group, lamb.device = self._engine.process_group, self._engine.device
 
     def _replicated(self, kind: str) -> dict[str, Tensor]:
         if kind == BUFFERS:
@@ -222,8 +228,6 @@ class TrainingState:
                 state["step"] = torch.zeros((), device=flat.device)
             if group["matrices"]:
                 state[UPDATE] = torch.zeros_like(flat)
-            if isinstance(optimizer, Lamb):
-                state[OWNER] = torch.zeros_like(flat)
             if AVERAGE in state:
                 state[AVERAGE].copy_(flat.detach())
         if not self._stage_3:
