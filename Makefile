@@ -26,12 +26,9 @@ check: lint
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# On a machine with a GPU: the GPU tests, the flagship recipes' speed, and the step beside timm's.
+# On a machine with a GPU, in ten minutes: the recipes' speed, the step beside timm's, the GPU tests.
 gpu: install
-	$(BIN)/pytest -m gpu
-	$(BIN)/vitscale bench l16_i21k
-	$(BIN)/vitscale bench h14_i21k
-	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/gpu.py
 
 # The references of commands and recipe keys, and the recipes' JSON schema.
 docs: install

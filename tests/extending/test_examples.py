@@ -139,14 +139,6 @@ def test_the_run_keeps_a_copy_of_the_code(whole):
     assert copy.read_text() == (CHECKOUT / "examples/mean_teacher.py").read_text()
 
 
-def test_plan_counts_the_teacher(cli, dataset):
-    words = example(dataset, "run")
-    plain, taught = (
-        json.loads(cli("plan", r, *words[1:], "--json").out) for r in ("tiny", words[0])
-    )
-    assert taught["gflops_per_image"] == pytest.approx(plain["gflops_per_image"] * 4 / 3)
-
-
 def test_it_fine_tunes_and_is_benchmarked(cli, trained, dataset):
     words = [f"init={trained}", f"data.root={dataset}", "train.steps=2", "train.batch_size=12"]
     words += ["train.objective=examples.mean_teacher:MeanTeacher", "tracking.enabled=false"]

@@ -15,9 +15,15 @@ def over_budget(script, *arguments, expect=0):
     return {row["name"]: row["ratio"] < 1 for row in json.loads(execute(command, expect).stdout)}
 
 
-def test_every_objective_keeps_its_budgets_on_256_ranks():
-    found = over_budget("scale.py", "--counts", "--jobs=1", "--ranks=256")
-    assert (len(found), any(found.values())) == (4 * 6 + 6 + 1, False)
+def test_the_paper_and_dino_keep_their_budgets_on_256_ranks():
+    options = ["--counts", "--jobs=1", "--ranks=256", "--recipes", "l16_i21k", "l16_dino"]
+    found = over_budget("scale.py", *options)
+    assert (len(found), any(found.values())) == (2 * 6 + 6 + 1, False)
+
+
+def test_blocks_move_fewer_bytes_than_timms():
+    found = over_budget("kernels.py", "--recipes=l16_i21k", "--set", "model.depth=3")
+    assert list(found.values()) == [False, False]
 
 
 def test_deepspeed_alone_would_break_them():

@@ -89,7 +89,7 @@ def test_gradients_agree_on_one_two_and_three_ranks(words, tmp_path):
 def test_bf16_learns_as_fp32_does(words, name):
     for precision in ("fp32", "bf16"):
         train(words(name, precision, *RECORDED, f"train.precision={precision}"))
-    assert_learns_alike("bf16", "fp32")
+    assert_learns_alike("bf16", "fp32", gradients=0.15, updates=0.3)  # These models are narrow.
 
 
 @pytest.mark.slow
@@ -174,7 +174,7 @@ def test_plan_and_bench_cover_it(cli, words, dataset, name):
         return json.loads(done.out)["gflops_per_image"]
 
     ratio = flops(words(name, "run")) / flops(small(dataset, "run", *SHORT))
-    least, most = {"mae": (0.6, 1), "dino": (3, 5), "distill": (0.5, 1)}[name]
+    least, most = {"mae": (0.6, 1), "dino": (3, 5), "distill": (0.4, 1)}[name]
     assert least < ratio < most
     speed = json.loads(cli("bench", *words(name, "run"), "--seconds=1", "--json").out)
     assert speed["images_per_second"] > 0

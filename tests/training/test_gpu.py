@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.gradients import RECORDED, assert_learns_alike
+from tests.support.objectives import unlabelled
 from tests.support.runs import NOISY, column, execute, metrics, rewind, small, train
 
 pytestmark = pytest.mark.gpu
@@ -52,10 +54,29 @@ def on_gpu(gpus, gpu_environment):
 def test_losses_follow_the_cpus(on_gpu, dataset, settings, tolerance):
     if "train.fp8=true" in settings:
         pytest.importorskip("torchao")
-    train(small(dataset, "cpu", *SMOOTH))
-    on_gpu(*small(dataset, "gpu", *SMOOTH, *settings, "data.workers=2"))
+    train(small(dataset, "cpu", *SMOOTH, *RECORDED))
+    on_gpu(*small(dataset, "gpu", *SMOOTH, *RECORDED, *settings, "data.workers=2"))
     assert column("gpu") == pytest.approx(column("cpu"), rel=tolerance)
+    assert_learns_alike("gpu", "cpu", gradients=4 * tolerance, updates=8 * tolerance)
     assert metrics("gpu")[-1]["val_count"] == 37
+
+
+@pytest.mark.parametrize("name", ["mae", "dino"])
+def test_objectives_without_labels_learn_as_on_the_cpu(on_gpu, dataset, name):
+    settings = [*RECORDED, "train.steps=6"]
+    train(unlabelled(name, dataset, "cpu", *settings))
+    assert "compiled" in on_gpu(*unlabelled(name, dataset, "gpu", *settings))
+    assert_learns_alike("gpu", "cpu", gradients=0.2, updates=0.35)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_lamb_learns_as_on_the_cpu(on_gpu, dataset, offload):
+    settings = [*RECORDED, "train.optimizer=lamb", "train.zero_stage=2", EAGER]
+    train(small(dataset, "cpu", *settings))
+    if offload:
+        settings.append("deepspeed.zero_optimization.offload_optimizer.device=cpu")
+    on_gpu(*small(dataset, "gpu", *settings))
+    assert_learns_alike("gpu", "cpu")
 
 
 @pytest.mark.parametrize("settings", [[], ["train.gradient_dtype=bf16"]], ids=["default", "bf16"])

@@ -14,6 +14,7 @@ from vitscale.distributed import devices, group
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.hardware import GPUS, identify
 from vitscale.distributed.world import World
+from vitscale.errors import UserError
 from vitscale.training.job import Job
 
 
@@ -96,13 +97,28 @@ def test_cores_are_divided_once_whether_or_not_ranks_are_bound(monkeypatch, own,
     assert World(0, 8, 0, 8).cores == cores
 
 
+def eight_gpus(name, *capability):
+    return mock.patch.multiple(
+        torch.cuda,
+        is_available=lambda: True,
+        device_count=lambda: 8,
+        set_device=mock.DEFAULT,
+        get_device_name=lambda _: name,
+        get_device_capability=lambda _: capability,
+        get_arch_list=lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"],
+    )
+
+
+def test_a_gpu_that_pytorch_has_no_kernels_for_is_refused():
+    message = r"capability 7.5 or later, and the V100 has 7.0"
+    with eight_gpus("V100", 7, 0), pytest.raises(UserError, match=message):
+        pick_device(World())
+
+
 def test_a_gpus_rank_keeps_to_its_cores_and_connects_nccl_at_once(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(24))
-    cuda = mock.patch.multiple(
-        torch.cuda, is_available=lambda: True, device_count=lambda: 8, set_device=mock.DEFAULT
-    )
-    with cuda, mock.patch.object(torch, "set_num_threads") as threads:
+    with eight_gpus("T4", 7, 5), mock.patch.object(torch, "set_num_threads") as threads:
         device = pick_device(world := World(5, 8, 5, 8))
     threads.assert_called_once_with(3)
     with mock.patch.object(group, "dist") as dist:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import time
 
@@ -32,8 +33,21 @@ def pick_device(world: World) -> torch.device:
             f"{torch.cuda.device_count()}. Start one rank for each GPU, and let each see all of "
             "the node's: in SLURM use --gres, and not --gpus-per-task or --gpu-bind."
         )
+    _check_kernels(world.local_rank)
     torch.cuda.set_device(world.local_rank)
     return torch.device("cuda", world.local_rank)
+
+
+def _check_kernels(index: int) -> None:
+    """Or the first operation would fail with "no kernel image is available"."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built_for = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()]
+    if not torch.version.hip and 10 * major + minor < (oldest := min(built_for, default=0)):
+        raise UserError(
+            f"This build of PyTorch needs a GPU of compute capability {oldest / 10} or later, and "
+            f"the {torch.cuda.get_device_name(index)} has {major}.{minor}. Use a newer GPU, or "
+            "install a build of PyTorch for this one."
+        )
 
 
 def keep_freed_memory() -> None:

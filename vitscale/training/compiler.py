@@ -27,8 +27,7 @@ class Compiler:
 
     def __init__(self, enabled: bool, insist: bool = False, only_blocks: bool = False) -> None:
         self.enabled, self._insist, self._only_blocks = enabled, insist, only_blocks
-        options: dict[str, Any] = {"joint_custom_post_pass": _SaveNormInputs()}
-        self._compile = lru_cache(256)(partial(torch.compile, dynamic=False, options=options))
+        self._compile = lru_cache(256)(partial(torch.compile, dynamic=False, options=_OPTIONS))
         if enabled:
             torch._dynamo.config.recompile_limit = _MOST_GRAPHS
             torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
@@ -77,3 +76,6 @@ class _SaveNormInputs(CustomGraphPass):
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
+
+
+_OPTIONS: dict[str, Any] = {"joint_custom_post_pass": _SaveNormInputs()}
