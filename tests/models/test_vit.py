@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitscale.models.config import ViTConfig, named_size
-from vitscale.models.vit import DropPath, ViT
+from vitscale.models.layers import DropPath
+from vitscale.models.vit import ViT
 
 SMALL = ViTConfig(resolution=(32, 48), patch=8, width=48, depth=3, heads=4, mlp=80, classes=7)
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vitscale.models.block import Attention
 from vitscale.models.positions import Grid
-from vitscale.models.vit import Attention, ViT
+from vitscale.models.vit import ViT
 
 
 class Summary(NamedTuple):

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from vitscale.models.block import Block
 from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.positions import Grid, interpolate_positions
-from vitscale.models.vit import Block, ViT
+from vitscale.models.vit import ViT
 
 
 def decoder_config(encoder: ViTConfig, width: int, depth: int, heads: int, mlp: int) -> ViTConfig:

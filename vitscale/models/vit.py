@@ -10,13 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vitscale.models.block import MLP, layer_norm, zeros
-from vitscale.models.block import Attention as Attention
-from vitscale.models.block import Block as Block
+from vitscale.models.block import MLP, Block, layer_norm, zeros
 from vitscale.models.classifier import Classifier, lecun_normal
 from vitscale.models.config import ViTConfig
 from vitscale.models.layers import AttentionPool, FinalNorm, draw_kept
-from vitscale.models.layers import DropPath as DropPath
 from vitscale.models.positions import Positions, with_prefix
 from vitscale.models.resnet import HybridStem
 

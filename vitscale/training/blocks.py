@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from vitscale.config.schema import TrainSettings
 from vitscale.errors import UserError
+from vitscale.models.block import Block
 from vitscale.models.compiling import compiled
 from vitscale.models.resnet import Unit
-from vitscale.models.vit import Block
 
 _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,

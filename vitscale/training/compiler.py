@@ -11,8 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from vitscale.console import log
 from vitscale.errors import UserError
+from vitscale.models.block import Block
 from vitscale.models.resnet import Unit
-from vitscale.models.vit import Block
 
 # Of one function. A block has one for each phase, size of crop and number of images that keep it.
 _MOST_GRAPHS = 1024

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from vitscale.data.loader import Batch
+from vitscale.models.block import Block
 from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.models.resnet import Unit
-from vitscale.models.vit import Block
 from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.objective import AppliedStep, Objective, Setup, new_objective
 from vitscale.training.outcomes import checked_outcome

@@ -20,10 +20,10 @@ from vitscale.config.schema import Precision
 from vitscale.console import log
 from vitscale.distributed.group import gather_rows
 from vitscale.errors import UserError
+from vitscale.models.block import Block
 from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiling_with
 from vitscale.models.resnet import Unit
-from vitscale.models.vit import Block
 from vitscale.training.blocks import attention_backend, speed_up_blocks
 from vitscale.training.compiler import Compiler
 from vitscale.training.cost.memory import Footprint, bucket_size, last_bucket_size
