@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -14,11 +14,13 @@ import harness  # noqa: F401
 import torch
 import torch.distributed as dist
 from storage_load import CLASSES, job_on
+from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from launch.bench.images import generated_dataset
 from vitscale.data.loader import Batch
 from vitscale.data.manifest import Dataset
+from vitscale.distributed.collectives import all_gather, reduce_scatter
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
@@ -31,6 +33,7 @@ from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
 from vitscale.training.session import started_engine
 from vitscale.training.supervised import classification
+from vitscale.training.zero import lean
 from vitscale.weights.description import Progress
 
 # What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.
@@ -59,6 +62,22 @@ def prepared(ranks: int, settings: list[str], folder: str) -> Job:
     return job_on(dataset, settings, ranks, classes)
 
 
+def collectives_of_one_shard(ranks: int) -> AbstractContextManager[object]:
+    """The fake group would cut each tensor into a view for every rank, which NCCL does not.
+
+    These make the same calls through torch.distributed, but to a group of one rank.
+    """
+    alone = dist.new_group([0])
+
+    def scatter(total: Tensor, gradient: Tensor, group: object, async_op: bool) -> object:
+        return reduce_scatter(total, gradient[: len(total)], group=alone, async_op=async_op)
+
+    def gather(gathered: Tensor, mine: Tensor, group: object) -> None:
+        all_gather(gathered.view(ranks, -1).copy_(mine)[0], mine, group=alone)
+
+    return mock.patch.multiple(lean, reduce_scatter=scatter, all_gather=gather)
+
+
 def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
     """Until `after_step` raises Finished. Nothing is saved or logged."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
@@ -68,6 +87,8 @@ def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
     journal, checkpoints = Journal(job), mock.Mock(failed=False, confirm=lambda: None)
     journal.stepped = lambda: after_step(progress.step)
     with ExitStack() as stack:
+        if not os.environ.get("OLD"):
+            stack.enter_context(collectives_of_one_shard(job.ranks))
         stack.enter_context(mock.patch.object(group, "share_timeout"))
         stack.enter_context(mock.patch.object(Job, "run", RunFolder(job.dataset.root)))
         model, objective = partial(ViT, job.model.architecture), job.objective

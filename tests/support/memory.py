@@ -46,10 +46,11 @@ def measure(words, world):
             gradients=sum(everything[address] for address in others),
         )
 
-    for _ in range(2 * job.accumulation):
-        engine.deepspeed.backward(engine(torch.randn(1, 3, 16, 16)).sum())
+    for number in range(1, 2 * job.accumulation + 1):
+        is_last = number % job.accumulation == 0
+        engine.backward(engine(torch.randn(1, 3, 16, 16)).sum(), is_last)
         found |= look()
-        engine.deepspeed.step()
+        engine.update(is_last)
     engine.close()
     return found
 

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TextIO
@@ -77,12 +78,16 @@ class Watchdog:
     """
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self._seconds, self._deadline = seconds, 0.0
         faulthandler.enable(sys.__stderr__ or 2)
 
     def feed(self, at_least: float = 0) -> None:
         seconds = max(self._seconds, at_least)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
+        deadline = time.monotonic() + seconds
+        if abs(deadline - self._deadline) > seconds / 100:  # Each new timer starts a thread.
+            self._deadline = deadline
+            faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
 
     def close(self) -> None:
+        self._deadline = 0.0
         faulthandler.cancel_dump_traceback_later()

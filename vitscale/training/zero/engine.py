@@ -201,16 +201,30 @@ class Engine:
         with self._attention(), compiling_with(self.compiler):
             for loss in losses:
                 seen.append(loss.detach())
-                # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
-                self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
-                self.clock("backward")
-                if len(seen) == self._accumulation:
-                    self._own_loss = torch.stack(seen).mean()
-                    if not self._lean:
-                        self._pool(self._own_loss.new_zeros(()))
-                self.deepspeed.step()
-                self.clock("update")
+                self.backward(loss, is_last := len(seen) == self._accumulation)
+                if is_last:
+                    self._own_loss = torch.stack(seen).mean() if seen[1:] else seen[0]
+                self.update(is_last)
         return self._own_loss
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Of a micro-batch. `is_last` says whether it is the last of its step."""
+        if self._lean:
+            self._lean.backward(loss, is_last)
+        else:
+            # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
+            self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
+            self.clock("backward")
+
+    def update(self, is_last: bool) -> None:
+        """For after each `backward`. Only a step's last changes the weights."""
+        if not self._lean:
+            if is_last:
+                self._pool(self._own_loss.new_zeros(()))
+            self.deepspeed.step()
+        elif is_last:
+            self._lean.step()
+        self.clock("update")
 
     def decline_steps(self, is_bad: Callable[[float, float], bool]) -> None:
         """From now on a step changes nothing if `is_bad` of its loss and its gradient's norm."""
@@ -254,13 +268,16 @@ class Engine:
 
     @property
     def step_was_applied(self) -> bool:
-        return self.deepspeed.was_step_applied() and not self.declined
+        return self._was_finite and not self.declined
 
     @property
     def grad_norm(self) -> float:
         """Of the last step's whole gradient, before clipping."""
-        is_finite = self.deepspeed.was_step_applied()
-        return float(self.deepspeed.get_global_grad_norm()) if is_finite else torch.nan
+        return float(self.deepspeed.optimizer._global_grad_norm) if self._was_finite else torch.nan
+
+    @property
+    def _was_finite(self) -> bool:
+        return not self.deepspeed.optimizer.overflow
 
     def close(self) -> None:
         self.deepspeed.destroy()

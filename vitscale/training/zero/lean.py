@@ -22,7 +22,7 @@ _IN_FLIGHT = 2  # Enough to keep the network busy. Each holds a copy of its buck
 
 
 class LeanZero:
-    """Takes over the end of `engine.backward`, and `engine.step`. Sums are in fp32.
+    """Stands in for the engine's `backward` and `step`. Sums are in fp32.
 
     `bucket_sizes` are the most values in the last bucket of a backward pass, and in any other.
     `pool` adds a scalar on the device up over the ranks, and returns it on the host. `clock` is
@@ -37,11 +37,12 @@ class LeanZero:
         pool: Callable[[Tensor], float],
         clock: Callable[[str], None],
     ) -> None:
-        self._engine, self._traffic, self._pool, self._clock = engine, traffic, pool, clock
+        self._traffic, self._pool, self._clock = traffic, pool, clock
         self._zero = zero = engine.optimizer
         self._process_group = zero.dp_process_group
         self._ranks = self._process_group.size()
-        self._reduces_each_pass = engine.zero_optimization_stage() == 2
+        self._accumulation = engine.gradient_accumulation_steps()
+        self._reduces_each_pass = self._reduces = engine.zero_optimization_stage() == 2
         self._bucket_sizes = bucket_sizes if self._ranks > 1 else (0, 0)  # Joining is a copy.
 
         self._groups = [FlatGroup.of(zero, number) for number in range(len(zero.bit16_groups))]
@@ -60,9 +61,46 @@ class LeanZero:
         self._in_flight: deque[tuple[Any, Bucket, Tensor]] = deque()
         self._arrivals = Arrivals(self._groups)
         self._hook(self._arrivals.parameters, self._arrivals.record)
-        engine.enable_backward_allreduce = False
-        zero.backward_epilogue, zero.step = self._finish_backward, self._update
-        zero.zero_grad = lambda *_, **__: None  # Each gradient is freed as it is sent.
+        engine.module_forward_pre_hook.remove()  # They only serve DeepSpeed's own step.
+        engine.module_forward_post_hook.remove()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Of a micro-batch. A loss that is not finite makes the gradient NaN."""
+        self._reduces, loss = self._reduces_each_pass or is_last, loss.float()
+        loss.backward(0 * loss.detach() + self._zero.loss_scale / self._accumulation)
+        if not self._buckets:
+            last_size, size = self._bucket_sizes
+            self._buckets = self._arrivals.buckets(last_size, size, self._process_group)
+            lasts = [bucket.last for bucket in self._buckets if bucket.last is not None]
+            self._hook(lasts, self._send_complete_buckets)
+            self._unsent.extend(self._buckets)
+        while self._unsent:
+            self._send(self._unsent.popleft())
+        self._unsent.extend(self._buckets)
+        self._clock("backward")
+        while self._in_flight:
+            self._receive()
+        self._clock("communication")
+
+    @torch.no_grad()
+    def step(self) -> None:
+        zero, gradients = self._zero, [bucket.hand_to_masters() for bucket in self._buckets]
+        scale = self._ranks * zero.loss_scale
+        squares = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum()
+        zero._global_grad_norm = norm = math.sqrt(self._pool(squares)) / scale
+        zero.overflow = not math.isfinite(norm)
+        zero.loss_scaler.update_scale(zero.overflow)
+        if not zero.overflow:
+            if zero.clip_grad:
+                scale *= max(1, (norm + 1e-6) / zero.clip_grad)
+            if scale != 1:
+                torch._foreach_mul_(gradients, 1 / scale)
+            zero.optimizer.step()
+        gradients.clear()
+        for master in self._masters:
+            master.grad = None
+        if not zero.overflow:
+            self._share_weights()
 
     def master_weights(self) -> dict[Tensor, Tensor]:
         """Each trained parameter's master weights, whole. Collective.
@@ -93,23 +131,8 @@ class LeanZero:
         while self._unsent and self._unsent[0].is_complete():
             self._send(self._unsent.popleft())
 
-    def _finish_backward(self) -> None:
-        if not self._buckets:
-            last_size, size = self._bucket_sizes
-            self._buckets = self._arrivals.buckets(last_size, size, self._process_group)
-            lasts = [bucket.last for bucket in self._buckets if bucket.last is not None]
-            self._hook(lasts, self._send_complete_buckets)
-            self._unsent.extend(self._buckets)
-        while self._unsent:
-            self._send(self._unsent.popleft())
-        self._unsent.extend(self._buckets)
-        self._clock("backward")
-        while self._in_flight:
-            self._receive()
-        self._clock("communication")
-
     def _send(self, bucket: Bucket) -> None:
-        if not (self._reduces_each_pass or self._engine.is_gradient_accumulation_boundary()):
+        if not self._reduces:
             for group in bucket.groups:
                 group.local_sum = group.take_gradient().float()
         elif self._ranks == 1:
@@ -127,26 +150,6 @@ class LeanZero:
         work, bucket, total = self._in_flight.popleft()
         work.wait()  # With NCCL it is the GPU's stream that waits, and not the host.
         bucket.add(total)
-
-    @torch.no_grad()
-    def _update(self) -> None:
-        zero, gradients = self._zero, [bucket.hand_to_masters() for bucket in self._buckets]
-        scale = self._ranks * zero.loss_scale
-        squares = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum()
-        zero._global_grad_norm = norm = math.sqrt(self._pool(squares)) / scale
-        zero.overflow = not math.isfinite(norm)
-        zero.loss_scaler.update_scale(zero.overflow)
-        if not zero.overflow:
-            if zero.clip_grad:
-                scale *= max(1, (norm + 1e-6) / zero.clip_grad)
-            if scale != 1:
-                torch._foreach_mul_(gradients, 1 / scale)
-            zero.optimizer.step()
-        gradients.clear()
-        for master in self._masters:
-            master.grad = None
-        if not zero.overflow:
-            self._share_weights()
 
     def _share_weights(self) -> None:
         if self._ranks == 1:
