@@ -6,6 +6,7 @@ groups of fixed positions, so nothing depends on ranks or micro-batches.
 
 import copy
 from collections.abc import Callable
+from itertools import islice
 from typing import Annotated, Any
 
 import torch
@@ -216,10 +217,12 @@ class DINO(Objective):
         (tokens, patches), masked = step.statistics["logits"], step.statistics["masked"]
         means = torch.stack([tokens, patches / masked.clamp(min=1e-9)])
         self.centres.lerp_(means, 1 - _CENTRE_MOMENTUM)
-        student = {name: weight for name, weight in step.weights() if name in self._trained}
         teacher = dict(self.teacher.named_parameters())
         momentum = self.momentum(step.number, step.total)
-        torch._foreach_lerp_([teacher[name] for name in student], [*student.values()], 1 - momentum)
+        pairs = ((teacher[name], each) for name, each in step.weights() if name in self._trained)
+        while some := list(islice(pairs, 32)):  # ZeRO-3 gathers each as it is asked for.
+            averages, weights = zip(*some, strict=True)
+            torch._foreach_lerp_(averages, weights, 1 - momentum)
 
 
 def _own_crops(crops: Tensor, own: slice) -> Tensor:

@@ -16,6 +16,7 @@ from vitscale.data.loader import Batch
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiled
+from vitscale.models.kinds import model_type
 from vitscale.models.resize import resized_weights
 from vitscale.runs.loading import load_model
 from vitscale.runs.origin import is_foreign, locate_weights, origin_of
@@ -107,8 +108,11 @@ class Distill(Supervised):
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         model, info = starting_model(), self.source.info
-        teacher, shape = load_model(self.weights)[0], info.architecture.with_own_positions()
-        self.teacher = teacher.from_weights(shape, resized_weights(teacher, shape))
+        shape = info.architecture.with_own_positions()
+        self.teacher = model_type(shape).shell(shape)
+        if not next(model.parameters()).is_meta:  # Its cost is traced without the weights.
+            weights = resized_weights(load_model(self.weights)[0], shape)
+            self.teacher.load_state_dict(weights, assign=True)
         self.teacher.requires_grad_(False).eval()
         self.rows = torch.tensor(self._rows() if self.source.gives_logits else [], dtype=torch.long)
         # From the student's normalised pixels to the teacher's: a factor and an offset.

@@ -18,6 +18,7 @@ from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.datasets import mixed_with, open_dataset
 from vitscale.training.forks import check_length, fork_point, inherited_course
+from vitscale.training.objective import has_after_step
 from vitscale.training.phases import phases
 from vitscale.training.sampling import parts_of_train
 
@@ -97,7 +98,7 @@ class Workload:
             gradients *= 2  # DeepSpeed's own all-reduce, where a reduce-scatter would do.
         reductions = accumulation if stage > 1 else 1
         weights = self.memory.value_bytes * (2 * accumulation if stage == 3 else 1)
-        if self.memory.cost.reads_weights:  # In fp32. Under ZeRO-1 and 2 they serve the model too.
+        if has_after_step(self.memory.objective):  # Under ZeRO-1 and 2 these serve the model too.
             weights = 4 + weights * (stage == 3)
         return values * gradients * reductions, values * weights
 

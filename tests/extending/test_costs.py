@@ -1,9 +1,12 @@
 """What `plan` finds of users' objectives by tracing them."""
 
 import json
+from unittest import mock
 
 import pytest
 
+from pretrain import distill
+from tests.support.objectives import unlabelled
 from tests.support.runs import column, small, stored, train
 
 
@@ -47,6 +50,30 @@ def test_stated_costs_are_taken_as_they_are(cli, module, dataset):
     module("class O(api.Supervised):\n  def flops(self, model_flops): return 5 * model_flops")
     stated, plain = (planned(cli, dataset, *more)[0] for more in (["train.objective=mine:O"], []))
     assert stated == pytest.approx(5 * plain)
+
+
+def test_planning_has_none_of_a_runs_side_effects(cli, module, dataset, tmp_path):
+    module("""
+        class O(api.Supervised):
+            def loss(self, model, batch):
+                if batch.step in (1, batch.steps):
+                    open("from loss", "w").close()
+                return super().loss(model, batch)
+
+            def after_step(self, step):
+                open("from after_step", "w").close()
+    """)
+    planned(cli, dataset, "train.objective=mine:O")
+    assert not list(tmp_path.glob("from *"))
+
+
+def test_a_teachers_weights_are_read_once_to_train_and_never_to_plan(cli, dataset, trained):
+    words = unlabelled("distill", dataset, "run", "train.steps=1", teacher=trained)
+    with mock.patch.object(distill, "load_model", wraps=distill.load_model) as load:
+        assert "cannot be traced" not in cli("plan", *words).err
+        assert not load.called
+        train(words)
+    assert load.call_count == 1
 
 
 def test_tracing_changes_nothing_that_the_instances_share(cli, module, dataset):

@@ -39,7 +39,7 @@ def test_ranks_that_hold_whole_groups_between_them_compute_no_image_twice(
     module, dataset, tmp_path, monkeypatch
 ):
     module(SOURCE + COUNTING)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.syspath_prepend(tmp_path)
     train(words(dataset, one := tmp_path / "one"))
     # The ranks, the largest micro-batch, the ZeRO stage, and the images that each pass computes.
     layouts = [(2, 6, 1, 6), (2, 6, 3, 6), (3, 8, 2, 8), (3, 7, 1, 4), (2, 4, 2, 12)]

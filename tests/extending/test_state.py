@@ -144,6 +144,26 @@ def test_a_frozen_average_follows_in_bf16_too(module, dataset, stage):
     assert (rounded - exact).norm() < 0.1 * exact.norm()
 
 
+@pytest.mark.slow
+def test_what_one_rank_alone_does_holds_up_no_other(module, dataset, tmp_path, monkeypatch):
+    module("""
+        class O(api.Supervised):
+            def loss(self, model, batch):
+                if torch.distributed.get_rank() == 0:
+                    batch.images.sum().item()  # So it is not traced here.
+                return super().loss(model, batch)
+
+            def after_step(self, step):
+                if torch.distributed.get_rank() == 0 and step.number == 2:
+                    print("read", dict(step.weights())["head.weight"].dtype, flush=True)
+    """)
+    monkeypatch.syspath_prepend(tmp_path)
+    words = ["train.objective=mine:O", "train.precision=bf16", "train.steps=3"]
+    layouts = ["train.micro_batch_size=auto", "deepspeed.zero_optimization.reduce_scatter=true"]
+    jobs = [small(dataset, tmp_path / str(n), *words, each) for n, each in enumerate(layouts)]
+    assert on_ranks(2, jobs, tmp_path).count("read torch.float32") == 2
+
+
 def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_path):
     words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
     module("class O(api.Supervised): saved, a = ('a',), torch.zeros(2)")

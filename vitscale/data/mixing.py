@@ -11,11 +11,6 @@ from vitscale.data.loader import Batch
 from vitscale.data.order import generator
 
 
-def with_partners(positions: range) -> range:
-    """Widen a range to whole pairs."""
-    return range(positions.start - positions.start % 2, positions.stop + positions.stop % 2)
-
-
 class Mix(NamedTuple):
     """One draw for a whole global batch."""
 
@@ -38,7 +33,7 @@ class Mix(NamedTuple):
         return cls(1 - area / math.prod(size), (rows, columns))
 
     def apply(self, batch: Batch, positions: range) -> Batch:
-        """Mix each pair of a batch loaded `with_partners`, and keep the rows at `positions`."""
+        """Mix each pair of a batch loaded in whole pairs, and keep the rows at `positions`."""
         first, own = positions.start - batch.positions.start, self.own
         rows = slice(first, first + len(positions))
 

@@ -15,7 +15,7 @@ from vitscale.models.block import Block
 from vitscale.models.resnet import Unit
 
 # Of one function. A block has one for each phase, size of crop and number of images that keep it.
-_MOST_GRAPHS = 1024
+_MOST_GRAPHS = 128
 
 
 class Compiler:
@@ -31,6 +31,7 @@ class Compiler:
         if enabled:
             torch._dynamo.config.recompile_limit = _MOST_GRAPHS
             torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
+            torch._dynamo.config.skip_nnmodule_hook_guards = False  # Or a block's hook may not run.
             # So that a backward graph which cannot be compiled fails while eager is an option.
             torch._functorch.config.force_non_lazy_backward_lowering = True
             # Or recomputed dropout would draw from a generator of its own, not the seeded one.
@@ -38,17 +39,22 @@ class Compiler:
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_left_out = self._only_blocks and not (args and isinstance(args[0], Block | Unit))
-        if self.enabled and not is_left_out:
+        if is_left_out or not self.enabled:
+            return function(*args, **kwargs)
+        failure: Exception
+        try:
+            compiled = self._compile(function)
+        except RuntimeError as error:  # On a Python that it does not support.
+            failure = error
+        else:
             try:
-                compiled = self._compile(function)
-            except RuntimeError as error:  # On a Python that it does not support.
-                self._give_up(error)
-            else:
-                try:
-                    return compiled(*args, **kwargs)
-                except torch._dynamo.exc.TorchDynamoException as error:
-                    self._give_up(error)
-        return function(*args, **kwargs)
+                return compiled(*args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                failure = error
+        with torch.compiler.set_stance("force_eager"):
+            result = function(*args, **kwargs)  # A mistake of its own is raised here.
+        self._give_up(failure)
+        return result
 
     def _give_up(self, error: Exception) -> None:
         cause = str(error).strip().partition("\n")[0][:300]

@@ -54,8 +54,8 @@ class AppliedStep:
     number: int  # Counted from 1.
     total: int
     statistics: Mapping[str, Tensor]  # In fp32, averaged over the global batch.
-    # Yields each parameter's fp32 master weights by name, whole, to be read. Every rank must run
-    # through all of it.
+    # Yields each parameter's fp32 master weights by name, whole, to be read. Under ZeRO-3 every
+    # rank must run through all of it.
     weights: Callable[[], Iterator[tuple[str, Tensor]]]
 
 
@@ -147,6 +147,11 @@ class Objective:
     def state_bytes(self) -> int:
         """What each rank holds for the objective, whatever the batch."""
         return 0
+
+
+def has_after_step(objective: Objective) -> bool:
+    """Then the ranks exchange fp32 master weights, which it may read."""
+    return type(objective).after_step is not Objective.after_step
 
 
 def label_settings(recipe: Recipe) -> dict[str, object]:

@@ -214,7 +214,8 @@ def largest_micro_batch(job: Job, group: Group) -> int:
     precision = choose_precision(job.recipe.train.precision, group.device)
     footprint = Footprint(job.recipe, job.model.architecture, precision, job.run_version)
     least = group.gather([memory]).min().item()
-    return max(1, footprint.largest_micro_batch(least, job.recipe.train.zero_stage, job.ranks))
+    largest = footprint.largest_micro_batch(least, job.recipe.train.zero_stage, job.ranks)
+    return max(1, int(group.gather([largest]).min()))  # A trace may fail on one rank alone.
 
 
 def _loadable(model: Classifier, job: Job) -> Classifier:

@@ -14,7 +14,13 @@ from vitscale.distributed.group import Group
 from vitscale.training.batches import training_batches
 from vitscale.training.cost.meter import Meter
 from vitscale.training.job import Job
-from vitscale.training.objective import AppliedStep, LossFunction, Objective, as_objective
+from vitscale.training.objective import (
+    AppliedStep,
+    LossFunction,
+    Objective,
+    as_objective,
+    has_after_step,
+)
 from vitscale.training.objective_watch import ObjectiveWatch
 from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.outcomes import Means, checked_outcome
@@ -108,7 +114,7 @@ class Steps:
 
     def _after_step(self, step: int) -> None:
         job, objective = self._job, self._objective
-        if type(objective).after_step is not Objective.after_step:
+        if has_after_step(objective):
             statistics = self._statistics.over_ranks(self._group.world.size)
             with torch.no_grad(), lent_weights(self._engine) as weights:
                 objective.after_step(AppliedStep(step, job.steps, statistics, weights))

@@ -9,7 +9,7 @@ from vitscale.config.schema import Recipe
 from vitscale.models.config import Architecture
 from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.objective_cost import ObjectiveCost
-from vitscale.training.objective import Objective, Setup, new_objective
+from vitscale.training.objective import Objective, Setup, has_after_step, new_objective
 
 USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fragmentation.
 
@@ -116,7 +116,7 @@ class Footprint:
             return 0
         traffic = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
         gradients = self.bucket_size(layout.ranks) * (2 * traffic + self.value_bytes)
-        shares_masters = self.cost.reads_weights and self.value_bytes < 4
+        shares_masters = has_after_step(self.objective) and self.value_bytes < 4
         return max(gradients, self.cost.parameters * (8 if shares_masters else self.value_bytes))
 
     @property

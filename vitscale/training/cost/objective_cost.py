@@ -75,12 +75,6 @@ class ObjectiveCost:
     def saved_bytes(self) -> int:
         return found.saved_bytes if (found := self._trace()) else self._objective.state_bytes()
 
-    @property
-    def reads_weights(self) -> bool:
-        """Whether the ranks exchange fp32 master weights, for `after_step`."""
-        found = self._trace()
-        return bool(found and found.reads_weights)
-
     def _trace(
         self, phase: Phase | None = None, times: int = 1, own: int = 1, recomputing: bool = True
     ) -> "Trace | None":

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,13 +23,14 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.models.resnet import Unit
 from vitscale.training.blocks import speed_up_blocks
-from vitscale.training.objective import AppliedStep, Objective, Setup, new_objective
+from vitscale.training.objective import Objective, Setup, new_objective
 from vitscale.training.outcomes import checked_outcome
 from vitscale.training.phases import Phase
 from vitscale.training.replicated import objective_state
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_STEP, _STEPS = 503, 1009  # An ordinary step, at which no objective logs or saves.
 
 
 class Trace(NamedTuple):
@@ -41,7 +42,6 @@ class Trace(NamedTuple):
     parameters: int  # Of the model, with the objective's own layers.
     saved_bytes: int
     state_bytes: int  # Saved or constant.
-    reads_weights: bool  # In `after_step`.
 
 
 def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> Trace:
@@ -75,21 +75,10 @@ def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> 
                 objective.loss(lambda pixels, **more: model(pixels.to(dtype), **more), batch)
             )
             outcome.loss.backward()
-
-        reads = []
-
-        def weights() -> Iterator[tuple[str, Tensor]]:
-            reads.append(True)
-            return ((name, fake(each, torch.float32)) for name, each in model.named_parameters())
-
-        with torch.no_grad(), _Counter():
-            objective.after_step(AppliedStep(1, 1, outcome.statistics, weights))
     saved = sum(tensor.nbytes for tensor in objective_state(objective).values())
     constant = sum(_bytes(getattr(objective, name)) for name in objective.constant)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return Trace(
-        counter.flops, counter.peak, counter.blocks, parameters, saved, saved + constant, any(reads)
-    )
+    return Trace(counter.flops, counter.peak, counter.blocks, parameters, saved, saved + constant)
 
 
 def _with_fake_tensors(
@@ -124,7 +113,7 @@ def _batch(objective: Objective, phase: Phase, images: int) -> Batch:
     pixels, *views = (torch.empty(images, 3, *size) for size in sizes)
     labels, weights = torch.empty(images, 1, dtype=torch.long), torch.empty(images, 1)
     keep = labels.new_empty(images, phase.kept) if phase.kept < phase.patches else None
-    return Batch(range(images), pixels, labels, weights, {}, keep, tuple(views))
+    return Batch(range(images), pixels, labels, weights, {}, keep, tuple(views), _STEP, _STEPS)
 
 
 def _bytes(state: Tensor | nn.Module) -> int:

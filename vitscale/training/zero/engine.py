@@ -251,13 +251,22 @@ class Engine:
             return parameter.detach().clone()
 
     def master_weights(self) -> Callable[[Tensor], Tensor]:
-        """From a trained parameter to its fp32 master weights, whole. Both calls are collective."""
+        """From a trained parameter to its fp32 master weights, whole.
+
+        Collective. Under ZeRO-3, so is each call of what it returns.
+        """
         if self._lean:
             return self._lean.master_weights().__getitem__
         if self.precision == "fp32":
             return self.whole
-        masters = import_deepspeed().utils.safe_get_full_fp32_param
-        return lambda parameter: masters(parameter).to(self.device)
+
+        def gathered(parameter: Tensor) -> Tensor:
+            return import_deepspeed().utils.safe_get_full_fp32_param(parameter).to(self.device)
+
+        if self.deepspeed.zero_optimization_stage() == 3:
+            return gathered
+        trained: list[Tensor] = [each for each in self.model.parameters() if each.requires_grad]
+        return {parameter: gathered(parameter) for parameter in trained}.__getitem__
 
     def _pool(self, scalar: Tensor) -> float:
         scalars = torch.stack([self._own_loss.reshape(()).to(scalar.dtype), scalar])

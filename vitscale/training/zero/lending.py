@@ -26,8 +26,9 @@ def lent_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Te
 
     lent: dict[str, tuple[Tensor, int]] = {}  # The writable ones in fp32, and their versions.
 
+    master_of = engine.master_weights()  # Now, since the objective may ask on one rank alone.
+
     def weights() -> Iterator[tuple[str, Tensor]]:
-        master_of = engine.master_weights()
         for name, parameter in parameters.items():
             if name in writable:
                 if name not in lent:
