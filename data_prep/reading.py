@@ -17,11 +17,10 @@ class Reading:
     """Take all of `pieces`, and then `conclude`."""
 
     def __init__(self, job: ShardJob) -> None:
-        self._job, self.source, self.survey = job, Source(job.source), Survey(job)
+        self._job, self.source, self.survey = job, Source.of(job), Survey(job)
         self._listed = read_class_list(job.classes) if job.classes else None
         self.numbering = Numbering.of(job, self._listed)
         self.survey.known_classes = self.numbering.classes
-        self.source.label_columns = () if job.labels else job.label_columns
         self._labelling = (
             Labelling(job, self.source, self.numbering.classes) if job.labels else None
         )

@@ -40,12 +40,20 @@ class ShardJob(BaseModel, frozen=True):
     label_separator: str | None = None
     intensity: str | None = None  # auto, or LOW,HIGH.
     append: bool = False  # Whether splits that the dataset has may grow.
+    include: tuple[str, ...] = ()  # Patterns of the files to read. Empty: all of them.
+    group_column: str | None = None  # A column that names each image's group, such as a patient.
+    group_pattern: str | None = None  # Its first capture, in a file's path, is the group.
+    keep_copies: bool = False  # Whether copies of held-out images stay in train.
 
     def model_post_init(self, context: Any) -> None:
         if self.unlabelled and (self.labels or self.classes):
             raise UserError("--unlabelled cannot go with --labels or --classes.")
         if self.label_separator == "":
             raise UserError("--label-separator takes some text, or the word none.")
+        if self.group_column and self.group_pattern:
+            raise UserError("Give either --group-column or --group-pattern.")
+        if self.group_pattern is not None:
+            _check_group_pattern(self.group_pattern)
         if self.intensity not in (None, "auto"):
             parse_intensity(str(self.intensity))
         if self.split is not None and not re.fullmatch(r"[^\W_][\w-]{0,63}", self.split, re.ASCII):
@@ -103,6 +111,18 @@ class ShardJob(BaseModel, frozen=True):
                 f"{self.root} holds other files, such as {foreign[0]}. "
                 "Choose an empty folder for the dataset."
             )
+
+
+def _check_group_pattern(pattern: str) -> None:
+    try:
+        captures = re.compile(pattern).groups
+    except re.error as error:
+        raise UserError(f"--group-pattern {pattern!r} is no regular expression: {error}.") from None
+    if not captures:
+        raise UserError(
+            "--group-pattern needs brackets around the part of the path that names the group, as "
+            "in --group-pattern '(patient[0-9]+)'."
+        )
 
 
 def is_shard_file(split: str, name: str) -> bool:

@@ -13,6 +13,7 @@ from typing import IO, Literal, NamedTuple
 
 from braceexpand import braceexpand
 
+from data_prep.shard_job import ShardJob
 from data_prep.sources import archives
 from data_prep.sources.archives import ARCHIVE_SUFFIX, TAR_SUFFIX, Member
 from data_prep.sources.formats import unread_format
@@ -54,6 +55,7 @@ class Piece(NamedTuple):
     split: str | None = None  # From --labels. Empty for one that is not wanted.
     note: str = ""  # What is odd about it.
     packed_in: str = ""  # The folder that the innermost archive around it counts as.
+    group: str | None = None  # From --group-column.
 
 
 Listed = Iterator[tuple[Piece, bytes | None]]
@@ -92,6 +94,13 @@ class Source:
             self.folder, self._patterns = Location(match[1]), list(braceexpand(match[2]))
         elif not self.given.is_folder():
             self.folder, self.archive = self.given.parent, self.given
+
+    @classmethod
+    def of(cls, job: ShardJob) -> "Source":
+        """A job's source, set to be read with the job's options."""
+        source = cls(job.source)
+        source.label_columns = () if job.labels else job.label_columns
+        return source
 
     def needs_copying(self) -> bool:
         """Whether it can only be read from start to end, so that tasks need scratch copies."""

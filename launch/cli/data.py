@@ -169,6 +169,37 @@ def shard(
             help="Add the images, and any new classes, to the splits that DATASET already has.",
         ),
     ] = False,
+    include: Annotated[
+        list[str] | None,
+        Option(
+            metavar="GLOB",
+            help="Read only the images whose path ends in this pattern, such as 'images/*' or "
+            "'*_rgb.png'. You can repeat this option.",
+        ),
+    ] = None,
+    group_column: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Keep the images that share a value in this column, such as a patient's id, in "
+            "one split.",
+        ),
+    ] = None,
+    group_pattern: Annotated[
+        str | None,
+        Option(
+            metavar="REGEX",
+            help="Keep the images whose paths share this pattern's first capture in one split, as "
+            "in '(patient[0-9]+)'.",
+        ),
+    ] = None,
+    keep_copies: Annotated[
+        bool,
+        Option(
+            "--keep-copies",
+            help="Keep copies of held-out images in the training split, to match a benchmark.",
+        ),
+    ] = False,
 ) -> None:
     """Check, deduplicate and shuffle images into WebDataset shards.
 
@@ -205,6 +236,10 @@ def shard(
         label_separator=label_separator,
         intensity=intensity,
         append=append,
+        include=tuple(include or ()),
+        group_column=group_column,
+        group_pattern=group_pattern,
+        keep_copies=keep_copies,
     )
     site = Site(partition, account, time, after or (), sbatch or (), setup or ())
     if slurm and dry_run:
