@@ -17,7 +17,7 @@ from data_prep.images import MIN_SIDE, decode_fully
 from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout, folder_of
 from data_prep.pool import run_tasks
-from data_prep.scaling import warn_of_lost_detail
+from data_prep.scaling import DeepImages, refuse_unscaled
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
 from data_prep.sources.archives import TAR_SUFFIX, is_compressed
 from data_prep.sources.listing import File, own_manifest
@@ -52,7 +52,7 @@ class Findings(BaseModel):
     labels: list[list[Label]] = []
     sizes: list[tuple[int, int]] = []
     rejected: list[LeftOut] = []
-    levels: Counter[int] = Counter()  # Its 16-bit images, by `levels_kept`.
+    deep: DeepImages = DeepImages()
 
 
 def adopt(job: ShardJob, workers: int = 1) -> Manifest:
@@ -73,12 +73,12 @@ def _adopt(job: ShardJob, source: Source, workers: int) -> Manifest:
     run_tasks("index", partial(_examine, job, tars), sizes, workers, in_bytes=True)
 
     found: dict[str, set[str]] = {tar.split: set() for tar in tars}
-    levels = Counter[int]()
+    deep = []
     for tar in tars:
         findings = _read(job, tar)
         found[tar.split].update(numbering.name(n) for row in findings.labels for n in row)
-        levels.update(findings.levels)
-    warn_of_lost_detail(job, levels, None)
+        deep.append(findings.deep)
+    refuse_unscaled(job, DeepImages.merged(deep))
     numbering = numbering.model_copy(update={"is_filter": False, "dropped": []})
     numbering.check(job, found)
     classes = numbering.ordered(set().union(*found.values()))
@@ -164,7 +164,8 @@ def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
         )
         findings.labels.append(record.labels)
         findings.sizes.append(decoded.size)
-        findings.levels.update([decoded.levels] if decoded.levels else [])
+        if decoded.depth:
+            findings.deep.add(f"{tar.name}/{record.image.name}", decoded.depth)
     write_json(tar.findings(job), findings.model_dump())
 
 

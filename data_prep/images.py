@@ -19,11 +19,11 @@ from vitscale.data.images import (
     bare_jpeg_size,
     check_file_size,
     decoding_failure,
-    open_image,
     to_rgb,
 )
-from vitscale.data.intensity import Intensity, deep_values, levels_kept, scaled, value_range
+from vitscale.data.intensity import Depth, Intensity, deep_values, depth_of, scaled
 from vitscale.data.transforms import decode
+from vitscale.data.whole_images import open_whole_image
 
 MIN_SIDE = 8
 _JPEG_QUALITY = 90
@@ -36,9 +36,9 @@ class Decoded(NamedTuple):
     size: tuple[int, int]  # The upright width and height at full size.
     is_jpeg: bool  # Whether it is stored as one, as all lossy formats are.
     is_plain: bool  # Whether the loader's fast path reads the file's bytes as they are.
-    levels: int | None = None  # Its `levels_kept`, if it is deeper than 8 bits.
     # The range of its values, if it awaits the dataset's. `pixels` are then scaled by this one.
     span: Intensity | None = None
+    depth: Depth | None = None  # If it is deeper than 8 bits.
 
 
 class Checked(NamedTuple):
@@ -54,7 +54,7 @@ def decode_fully(data: bytes, at_least: int | None = None, scaling: Scaling = No
     size = bare_jpeg_size(data, MIN_SIDE)
     if size and (pixels := _strict_decode(data, size, at_least)) is not None:
         return Decoded(pixels, size, is_jpeg=True, is_plain=True)
-    image = open_image(data)
+    image = open_whole_image(data)
     if min(image.size) < MIN_SIDE:
         raise BadImageError("too small", "{}x{}; the limit is {} px".format(*image.size, MIN_SIDE))
     is_jpeg = image.format in ("JPEG", "MPO")
@@ -70,13 +70,14 @@ def decode_fully(data: bytes, at_least: int | None = None, scaling: Scaling = No
 
 def _from_deep(image: Image.Image, values: np.ndarray, scaling: Scaling) -> Decoded:
     awaits = scaling == "auto" or (scaling is None and values.dtype != np.uint16)
-    span = value_range(values) if awaits else None
+    depth = depth_of(values)
+    span = depth.span if awaits else None
     intensity = scaling if isinstance(scaling, tuple) else span
     rgb = to_rgb(scaled(values, intensity) if intensity else image)
     pixels = np.asarray(rgb)
     # Pillow and the loader both read the upper 8 bits of a 16-bit RGB PNG.
     is_plain = not intensity and _is_plain_png(image)
-    return Decoded(pixels, rgb.size, False, is_plain, levels_kept(values, pixels), span)
+    return Decoded(pixels, rgb.size, False, is_plain, span, depth)
 
 
 def _is_plain_png(image: Image.Image) -> bool:

@@ -45,7 +45,7 @@ def prepare_exclusions(job: ShardJob) -> str | None:
     for where in job.exclude:
         source, before = Source(where), len(names)
         for piece, copy in source.pieces(skip=job.root):
-            for name, _, data in items(source, piece, copy):
+            for name, _, data, _ in items(source, piece, copy):
                 try:
                     if isinstance(data, bytes):
                         signatures.append(signature(decode_fully(data, 2 * _SIDE, scaling).pixels))

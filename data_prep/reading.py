@@ -7,8 +7,8 @@ from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout
 from data_prep.layout.survey import Survey
 from data_prep.shard_job import TRAIN, VAL, ShardJob
+from data_prep.sources.selection import Selection
 from data_prep.sources.source import Piece, Source
-from vitscale.console import log
 from vitscale.data.class_list import read_class_list
 from vitscale.errors import UserError
 
@@ -27,7 +27,11 @@ class Reading:
         self.labelled: list[Piece] = []  # With --labels, every piece, in order.
 
     def pieces(self) -> Iterator[tuple[Piece, bytes | None]]:
+        include = self._job.include
+        selection = Selection(include)
         for piece, copy in self.source.pieces(skip=self._job.root):
+            if include and not selection.picks(piece.name, piece.home):
+                continue
             self.survey.add(piece)
             if self._labelling:
                 self.labelled.append(piece)
@@ -45,13 +49,6 @@ class Reading:
             raise UserError("--label-column needs --labels, or a source of parquet files.")
         if job.label_separator and not (job.labels or survey.has_labelled_shards):
             raise UserError("--label-separator needs --labels, or a source that carries labels.")
-        own = self.source.manifest
-        if own and any(s.was_relabelled for split in own.splits.values() for s in split.shards):
-            log.warning(
-                "Appends have added labels to some samples of %s. Its tars do not have them, so "
-                "they will be lost. To keep them, shard the original sources.",
-                self.source.given,
-            )
         layout, found = survey.conclude()
         if self.numbering.is_filter and not (survey.has_labelled_shards or job.existing()):
             self.numbering = self.numbering.for_folders(set().union(*found.values()))

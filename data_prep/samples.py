@@ -52,13 +52,16 @@ def samples(
     split, folder_class = layout.place(folder_of(piece))
     if not (split := split if piece.split is None else piece.split):
         return
-    by_folder = [folder_class] if folder_class and not (job.labels or labelled_shards) else []
-    for name, own, data in items(source, piece, copy):
-        labels = [UNLABELLED] if labelled_shards and job.unlabelled else [*own, *by_folder]
-        if job.label_separator and labelled_shards:
+    for name, labels, data, group in items(source, piece, copy):
+        if labelled_shards and job.unlabelled:
+            labels = [UNLABELLED]
+        elif labelled_shards and labels and job.label_separator:
             cells = [label for label in labels if isinstance(label, str)]
             labels = [n for cell in cells for n in cut_cell(cell, job.label_separator)] or labels
-        if not labels and isinstance(data, bytes):
+        elif folder_class and not (job.labels or labelled_shards):
+            labels = [folder_class]
+        if labels is None and isinstance(data, bytes):
             data = BadImageError("no class", "it has no class folder or label")
-        found = re.search(job.group_pattern, name) if job.group_pattern else None
-        yield Sample(name, split, labels, found[1] if found else piece.group, data)
+        if job.group_pattern and (found := re.search(job.group_pattern, name)):
+            group = found[1]
+        yield Sample(name, split, labels or [], group or None, data)

@@ -16,6 +16,7 @@ from vitscale.storage.locations import Location
 
 TRAIN, VAL = "train", "val"
 REJECTS, EXCLUDED, PREVIEW = "rejects.jsonl", "excluded.jsonl", "preview.jpg"
+NONE = "none"  # As the value of an option: the source has no such thing.
 ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.
 
 
@@ -44,12 +45,19 @@ class ShardJob(BaseModel, frozen=True):
     group_column: str | None = None  # A column that names each image's group, such as a patient.
     group_pattern: str | None = None  # Its first capture, in a file's path, is the group.
     keep_copies: bool = False  # Whether copies of held-out images stay in train.
+    max_rejected: float = 0.5  # The share of a split's images that may be unusable.
+    exist_ok: bool = False  # Whether a dataset that this job has made already is accepted.
+    split_lists: tuple[str, ...] = ()  # Files that list the images of a split.
+    value_maps: tuple[str, ...] = ()  # VALUE=MEANING, for the cells of a table.
+    present_column: str | None = None  # A column that says whether its row's label applies.
 
     def model_post_init(self, context: Any) -> None:
         if self.unlabelled and (self.labels or self.classes):
             raise UserError("--unlabelled cannot go with --labels or --classes.")
         if self.label_separator == "":
             raise UserError("--label-separator takes some text, or the word none.")
+        if malformed := [each for each in self.value_maps if "=" not in each]:
+            raise UserError(f"--map-value takes VALUE=MEANING, as in -1=no, not {malformed[0]!r}.")
         if self.group_column and self.group_pattern:
             raise UserError("Give either --group-column or --group-pattern.")
         if self.group_pattern is not None:
@@ -127,7 +135,7 @@ def _check_group_pattern(pattern: str) -> None:
 
 def is_shard_file(split: str, name: str) -> bool:
     """A shard, an index, or what a kill left of one."""
-    is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx)", name)
+    is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx|sig)", name)
     return bool(is_whole) or is_partial_file(name)
 
 

@@ -5,8 +5,9 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from data_prep.ambiguity import Readings
 from data_prep.sources.webdatasets import hot_places, is_multi_hot
 from vitscale.console import log
 from vitscale.errors import first_few
@@ -23,7 +24,7 @@ def split_cells(
     """The labels in each cell. `classes` are those that are known, and are never cut."""
     lists = {cell: found for cell in cells if (found := _literal_list(cell)) is not None}
     if is_multi_hot(list(lists.values())):
-        lists = {cell: list(hot_places(values)) for cell, values in lists.items()}
+        lists = {cell: list(hot_places(values) or ()) for cell, values in lists.items()}
     plain = {cell: _KAGGLE_BOXES.sub(r"\1", cell) for cell in cells if cell not in lists}
     known = set(classes)
     if separator is None:
@@ -34,11 +35,22 @@ def split_cells(
     return labels
 
 
-def warn_of_joined_labels(classes: Collection[str], title: str) -> None:
-    """For shards, whose labels are known only once they have been read."""
-    separator, _, cut = _find_separator(set(classes), set())
-    if cut:
-        _warn(title, cut, separator, is_cut=False)
+class Separator(NamedTuple):
+    separator: str
+    is_evident: bool
+    cells: list[str]  # Those that have it.
+
+
+def find_separator(cells: set[str], known: set[str]) -> Separator | None:
+    separator, evidence, cut = _find_separator(cells, known)
+    return Separator(separator, evidence == "sure", cut) if cut else None
+
+
+def separator_readings(separator: str) -> Readings:
+    return {
+        "If they hold several labels": {"label_separator": separator},
+        "If each is one label": {"label_separator": NO_SEPARATOR},
+    }
 
 
 def _evident_separator(cells: set[str], known: set[str], title: str) -> str:

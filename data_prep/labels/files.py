@@ -158,7 +158,7 @@ def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
     for column, names in class_names_by_column(table.schema).items():
         for record in records:
             try:
-                record[column] = [names[int(n)] for n in as_labels(record.get(column))]
+                record[column] = [names[int(n)] for n in as_labels(record.get(column)) or ()]
             except (IndexError, ValueError):
                 raise UserError(
                     f"{title} has {record[column]!r} under {column}, where the number of one of "

@@ -48,7 +48,6 @@ class Labelling:
         assert job.labels
         self._job, self._source, self._classes = job, source, classes
         self._files = {file: LabelFile(str(file), data) for file, data in label_files(job).items()}
-        source.opens_every_tar = True
         if not self._files:
             log.info("Looking for %s inside the source.", job.labels)
             source.table_names = list(braceexpand(job.labels.removeprefix("./")))

@@ -9,14 +9,14 @@ from data_prep.sources.parquet import ParquetImages
 from data_prep.sources.source import Piece, Source, is_litter
 from data_prep.sources.webdatasets import Label, webdataset_records
 from vitscale.data.images import BadImageError, check_file_size
-from vitscale.errors import UserError
-from vitscale.storage.locations import MissingFileError
+from vitscale.data.index import unpack_index
 
 
 class Item(NamedTuple):
     name: str
-    labels: list[Label]  # Empty unless the source or --labels gives some.
+    labels: list[Label] | None  # None unless the source or --labels gives them.
     data: bytes | BadImageError
+    group: str | None = None
 
 
 def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
@@ -30,25 +30,26 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
         folder = TAR_SUFFIX.sub("", piece.name)
         for name, size, _, read, _ in tar_members(content(), title):
             if not is_litter(name):
-                yield Item(f"{folder}/{name}", [], _limited(size, read))
+                yield Item(f"{folder}/{name}", None, _limited(size, read))
     elif piece.kind == "webdataset":
-        for record in webdataset_records(content(), title):
+        indexed = _indexed_labels(source, piece)
+        for record in webdataset_records(content(), title, source.group_column):
             if record.image is None:
                 lack = BadImageError("not an image", "the sample has no image member")
-                yield Item(f"{piece.name}/{record.key}", record.labels, lack)
+                yield Item(f"{piece.name}/{record.key}", None, lack)
             else:
+                labels = indexed.get(record.image.offset, record.labels or record.no_labels)
                 data = _limited(record.image.size, record.data.__bytes__)
-                yield Item(f"{piece.name}/{record.image.name}", record.labels, data)
+                yield Item(f"{piece.name}/{record.image.name}", labels, data, record.group)
     elif piece.kind == "parquet":
-        for name, image, labels in ParquetImages(home.open(), title, source.label_columns).rows(
-            piece.start
-        ):
-            yield Item(f"{piece.name}/{name}", labels, image)
+        table = ParquetImages(home.open(), title, source.label_columns, source.group_column)
+        for row in table.rows(piece.start):
+            yield Item(f"{piece.name}/{row.name}", row.labels, row.image, row.group)
     elif piece.kind == "unsafe name":
-        yield Item(piece.name, [], BadImageError("unsafe name", "it leads out of the archive"))
+        yield Item(piece.name, None, BadImageError("unsafe name", "it leads out of the archive"))
     elif piece.kind == "broken link":
         problem = BadImageError("unreadable", piece.note) if piece.note else None
-        yield Item(piece.name, [], problem or _limited(0, None))
+        yield Item(piece.name, None, problem or _limited(0, None))
     elif piece.kind != "skipped folder":
 
         def read_image() -> bytes:
@@ -58,12 +59,16 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
                 return home.read()
             return source.read_member(piece)
 
-        try:
-            yield Item(piece.name, list(piece.labels), _limited(piece.size, read_image))
-        except UserError as error:
-            if not (home.is_local or isinstance(error, MissingFileError)):
-                raise  # A store's refusal, such as of expired credentials, is not about this file.
-            yield Item(piece.name, [], BadImageError("unreadable", str(error)))
+        labels = None if piece.labels is None else list[Label](piece.labels)
+        yield Item(piece.name, labels, _limited(piece.size, read_image), piece.group)
+
+
+def _indexed_labels(source: Source, piece: Piece) -> dict[int | None, list[Label]]:
+    """By their images' offsets. Only a shard's index has the labels that appends have added."""
+    if not (shard := source.own_shards.get(piece.name)):
+        return {}
+    entries = unpack_index(shard.index_file(source.folder).read(), shard.max_labels)
+    return {entry.offset: list(entry.labels) for entry in entries}
 
 
 def _limited(size: int, read: Callable[[], bytes] | None) -> bytes | BadImageError:

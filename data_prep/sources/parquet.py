@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from data_prep.sources.webdatasets import Label, as_labels, hot_places, is_multi_hot
 from vitscale.errors import UserError
@@ -16,8 +16,21 @@ class NoImagesError(UserError):
     """A parquet file that is only a table."""
 
 
+class ImageRow(NamedTuple):
+    name: str
+    image: bytes
+    labels: list[Label] | None
+    group: str | None
+
+
 class ParquetImages:
-    def __init__(self, file: IO[bytes], title: str, label_columns: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        title: str,
+        label_columns: tuple[str, ...] = (),
+        group_column: str | None = None,
+    ) -> None:
         """Several `label_columns` are classes, each with a 0 or a 1 for every image."""
         import pyarrow.parquet
 
@@ -30,8 +43,10 @@ class ParquetImages:
         columns = f"Its columns are {', '.join(schema.names)}."
         self._image = self._image_column(columns)
 
-        if unknown := [name for name in label_columns if name.lower() not in by_case]:
+        stated = [*label_columns, *filter(None, [group_column])]
+        if unknown := [name for name in stated if name.lower() not in by_case]:
             raise UserError(f"{title} has no column called {unknown[0]}. {columns}")
+        self._group = by_case[group_column.lower()] if group_column else None
         usual = [by_case[name] for name in _LABEL_COLUMNS if name in by_case][:1]
         self._labels = [by_case[name.lower()] for name in label_columns] or usual
         if not self._labels and len(named) == 1:
@@ -53,20 +68,44 @@ class ParquetImages:
         groups = range(self._table.num_row_groups)
         return [self._table.metadata.row_group(n).total_byte_size for n in groups]
 
-    def rows(self, group: int) -> Iterator[tuple[str, bytes, list[Label]]]:
-        """Each row's name, image and labels."""
-        number = sum(self._table.metadata.row_group(n).num_rows for n in range(group))
+    def rows(self, row_group: int) -> Iterator[ImageRow]:
+        number = sum(self._table.metadata.row_group(n).num_rows for n in range(row_group))
+        columns = list(dict.fromkeys(filter(None, [self._image, *self._labels, self._group])))
         with self._naming_the_file():
-            columns = [self._image, *self._labels]
-            for batch in self._table.iter_batches(64, [group], columns, use_threads=False):
+            for batch in self._table.iter_batches(64, [row_group], columns, use_threads=False):
                 for row in batch.to_pylist():
-                    image, *labels = (row[column] for column in columns)
+                    image, group = row[self._image], row.get(self._group)
                     image = image if isinstance(image, dict) else {"bytes": image}
                     name = f"{number}/{image['path']}" if image.get("path") else str(number)
-                    value = labels[0] if len(labels) == 1 else [v == 1 for v in labels]
-                    found = hot_places(value) if self._is_multi_hot else as_labels(value)
-                    yield name, image["bytes"] or b"", found
+                    group = None if group is None else str(group)
+                    yield ImageRow(name, image["bytes"] or b"", self._labels_of(row), group)
                     number += 1
+
+    def other_columns(self) -> dict[str, list[str]]:
+        """The first rows of the columns of plain values that are not the labels, as text."""
+        from pyarrow import types
+
+        names = [
+            column.name
+            for column in self._table.schema_arrow
+            if column.name not in self._labels
+            and (types.is_integer(column.type) or "string" in str(column.type))
+            and not types.is_nested(column.type)
+        ]
+        with self._naming_the_file():
+            batch = next(self._table.iter_batches(20_000, columns=names), None) if names else None
+        return {name: list(map(str, batch[name].to_pylist())) for name in names} if batch else {}
+
+    def _labels_of(self, row: dict[str, Any]) -> list[Label] | None:
+        if len(self._labels) > 1:
+            if odd := [name for name in self._labels if row[name] not in (0, 1)]:
+                raise UserError(
+                    f"{self._title} has {row[odd[0]]!r} under {odd[0]}, where 0 or 1 belongs. "
+                    "Replace such values, or name other columns with --label-column."
+                )
+            return hot_places([row[name] for name in self._labels])
+        value = row[self._labels[0]] if self._labels else None
+        return hot_places(value) if self._is_multi_hot else as_labels(value)
 
     def _image_column(self, columns: str) -> str:
         from pyarrow import types

@@ -13,7 +13,7 @@ from typing import IO, Literal, NamedTuple
 
 from braceexpand import braceexpand
 
-from data_prep.shard_job import ShardJob
+from data_prep.shard_job import NONE, ShardJob
 from data_prep.sources import archives
 from data_prep.sources.archives import ARCHIVE_SUFFIX, TAR_SUFFIX, Member
 from data_prep.sources.formats import unread_format
@@ -24,7 +24,7 @@ from data_prep.sources.webdatasets import is_webdataset, tar_content
 from data_prep.spelling import split_word
 from vitscale.console import byte_size
 from vitscale.data.images import IMAGE_NAME, IMAGE_START, MAX_BYTES
-from vitscale.data.manifest import Manifest
+from vitscale.data.manifest import Manifest, Shard
 from vitscale.errors import UserError
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
@@ -49,7 +49,7 @@ class Piece(NamedTuple):
     # Where its bytes are: in a file of its own, within an archive, or in a scratch copy.
     stored: Literal["file", "archive", "copy"] = "file"
     start: int = 0  # The byte offset, or the number of the row group.
-    labels: tuple[str, ...] = ()  # From --labels.
+    labels: tuple[str, ...] | None = None  # From --labels. Empty if it shows none of the classes.
     home: str = ""  # The outermost archive that it is in.
     stamp: str = ""  # Of that, or of its own file.
     split: str | None = None  # From --labels. Empty for one that is not wanted.
@@ -75,6 +75,7 @@ class Source:
         # What the caller may set before listing:
         self.table_names: list[str] = []  # Patterns for the label files to collect in `tables`.
         self.label_columns: tuple[str, ...] = ()  # Of parquet files.
+        self.group_column: str | None = None  # Of parquet files, or a field of samples' JSON.
         self.opens_every_tar = False  # If not, a tar that holds only images is one piece.
         self.makes_copies = True
         self.spool: Path | None = None  # A folder for large temporary files.
@@ -100,6 +101,8 @@ class Source:
         """A job's source, set to be read with the job's options."""
         source = cls(job.source)
         source.label_columns = () if job.labels else job.label_columns
+        source.group_column = None if job.labels or job.group_column == NONE else job.group_column
+        source.opens_every_tar = bool(job.labels or job.include or job.split_lists)
         return source
 
     def needs_copying(self) -> bool:
@@ -126,7 +129,10 @@ class Source:
             else:
                 if file.name == Manifest.FILE and (manifest := own_manifest(self.folder)):
                     self.manifest, self.label_names = manifest, manifest.classes
-                yield from self._recognised(piece, depth=0)
+                if self.manifest and file.name.endswith(".tar") and file.name in self.own_shards:
+                    yield piece._replace(kind="webdataset"), None
+                else:
+                    yield from self._recognised(piece, depth=0)
         for piece in zips:
             yield from self._recognised(piece, depth=0)
 
@@ -152,6 +158,13 @@ class Source:
         if piece.stored == "file":
             return self.folder / piece.name
         return self.archive or self.folder / piece.home
+
+    @functools.cached_property
+    def own_shards(self) -> dict[str, Shard]:
+        """By their paths, if the source is a dataset of ours."""
+        manifest = None if self.archive else own_manifest(self.folder)
+        splits = manifest.splits.values() if manifest else ()
+        return {shard.path: shard for split in splits for shard in split.shards}
 
     def read_member(self, piece: Piece) -> bytes:
         """A piece within an uncompressed archive. On a disk, neighbours share a buffered read."""
@@ -184,7 +197,7 @@ class Source:
     def _row_groups(self, piece: Piece) -> Listed:
         file = self.home_of(piece)
         try:
-            table = ParquetImages(file.open(), str(file), self.label_columns)
+            table = ParquetImages(file.open(), str(file), self.label_columns, self.group_column)
         except NoImagesError as error:  # Such as the records that img2dataset puts beside tars.
             yield piece._replace(kind="other", note=str(error)), None
             return

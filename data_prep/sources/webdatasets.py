@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Literal
@@ -12,6 +13,8 @@ from vitscale.data.images import IMAGE_NAME, MAX_BYTES
 from vitscale.errors import UserError
 
 _MAX_LABEL_BYTES = 1_000_000
+# What programs write for a missing value.
+MISSING = re.compile(r"nan|#?n/a|<na>|nat|null|#(value!|ref!|div/0!)", re.IGNORECASE)
 
 Label = str | int
 
@@ -24,11 +27,15 @@ class Record:
     image: Member | None = None
     data: bytes = b""  # The image, unless it is too large to read.
     labels: list[Label] = field(default_factory=list)
+    no_labels: list[Label] | None = None  # An empty list if it says that it shows no class.
+    group: str | None = None
     label_members: set[str] = field(default_factory=set)
     names: list[str] = field(default_factory=list)  # Of its first few members.
 
 
-def webdataset_records(file: IO[bytes], title: str) -> Iterator[Record]:
+def webdataset_records(
+    file: IO[bytes], title: str, group_field: str | None = None
+) -> Iterator[Record]:
     record = None
     for member in tar_members(file, title):
         folder, slash, base = member.name.rpartition("/")
@@ -44,7 +51,12 @@ def webdataset_records(file: IO[bytes], title: str) -> Iterator[Record]:
         if IMAGE_NAME.fullmatch(base) and record.image is None:
             record.image, record.data = member, member.read() if member.size <= MAX_BYTES else b""
         elif extension in ("cls", "json") and member.size <= _MAX_LABEL_BYTES:
-            found = _labels(extension, member.read())
+            content = member.read()
+            if extension == "json" and group_field:
+                record.group = _group(content, group_field, f"{member.name} in {title}")
+            if (found := _labels(extension, content)) is None:
+                continue
+            record.no_labels = []
             if found and extension in record.label_members:
                 raise UserError(
                     f"{title} has several labels under the key {record.key}, as in {member.name}. "
@@ -67,7 +79,7 @@ def tar_content(
 ) -> Literal["labelled samples", "samples", "images", "folders"]:
     """What a tar starts with. Samples have side files, and images may lie in `folder`."""
     first = list(itertools.islice(webdataset_records(file, title), 3))
-    if any(record.image and record.labels for record in first):
+    if any(record.image and record.no_labels is not None for record in first):
         return "labelled samples"
     first = [record for record in first if not is_litter(record.key)]
     if any(record.key.rpartition("/")[0] not in ("", folder) for record in first) or any(
@@ -80,11 +92,16 @@ def tar_content(
     return "samples" if images and all(record.names[1:] for record in images) else "images"
 
 
-def as_labels(value: object) -> list[Label]:
-    """A label or a list of them. Negative numbers mean "none", as in published test sets."""
+def as_labels(value: object) -> list[Label] | None:
+    """A label or a list of them, or None if it is missing, as a negative number is in test sets."""
     values = value if isinstance(value, list) else [value]
     values = [int(v) if isinstance(v, bool | float) and v % 1 == 0 else v for v in values]
-    return [v for v in values if (isinstance(v, str) and v) or (type(v) is int and v >= 0)]
+    labels = [
+        v
+        for v in values
+        if (type(v) is int and v >= 0) or (isinstance(v, str) and v and not MISSING.fullmatch(v))
+    ]
+    return labels if labels or value == [] else None
 
 
 def is_multi_hot(rows: list[object]) -> bool:
@@ -95,11 +112,19 @@ def is_multi_hot(rows: list[object]) -> bool:
     return all(value in (0, 1) for row in lists for value in row)
 
 
-def hot_places(row: object) -> list[Label]:
-    return [place for place, value in enumerate(row) if value] if isinstance(row, list) else []
+def hot_places(row: object) -> list[Label] | None:
+    return [place for place, value in enumerate(row) if value] if isinstance(row, list) else None
 
 
-def _labels(extension: str, content: bytes) -> list[Label]:
+def _group(content: bytes, field: str, title: str) -> str | None:
+    try:
+        value = json.loads(content)[field]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{title} has no field {field}, which --group-column names.") from None
+    return None if value is None else str(value)
+
+
+def _labels(extension: str, content: bytes) -> list[Label] | None:
     try:
         if extension == "cls":
             text = content.decode().strip()
@@ -110,4 +135,4 @@ def _labels(extension: str, content: bytes) -> list[Label]:
         is_hot = is_multi_hot([value]) and len(set(value)) < len(value)
         return hot_places(value) if is_hot else as_labels(value)
     except (ValueError, AttributeError):
-        return []
+        return None

@@ -17,18 +17,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from data_prep.images import Decoded, decode_fully, for_storage
-from data_prep.labels.cells import cut_cell
 from data_prep.layout.pattern import folder_of
 from data_prep.overlap import Exclusions, signature
-from data_prep.scaling import joined
+from data_prep.pixel_survey import PixelSurvey
+from data_prep.samples import Sample, sample_options, samples
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
-from data_prep.sources.items import Item, items
 from data_prep.sources.listing import has_changed
-from data_prep.sources.source import LABELLED_KINDS, Piece, Source, as_labelled
+from data_prep.sources.source import LABELLED_KINDS, Piece, Source
 from data_prep.stages.scan import Scan
 from vitscale.data.images import BadImageError, reads_heic
-from vitscale.data.intensity import Intensity
-from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
+from vitscale.data.manifest import HELD_OUT_SPLITS
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location, MissingFileError
 
@@ -61,8 +59,7 @@ class Report(BaseModel):
     parts: list[Part] = []
     rejected: list[LeftOut] = []
     excluded: list[LeftOut] = []
-    span: Intensity | None = None  # Of the images that await the dataset's intensity range.
-    has_scaled: bool = False  # Whether some deep images did not await it.
+    pixels: PixelSurvey = PixelSurvey()
 
 
 class _Frame(NamedTuple):
@@ -71,7 +68,6 @@ class _Frame(NamedTuple):
     group: Group
     content: bytes
     signature: np.ndarray | None
-    span: Intensity | None
     mark: int  # In an append: the stored image's length and CRC-32, as an index has them.
 
 
@@ -80,9 +76,7 @@ def report_names(job: ShardJob, scan: Scan) -> list[str]:
     own = [
         job.seed,
         job.short_side,
-        bool(job.labels),
-        job.label_columns,
-        job.label_separator,
+        sample_options(job),
         reads_heic(),
         job.append,
     ]
@@ -117,7 +111,7 @@ def stored_form(
         "width": image.width,
         "height": image.height,
     }
-    return header | ({"levels": decoded.levels} if decoded.levels else {}), image.data
+    return header, image.data
 
 
 class _Mapper:
@@ -132,11 +126,12 @@ class _Mapper:
 
     def run(self, number: int) -> Report:
         frames, size = [], 0
-        for split, item in self._items(number):
+        for item in self._items(number):
             try:
-                frame = self._frame(split, item)
+                frame = self._frame(item)
             except BadImageError as error:
-                self._report.rejected.append(LeftOut(split, item.name, error.reason, error.detail))
+                left_out = LeftOut(item.split, item.name, error.reason, error.detail)
+                self._report.rejected.append(left_out)
                 continue
             if frame:
                 frames.append(frame)
@@ -147,13 +142,10 @@ class _Mapper:
         self._write_part(frames)
         return self._report
 
-    def _frame(self, split: str, item: Item) -> _Frame | None:
-        job, (file, labels, data) = self._job, item
+    def _frame(self, item: Sample) -> _Frame | None:
+        job, (file, split, labels, _, data) = self._job, item
         if isinstance(data, BadImageError):
             raise data
-        if job.label_separator and self._scan.labelled_shards:
-            cells = [label for label in labels if isinstance(label, str)]
-            labels = [n for cell in cells for n in cut_cell(cell, job.label_separator)] or labels
         if not labels:
             raise BadImageError("no class", "it has no class folder or label")
         names = sorted({self._scan.numbering.name(label) for label in labels})
@@ -168,19 +160,17 @@ class _Mapper:
             self._report.excluded.append(LeftOut(split, file, OVERLAP, match))
             return None
         decoded = decode_fully(data, job.short_side, self._scan.scaling)
+        self._report.pixels.add(file, decoded)
         if decoded.span:  # The write stage converts it, once the range is known.
             header, content = {"source": file}, data
         else:
             header, content = stored_form(file, data, decoded, job.short_side)
-            if decoded.levels is not None:
-                self._report.has_scaled = True
         return _Frame(
             hashlib.sha256(b"%d:" % job.seed + data).digest()[:16],
             file,
             (split, tuple(kept)),
             json.dumps(header).encode() + b"\n" + content,
             signature(decoded.pixels) if exclusions else None,
-            decoded.span,
             len(content) << 32 | zlib.crc32(content) if job.append else 0,
         )
 
@@ -196,7 +186,6 @@ class _Mapper:
             frames = [frame for frame, match in judged if not match]
         if not frames:
             return
-        self._report.span = joined([self._report.span, *(frame.span for frame in frames)])
         groups = {group: n for n, group in enumerate(dict.fromkeys(f.group for f in frames))}
         files = [(frame.file, groups[frame.group]) for frame in frames]
         frames = sorted(frames, key=lambda frame: frame.digest)
@@ -213,11 +202,9 @@ class _Mapper:
         part = Part(name=name, groups=list(groups), buckets=buckets.tolist(), files=files)
         self._report.parts.append(part)
 
-    def _items(self, number: int) -> Iterator[tuple[str, Item]]:
-        """Each image with its split, and with its folder's class unless it has labels."""
+    def _items(self, number: int) -> Iterator[Sample]:
         job, scan, task = self._job, self._scan, self._scan.tasks[number]
-        source, copies = Source(job.source), job.work / "copies" / str(task.copies)
-        source.label_columns = job.label_columns
+        source, copies = Source.of(job), job.work / "copies" / str(task.copies)
         pieces = [Piece(*fields) for fields in read_json(job.work / "tasks" / task.key)]
         copied = b""
         if task.copies:
@@ -231,23 +218,11 @@ class _Mapper:
             if piece.kind == "skipped folder" and (split := scan.layout.place(folder_of(piece))[0]):
                 self._report.excluded.append(LeftOut(split, piece.name, piece.kind, piece.note))
 
-        def read(piece: Piece) -> Iterator[tuple[str, Item]]:
-            if scan.labelled_shards:
-                if piece.kind not in (*LABELLED_KINDS, "tar", "broken link"):
-                    return  # A README or the like.
-                piece = as_labelled(piece)
-            split, folder_class = scan.layout.place(folder_of(piece))
-            if not (split := split if piece.split is None else piece.split):
-                return
-            by_folder = (
-                [folder_class] if folder_class and not (job.labels or scan.labelled_shards) else []
-            )
+        def read(piece: Piece) -> Iterator[Sample]:
             copy = (
                 copied[piece.start : piece.start + piece.size] if piece.stored == "copy" else None
             )
-            for item in items(source, piece, copy):
-                own = [UNLABELLED] if scan.labelled_shards and job.unlabelled else item.labels
-                yield split, item._replace(labels=[*own, *by_folder])
+            return samples(job, source, scan.layout, scan.labelled_shards, piece, copy)
 
         if source.given.is_local or any(p.kind in (*LABELLED_KINDS, "tar") for p in pieces):
             for piece in pieces:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from data_prep import attempts
-from data_prep.scaling import warn_of_lost_detail
 from data_prep.shard_job import ShardJob, is_shard_file, unpublished_files
 from data_prep.stages.append import check_unchanged, publish_append
 from data_prep.stages.check import OVERLAP, LeftOut, read_report
@@ -19,15 +18,13 @@ from vitscale.errors import UserError
 def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
     attempts.own_attempt(job, plan.key)
     existing = check_unchanged(job, plan.comparison) if plan.comparison else job.existing()
-    splits, levels = {}, Counter[int]()
+    splits = {}
     for name, planned in plan.splits.items():
         found = [read_receipt(job, shard) for shard in plan.shards if shard.split == name]
         receipts = [receipt for receipt in found if receipt]
         if len(receipts) < len(found):
             raise UserError(f"Some shards of {name} were not written. Run this command again.")
         splits[name] = new_split(receipts, planned.class_counts, planned.duplicates, shuffled=True)
-        for receipt in receipts:
-            levels.update(receipt.levels)
         current = {file for shard in splits[name].shards for file in (shard.path, shard.index)}
         # Leftovers of an attempt that was cut short.
         for file in unpublished_files(job.root, existing, name):
@@ -37,7 +34,6 @@ def commit(job: ShardJob, plan: ShardPlan) -> Manifest:
     rejected = (file for name in plan.reports for file in read_report(job, name).rejected)
     matched: Counter[str] = Counter()
     excluded = _excluded(job, plan, matched)
-    warn_of_lost_detail(job, levels, plan.intensity)
     if plan.comparison and existing:
         manifest = publish_append(job, plan, existing, splits, rejected, excluded)
     else:

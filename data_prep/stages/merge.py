@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.scaling import joined
+from data_prep.pixel_survey import PixelSurvey
 from data_prep.shard_job import ShardJob
 from data_prep.stages.check import BUCKETS, TABLE, Group, part_file, read_report
-from vitscale.data.intensity import Intensity
 from vitscale.data.manifest import HELD_OUT_SPLITS
 from vitscale.errors import UserError
 
@@ -39,11 +38,9 @@ class Tables:
         self.parts: list[str] = []
         numbers: dict[Group, int] = {}
         self._buckets, self._group_numbers = [], []
-        self.span: Intensity | None = None  # These two are as in a Report.
-        self.has_scaled = False
+        self.pixels: list[PixelSurvey] = []
         for report in (read_report(job, name) for name in reports):
-            self.span = joined([self.span, report.span])
-            self.has_scaled |= report.has_scaled
+            self.pixels.append(report.pixels)
             for part in report.parts:
                 self.parts.append(part.name)
                 self._buckets.append(np.array(part.buckets))

@@ -6,9 +6,8 @@ from collections import Counter
 from pydantic import BaseModel
 
 from data_prep import attempts
-from data_prep.labels.cells import warn_of_joined_labels
-from data_prep.layout.doubts import warn_of_class_sizes
-from data_prep.scaling import settled_range
+from data_prep.labels.plausibility import check_shard_labels
+from data_prep.pixel_survey import review_pixels
 from data_prep.shard_job import TRAIN, VAL, ShardJob, content_key, read_json, write_json
 from data_prep.space import TAR_BYTES_A_SAMPLE
 from data_prep.stages.check import read_report, report_names
@@ -70,7 +69,8 @@ def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
     plan = ShardPlan(
         reports=reports, parts=tables.parts, classes=classes, too_small=sorted(too_small)
     )
-    plan.intensity = settled_range(job, scan.scaling, tables.span, tables.has_scaled)
+    files = (f for name in reports for part in read_report(job, name).parts for f, _ in part.files)
+    plan.intensity = review_pixels(job, scan.layout, scan.scaling, tables.pixels, files)
     plan.intensity = plan.intensity or scan.source_intensity
     existing = job.existing() if job.append else None
     plan.comparison = compare(job, existing, tables) if existing else None
@@ -98,9 +98,7 @@ def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
     numbering = scan.numbering
     if numbering.numbered and not (numbering.classes or numbering.label_names):
         counts = Counter(dict(zip(classes, plan.splits[splits[0]].class_counts, strict=True)))
-        warn_of_class_sizes(+counts, "Check which field of the shards holds the labels.")
-        if not job.label_separator:
-            warn_of_joined_labels(classes, str(Location.of(job.source)))
+        check_shard_labels(job, +counts)
     write_json(job.work / "plan.json", plan.model_dump())
     attempts.record(job, plan=plan.key)
     return plan

@@ -110,7 +110,7 @@ def _list(job: ShardJob, reading: Reading, scaling: Scaling, side_inputs: str) -
             if copies and not (job.work / "copies" / key).exists():
                 (job.work / "copies" / key).write(b"".join(copies))
             copies.clear()
-            if job.labels:
+            if reading.labelled:
                 held.append(pieces)
             else:
                 write_json(job.work / "tasks" / key, pieces)
@@ -123,7 +123,7 @@ def _list(job: ShardJob, reading: Reading, scaling: Scaling, side_inputs: str) -
     labelled = iter(reading.labelled)
     for task, pieces in zip(tasks, held, strict=False):
         pairs = zip(pieces, labelled, strict=False)
-        pieces = [piece._replace(labels=x.labels, split=x.split) for piece, x in pairs]
+        pieces = [revised._replace(start=piece.start) for piece, revised in pairs]
         task.key = content_key([source.given.url, pieces])
         write_json(job.work / "tasks" / task.key, pieces)
     job.check_free(layout.split_names)

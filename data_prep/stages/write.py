@@ -30,7 +30,6 @@ class Receipt(BaseModel):
     shard: Shard
     short_sides: Counter[int]
     long_sides: Counter[int]
-    levels: Counter[int] = Counter()  # Its deep images, by `levels_kept`.
 
 
 def write_shard(
@@ -41,15 +40,13 @@ def write_shard(
     (job.work / "receipts" / planned.name).remove()
     samples = read_json(job.work / "specs" / planned.key)
     frames = _read_frames(job, parts, [copies for *_, copies in samples])
-    tar, entries, sizes, levels = bytearray(), [], [], Counter[int]()
+    tar, entries, sizes = bytearray(), [], []
     for key, labels, copies in samples:
         (line, image), *others = (frames.pop((part, offset)) for part, offset, _ in copies)
         header = json.loads(line.decode())
         if "extension" not in header:  # It has awaited the intensity range.
             decoded = decode_fully(image, job.short_side, intensity)
             header, image = stored_form(header["source"], image, decoded, job.short_side)
-        if "levels" in header:
-            levels[header.pop("levels")] += 1
         about = {**header, "label": labels[0], "labels": labels}
         if others:
             about["duplicates"] = [json.loads(other)["source"] for other, _ in others]
@@ -66,9 +63,7 @@ def write_shard(
         job.root, name, entries, f"{name}.tar", len(tar), hashlib.sha256(tar).hexdigest()
     )
     short, long = Counter(map(min, sizes)), Counter(map(max, sizes))
-    receipt = Receipt(
-        key=planned.key, shard=shard, short_sides=short, long_sides=long, levels=levels
-    )
+    receipt = Receipt(key=planned.key, shard=shard, short_sides=short, long_sides=long)
     write_json(job.work / "receipts" / planned.name, receipt.model_dump())
 
 

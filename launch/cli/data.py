@@ -31,6 +31,22 @@ ClassesOption = Annotated[
         "`shard` leaves out the classes that it does not list.",
     ),
 ]
+KeepCopiesOption = Annotated[
+    bool,
+    Option(
+        "--keep-copies",
+        help="Keep copies of held-out images in the training split, to match a benchmark.",
+    ),
+]
+MaxRejectedOption = Annotated[
+    float,
+    Option(
+        metavar="SHARE",
+        min=0,
+        max=1,
+        help="Stop if more than this share of a split's images cannot be used.",
+    ),
+]
 
 
 def shard(
@@ -174,7 +190,7 @@ def shard(
         Option(
             metavar="GLOB",
             help="Read only the images whose path ends in this pattern, such as 'images/*' or "
-            "'*_rgb.png'. You can repeat this option.",
+            "'*_rgb.png'. With a leading !, leave them out. You can repeat this option.",
         ),
     ] = None,
     group_column: Annotated[
@@ -182,7 +198,7 @@ def shard(
         Option(
             metavar="NAME",
             help="Keep the images that share a value in this column, such as a patient's id, in "
-            "one split.",
+            "one split. Pass 'none' if the images are independent.",
         ),
     ] = None,
     group_pattern: Annotated[
@@ -193,13 +209,38 @@ def shard(
             "in '(patient[0-9]+)'.",
         ),
     ] = None,
-    keep_copies: Annotated[
+    keep_copies: KeepCopiesOption = False,
+    max_rejected: MaxRejectedOption = 0.5,
+    exist_ok: Annotated[
         bool,
         Option(
-            "--keep-copies",
-            help="Keep copies of held-out images in the training split, to match a benchmark.",
+            "--exist-ok", help="Do nothing if DATASET was made from this source with these options."
         ),
     ] = False,
+    split_list: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE",
+            help="Put the images that this file lists into the split that its name, or a column, "
+            "gives. You can repeat this option. Pass 'none' to ignore the source's lists.",
+        ),
+    ] = None,
+    map_value: Annotated[
+        list[str] | None,
+        Option(
+            metavar="VALUE=MEANING",
+            help="Read this value of a table as yes, no, another label or a split, or 'skip' its "
+            "images. The value 'blank' stands for an empty cell. You can repeat this option.",
+        ),
+    ] = None,
+    present_column: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Give a row's label to its image only if this column says 1 or yes. Pass 'none' "
+            "if every row counts.",
+        ),
+    ] = None,
 ) -> None:
     """Check, deduplicate and shuffle images into WebDataset shards.
 
@@ -240,6 +281,11 @@ def shard(
         group_column=group_column,
         group_pattern=group_pattern,
         keep_copies=keep_copies,
+        max_rejected=max_rejected,
+        exist_ok=exist_ok,
+        split_lists=tuple(split_list or ()),
+        value_maps=tuple(map_value or ()),
+        present_column=present_column,
     )
     site = Site(partition, account, time, after or (), sbatch or (), setup or ())
     if slurm and dry_run:
@@ -281,6 +327,8 @@ def index(
     split: SplitOption = None,
     classes: ClassesOption = None,
     workers: WorkersOption = None,
+    keep_copies: KeepCopiesOption = False,
+    max_rejected: MaxRejectedOption = 0.5,
 ) -> None:
     """Make a dataset from existing WebDataset shards, in place.
 
@@ -294,7 +342,14 @@ def index(
     from data_prep.adopt import adopt
     from data_prep.shard_job import ShardJob
 
-    job = ShardJob(source=shards, dataset=dataset, split=split, classes=classes)
+    job = ShardJob(
+        source=shards,
+        dataset=dataset,
+        split=split,
+        classes=classes,
+        keep_copies=keep_copies,
+        max_rejected=max_rejected,
+    )
     adopt(job, workers or World().cores)
     info(dataset)
 

@@ -247,7 +247,7 @@ def _members(archive: Location) -> Iterator[Member]:
     if _is_parquet(archive.name):
         table = ParquetImages(archive.open(), str(archive))
         for group in range(len(table.row_group_sizes())):
-            for name, image, _ in table.rows(group):
+            for name, image, *_ in table.rows(group):
                 yield Member(name, len(image), None, image.__bytes__)
     else:
         yield from _unpacked(archive, archive.open(), 0, "")

@@ -13,6 +13,7 @@ from data_prep.images import decode_fully, for_storage
 from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import small, train
 from tests.support.shards import rejects, samples
+from tests.support.sources import advised
 from vitscale.api import UserError, load, open_dataset
 from vitscale.data.images import BadImageError, reads_heic
 
@@ -66,9 +67,8 @@ def reds(dataset, split="train"):
 @pytest.mark.slow
 def test_one_range_scales_every_image(cli, tmp_path, kind):
     source, (low, high, _) = source_of(tmp_path, kind), KINDS[kind]
-    assert "Warning" in cli("shard", source, "default", "--workers=1").err
-    for name, option in {"auto": "auto", "stated": f"{low},{high}"}.items():
-        assert "Warning" not in cli("shard", source, name, "--intensity", option, "--workers=1").err
+    for name, options in {"default": [], "stated": [f"--intensity={low},{high}"]}.items():
+        assert "Warning" not in cli("shard", source, name, *options, "--workers=1").err
         stored = reds(tmp_path / name)
         assert np.abs(stored["whole/0.tif"] - 255 * RAMP).max() <= 1.5
         assert np.abs(stored["half/0.tif"] - 255 * RAMP.T / 2).max() <= 1.5
@@ -100,7 +100,7 @@ def test_a_later_split_takes_the_datasets_range(cli, tmp_path):
     assert reds(tmp_path / "out", "val")["whole/0.tif"].max() == 128
 
 
-def test_an_outlier_that_flattens_the_rest_is_warned_of_and_nan_is_not_one(cli, tmp_path):
+def test_an_outlier_that_flattens_the_rest_stops_the_job_and_nan_is_not_one(cli, tmp_path):
     source, holed = source_of(tmp_path, "float"), RAMP.copy()
     holed[0, :2] = np.nan, np.inf
     write_files(
@@ -111,19 +111,30 @@ def test_an_outlier_that_flattens_the_rest_is_warned_of_and_nan_is_not_one(cli, 
     assert rejects(tmp_path / "a") == {"half/2.tif": "corrupt"}
     holed[0, 0] = -9999
     write_files(source, {"half/1.tif": tiff(holed, np.float32)})
-    assert (
-        "3 images kept at most" in cli("shard", source, "b", "--intensity=auto", "--workers=1").err
-    )
+    said = cli("shard", source, "b", "--workers=1", expect=2).err
+    assert "3 of 3 images keep at most 16" in said
+    cli(*advised(said, "--intensity 0,"))
+    assert np.ptp(reds(tmp_path / "b")["whole/0.tif"]) == 255
 
 
-def test_fully_used_16_bits_need_no_range_but_beside_floats_they_do(cli, tmp_path):
-    source = write_files(
-        tmp_path / "source",
-        {f"{n}/0.tif": tiff(65535 * r, np.uint16) for n, r in enumerate((RAMP, RAMP.T))},
-    )
+def test_fully_used_16_bits_keep_their_scale_which_floats_do_not_share(cli, tmp_path):
+    ramps = {f"{n}/0.tif": 5000 + 50_000 * ramp for n, ramp in enumerate((RAMP, RAMP.T))}
+    source = write_files(tmp_path / "source", {n: tiff(r, np.uint16) for n, r in ramps.items()})
     assert "Warning" not in cli("shard", source, "a", "--workers=1").err
-    write_files(source, {"1/1.tif": tiff(RAMP, np.float32)})
-    assert "Give them one range" in cli("shard", source, "b", "--workers=1", expect=2).err
+    assert np.abs(reds(tmp_path / "a")["0/0.tif"] - ramps["0/0.tif"] / 257).max() <= 0.51
+    floats = {"1/1.tif": tiff(RAMP, np.float32)}
+    write_files(tmp_path / "more", floats)
+    said = cli("shard", "more", "a", "--append", "--workers=1", expect=2).err
+    assert "1 of 1 image keep at most" in said
+    write_files(source, floats)
+    assert "16-bit images, and also float" in cli("shard", source, "b", "--workers=1", expect=2).err
+
+
+def test_floats_that_share_no_scale_are_each_scaled_by_their_own(cli, tmp_path):
+    files = {f"{n % 2}/{n}.tif": tiff(RAMP * 100**n, np.float32) for n in range(3)}
+    cli("shard", write_files(tmp_path / "source", files), "out", "--workers=1")
+    assert [np.ptp(stored) for stored in reds(tmp_path / "out").values()] == [255] * 3
+    assert json.loads(cli("info", "out", "--json").out).get("intensity") is None
 
 
 @pytest.mark.parametrize("text", ["5", "9,1", "0,inf", "nan,1", "a,b"])
@@ -174,7 +185,7 @@ def test_lossy_formats_are_stored_as_jpeg(format, options, extension):
 
 
 def test_without_the_extra_heic_files_are_rejected_with_the_remedy(cli, tmp_path, monkeypatch):
-    for module in ("vitscale.data.images", "data_prep.survey"):
+    for module in ("vitscale.data.images", "data_prep.layout.survey"):
         monkeypatch.setattr(f"{module}.reads_heic", lambda: False)
     source = source_of(tmp_path, "float")
     write_files(source, {"half/1.HEIC": b"\0\0\0\x18ftypheic" + bytes(99)})

@@ -225,14 +225,6 @@ def test_a_doubt_names_the_option_that_settles_it(cli, tmp_path, kind):
             trees_under("train", "val") | {"val.tar": tar_of(trees_under("val"))},
             "Both the folder val",
         ),
-        (
-            {
-                "0.parquet": parquet_of(
-                    [(data, x) for x, data in images_at("a", "a|b").items()], None
-                )
-            },
-            "read as one label",
-        ),
         (images_at("original/", "resized/"), "versions of the same images"),
         (images_at("Training/", "PublicTest/", "PrivateTest/"), "all named like splits"),
         (images_at("fold_a/", "fold_b/"), "shards or batches"),

@@ -1,6 +1,8 @@
 """Small sources, built from a description of their folders."""
 
 import json
+import re
+import shlex
 import zlib
 
 from tests.support.pictures import encode, picture
@@ -35,3 +37,11 @@ def classes_by_file(dataset):
 def summary(dataset):
     """Such as {"train": "elm elm oak"}."""
     return {split: " ".join(sorted(f.values())) for split, f in classes_by_file(dataset).items()}
+
+
+def advised(message, words):
+    """The arguments of the first command in a refusal that has these words in it."""
+    commands = re.findall(r"^ +vitscale (shard .*)", message, re.MULTILINE)
+    fitting = [command for command in commands if words in command]
+    assert fitting, message
+    return [*shlex.split(fitting[0]), "--workers=1"]

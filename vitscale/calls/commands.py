@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from vitscale.calls.process import run_command
@@ -30,7 +32,8 @@ def shard(
 ) -> ShardedDataset:
     """The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`.
 
-    With `exist_ok`, a finished dataset is returned as it is, and the source is not read.
+    `labels` may also be a pandas DataFrame. With `exist_ok`, a dataset that was made from this
+    source with these options is returned as it is.
     """
     if exist_ok and options.get("append"):
         raise UserError("exist_ok leaves a dataset as it is, and append adds to it. Keep one.")
@@ -42,7 +45,11 @@ def shard(
         raise UserError("This call returns a finished dataset. Use the command for those options.")
     if not options.pop("check_space", True):
         options["no_check_space"] = True
-    run_command(["shard", *_flags(options), "--", os.fspath(source), os.fspath(dataset)], quiet)
+    with tempfile.TemporaryDirectory() as folder:
+        if hasattr(options.get("labels"), "to_json"):
+            options["labels"] = _saved_table(options["labels"], Path(folder))
+        flags = _flags({**options, "exist_ok": exist_ok})
+        run_command(["shard", *flags, "--", os.fspath(source), os.fspath(dataset)], quiet)
     return ShardedDataset.of(Dataset.open(os.fspath(dataset)))
 
 
@@ -109,6 +116,15 @@ def _train(
     run_command([stage, *_flags({"devices": devices}), "--", name, *overrides], quiet)
     assert folder
     return TrainedRun.of(RunFolder(Location.of(folder)))
+
+
+def _saved_table(frame: Any, folder: Path) -> Path:
+    """A DataFrame or a Series as JSON Lines, which keeps lists and missing values as they are."""
+    is_numbered = frame.index.name is None and frame.index.dtype.kind in "iu"
+    table = frame if is_numbered and frame.ndim == 2 else frame.reset_index()
+    file = folder / "DataFrame.jsonl"
+    table.to_json(file, orient="records", lines=True, date_format="iso", default_handler=_plain)
+    return file
 
 
 def _overrides(settings: Settings, prefix: str = "") -> Iterator[str]:

@@ -12,11 +12,12 @@ import numpy as np
 from PIL import Image
 
 from vitscale.console import log
-from vitscale.data.images import MAX_BYTES, BadImageError, bare_jpeg_size, open_image
+from vitscale.data.images import MAX_BYTES, BadImageError, bare_jpeg_size
 from vitscale.data.index import NO_LABEL
 from vitscale.data.intensity import FEW_LEVELS, Intensity, to_8_bits
 from vitscale.data.reader import request_threads
 from vitscale.data.transforms import EvalTransform, decode
+from vitscale.data.whole_images import open_whole_image
 from vitscale.errors import UserError, VitscaleError
 from vitscale.storage.locations import Location, MissingFileError
 
@@ -77,7 +78,7 @@ def decoded(data: bytes, intensity: Intensity | None, name: str) -> np.ndarray:
     if len(data) <= MAX_BYTES and bare_jpeg_size(data):
         with suppress(ValueError, KeyError):  # Pillow is more lenient, or else names the fault.
             return decode(data)
-    return np.asarray(as_trained(open_image(data), intensity, name))
+    return np.asarray(as_trained(open_whole_image(data), intensity, name))
 
 
 def as_trained(image: Image.Image, intensity: Intensity | None, name: str) -> Image.Image:

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from vitscale.data.wide_tiff import open_wide_tiff
 
@@ -21,7 +22,7 @@ IMAGE_START = re.compile(  # The first bytes of those formats.
 )
 HEIC_REMEDY = "HEIC needs an extra: pip install 'vitscale[heic]'"
 _HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
-_TIFF_START = re.compile(rb"II[*+]\0|MM\0[*+]")
+TIFF_START = re.compile(rb"II[*+]\0|MM\0[*+]")
 TIFF_REMEDY = "a damaged or unusual TIFF; save it with one band, or three interleaved ones"
 # JPEG's markers of tables, the restart interval, applications' data and comments.
 BEFORE_FRAME = frozenset((0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
@@ -69,7 +70,7 @@ def open_image(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if is_heic and not reads_heic():
             raise BadImageError("unreadable", HEIC_REMEDY) from None
-        if _TIFF_START.match(data):
+        if TIFF_START.match(data):
             with warnings.catch_warnings(action="ignore"):
                 if wide := open_wide_tiff(data, MAX_PIXELS):
                     return wide
@@ -80,6 +81,17 @@ def open_image(data: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise BadImageError("too large", f"over {MAX_PIXELS:,} pixels")
     return image
+
+
+def has_deep_colours(image: Image.Image) -> bool:
+    """Whether the file of an image that is not yet decoded has 16 bits for each colour."""
+    tiles = getattr(image, "tile", None)
+    coding = str(tiles[0][3]) if tiles else ""
+    return (
+        16 in getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, ())
+        or (image.format == "PNG" and ";16" in coding)
+        or (image.format == "PPM" and "65535" in coding)  # Pillow stretches any lower maximum.
+    )
 
 
 def bare_jpeg_size(data: bytes, min_side: int = 1) -> tuple[int, int] | None:
@@ -120,5 +132,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def decoding_failure(error: Exception) -> BadImageError:
+    if isinstance(error, MemoryError):  # It says nothing about the file.
+        raise error
     cut_short = any(words in str(error).lower() for words in ("truncated", "premature end"))
     return BadImageError("truncated" if cut_short else "corrupt", str(error))

@@ -1,20 +1,36 @@
 """Brings float, signed, 16-bit and 32-bit pixels to 8 bits, by one range for a whole dataset."""
 
 import math
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image, ImageOps
-from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
+from PIL.TiffImagePlugin import SAMPLEFORMAT
 
-from vitscale.data.images import TIFF_REMEDY, BadImageError, decoding_failure, to_rgb
+from vitscale.data.images import (
+    TIFF_REMEDY,
+    BadImageError,
+    decoding_failure,
+    has_deep_colours,
+    to_rgb,
+)
 from vitscale.data.wide_tiff import VALUES, has_planes
 from vitscale.errors import UserError
 
 Intensity = tuple[float, float]  # The values that become black and white.
+SIXTEEN_BITS = (0.0, 65535.0)
 FEW_LEVELS = 16  # An image that is left with no more has lost its detail.
 ALL_LEVELS = 256
 _SAMPLED_PIXELS = 4096
+
+
+class Depth(NamedTuple):
+    """The values of an image that is deeper than 8 bits."""
+
+    span: Intensity  # The lowest and the highest.
+    bulk: Intensity | None  # Without outliers such as a no-data value. None if it has few values.
+    is_16_bit: bool  # Whether they are unsigned 16-bit.
 
 
 def parse_intensity(text: str) -> Intensity:
@@ -64,6 +80,17 @@ def value_range(values: np.ndarray) -> Intensity:
     return float(finite.min()), float(finite.max())
 
 
+def depth_of(values: np.ndarray) -> Depth:
+    colours = values[..., :3] if values.ndim == 3 else values
+    distinct = np.unique(_sampled(colours))
+    distinct = distinct[np.isfinite(distinct)]
+    outliers = 1 + len(distinct) // 100
+    bulk = None
+    if len(distinct) > FEW_LEVELS:
+        bulk = float(distinct[outliers]), float(distinct[-1 - outliers])
+    return Depth(value_range(colours), bulk, values.dtype == np.uint16)
+
+
 def scaled(values: np.ndarray, intensity: Intensity) -> Image.Image:
     """Values outside the range are clipped, and NaN is black."""
     low, high = intensity
@@ -78,8 +105,7 @@ def scaled(values: np.ndarray, intensity: Intensity) -> Image.Image:
 
 def levels_kept(values: np.ndarray, pixels: np.ndarray) -> int:
     """How many levels 8 bits leave an image, or ALL_LEVELS if it had hardly any more."""
-    step = max(1, math.isqrt(values.shape[0] * values.shape[1] // _SAMPLED_PIXELS))
-    before, after = (len(np.unique(each[::step, ::step])) for each in (values, pixels))
+    before, after = (len(np.unique(_sampled(each))) for each in (values, pixels))
     return after if before >= 2 * after else ALL_LEVELS
 
 
@@ -98,16 +124,15 @@ def to_8_bits(image: Image.Image, intensity: Intensity | None) -> tuple[Image.Im
     return rgb, levels_kept(values, np.asarray(rgb))
 
 
+def _sampled(values: np.ndarray) -> np.ndarray:
+    step = max(1, math.isqrt(values.shape[0] * values.shape[1] // _SAMPLED_PIXELS))
+    return values[::step, ::step]
+
+
 def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
     """Pillow keeps only their upper 8 bits, so OpenCV reads the file while it is still open."""
-    file, tiles = getattr(image, "fp", None), getattr(image, "tile", None)
-    coding = str(tiles[0][3]) if tiles else ""
-    is_deep = (
-        16 in getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, ())
-        or (image.format == "PNG" and ";16" in coding)
-        or (image.format == "PPM" and "65535" in coding)  # Pillow stretches any lower maximum.
-    )
-    if not (file and is_deep):
+    file = getattr(image, "fp", None)
+    if not (file and has_deep_colours(image)):
         return None
     if has_planes(getattr(image, "tag_v2", {})):
         raise BadImageError("unreadable", TIFF_REMEDY)
@@ -117,6 +142,5 @@ def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
         raise OSError("its 16-bit colours cannot be decoded")
     if values.ndim == 2:
         return values
-    # A fourth band that is no opacity, such as infrared, is left out.
     has_opacity = values.shape[2] == 4 and image.has_transparency_data
     return values[..., [2, 1, 0, 3][: 3 + has_opacity]]

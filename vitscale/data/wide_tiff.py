@@ -1,7 +1,7 @@
 """Decodes the TIFFs that Pillow cannot open: those of 64-bit floats, or float or signed colours."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cv2
@@ -13,13 +13,23 @@ VALUES = "vitscale values"  # The key of the pixels in `Image.info`.
 _GREY, _RGB = (1, 1), (2, 3)  # The photometric interpretation, and the number of bands.
 
 
+def tiff_pages(data: bytes) -> Iterator[tiff.ImageFileDirectory_v2]:
+    """The tags of each page. A damaged file raises an error of any type."""
+    header = data[: 16 if data[2:4] in (b"+\0", b"\0+") else 8]
+    file, offset, seen = io.BytesIO(data), tiff.ImageFileDirectory_v2(header).next, {0}
+    while offset not in seen:
+        seen.add(offset)
+        tags = tiff.ImageFileDirectory_v2(header)
+        file.seek(offset)
+        tags.load(file)
+        yield tags
+        offset = tags.next
+
+
 def open_wide_tiff(data: bytes, max_pixels: int) -> Image.Image | None:
     """An image of the mean band that carries all its VALUES, or None for any other file."""
     try:
-        is_big = data[2:4] in (b"+\0", b"\0+")
-        tags, file = tiff.ImageFileDirectory_v2(data[: 16 if is_big else 8]), io.BytesIO(data)
-        file.seek(tags.next)
-        tags.load(file)
+        tags = next(tiff_pages(data))
         bands = tags.get(tiff.PHOTOMETRIC_INTERPRETATION), tags.get(tiff.SAMPLESPERPIXEL, 1)
         is_small = tags[tiff.IMAGEWIDTH] * tags[tiff.IMAGELENGTH] <= max_pixels
         if not (is_small and bands in (_GREY, _RGB)) or has_planes(tags):

@@ -1,0 +1,46 @@
+"""--include: picks a source's files by patterns of their paths."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Iterable, Sequence
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from vitscale.errors import UserError
+
+
+class Selection:
+    """A pattern fits the end of a file's or a folder's path, or with a leading / all of it.
+
+    A file is picked if it fits a plain pattern, or there is none, and fits none that starts with !.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._wanted = _compiled(p for p in patterns if not p.startswith("!"))
+        self._unwanted = _compiled(p[1:] for p in patterns if p.startswith("!"))
+
+    def picks(self, name: str, archive: str = "") -> bool:
+        """`archive` is the path of the one that holds the file."""
+        paths = [f"/{path}/" for path in (name, archive) if path]
+        if self._unwanted and any(map(self._unwanted.match, paths)):
+            return False
+        return self._wanted is None or any(map(self._wanted.match, paths))
+
+
+def literal_pattern(path: str) -> str:
+    """The pattern that fits only this path from the top of the source."""
+    return "/" + re.sub("[{}]", "?", glob.escape(path))
+
+
+def _compiled(patterns: Iterable[str]) -> re.Pattern[str] | None:
+    forms = []
+    for pattern in patterns:
+        try:
+            expanded = list(braceexpand(pattern, escape=False))
+        except UnbalancedBracesError:
+            raise UserError(f"The braces of --include {pattern} do not match.") from None
+        for each in expanded:
+            path = re.sub(r"^\./", "/", each).replace("**/", "*").rstrip("/")
+            forms.append(fnmatch.translate(f"{path}/*" if path.startswith("/") else f"*/{path}/*"))
+    return re.compile("|".join(forms), re.IGNORECASE) if forms else None

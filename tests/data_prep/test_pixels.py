@@ -1,0 +1,119 @@
+"""Files are never cut down to what can be stored, and masks are not trained on as images."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from data_prep.images import decode_fully
+from data_prep.masks import looks_like_mask
+from data_prep.sources.selection import Selection, literal_pattern
+from tests.support.pictures import encode, picture, write_files
+from tests.support.sources import advised, classes_by_file, images_at
+from vitscale.data.files import decoded
+from vitscale.data.images import BadImageError
+
+FRAMES = [picture(n) for n in range(3)]
+
+
+def with_band(band, mode="RGB"):
+    image = picture(0).convert(mode)
+    image.putalpha(band)
+    return image
+
+
+def several(format):
+    return encode(FRAMES[0], format, save_all=True, append_images=FRAMES[1:])
+
+
+INFRARED = picture(1).convert("L").point(lambda value: 40 + value // 2)
+SATURATED = INFRARED.copy()
+SATURATED.paste(255, (0, 0, 6, 6))
+CUT_DOWN = {
+    **{format: (several(format), "several frames") for format in ("TIFF", "GIF", "PNG", "WEBP")},
+    "infrared TIFF": (encode(with_band(SATURATED), "TIFF"), "too many channels"),
+    "infrared PNG": (encode(with_band(INFRARED), "PNG"), "too many channels"),
+    "two bands": (encode(with_band(INFRARED, "L"), "TIFF"), "too many channels"),
+    "unspecified band": (encode(picture(0).convert("RGBX"), "TIFF"), "too many channels"),
+}
+
+
+@pytest.mark.parametrize("kind", CUT_DOWN)
+def test_sharding_and_prediction_refuse_a_file_that_they_would_cut_down(kind):
+    data, reason = CUT_DOWN[kind]
+    for read in (decode_fully, lambda data: decoded(data, None, "file")):
+        with pytest.raises(BadImageError, match=reason):
+            read(data)
+
+
+def test_a_cameras_previews_and_true_transparency_are_no_further_pictures():
+    cut_out = Image.new("L", FRAMES[0].size, 255)
+    cut_out.paste(0, (0, 0, 24, 40))
+    assert decode_fully(several("MPO")).size == FRAMES[0].size
+    assert (decode_fully(encode(with_band(cut_out), "TIFF")).pixels[:, :24] == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reason"),
+    [("slide/*.svs", "whole slide"), ("bands/EuroSAT_MS/**/*.tif", "13 bands")],
+)
+def test_real_slides_and_satellite_scenes_are_refused_by_name(real_data, pattern, reason):
+    with pytest.raises(BadImageError, match=reason):
+        decode_fully(next(real_data.glob(pattern)).read_bytes())
+
+
+def test_no_photograph_looks_like_a_mask(real_data):
+    for file in sorted(real_data.glob("imagenet-sample/*/*"))[::4]:
+        pixels = decode_fully(file.read_bytes(), 64).pixels
+        assert not looks_like_mask(pixels, is_lossy=True)
+
+
+def mask(number, format="PNG"):
+    pixels = np.zeros((64, 64), np.uint8)
+    pixels[8 + number : 40, 16 : 40 + number] = 255
+    return encode(Image.fromarray(pixels), format)
+
+
+@pytest.mark.parametrize(
+    ("image", "its_mask", "format", "options", "pattern"),
+    [
+        ("{n}.jpg", "{n}.png", "PNG", ["--unlabelled"], "!*.png"),
+        ("{c}/{n}.jpg", "{c}/{n}_mask_1.png", "PNG", [], "!*_mask*"),
+        ("scan_{n}.jpg", "seg_scan_{n}.jpg", "JPEG", [], "!seg_*"),
+        ("bilder/{n}.jpg", "umrisse/{n}.png", "PNG", [], "!umrisse/*"),
+    ],
+)
+def test_masks_stop_the_job_whatever_they_are_called(
+    cli, tmp_path, image, its_mask, format, options, pattern
+):
+    names = [{"n": n, "c": ("elm", "oak")[n % 2]} for n in range(4)]
+    images = images_at(*(image.format(**each) for each in names))
+    masks = {its_mask.format(**each): mask(each["n"], format) for each in names}
+    write_files(tmp_path / "source", images | masks)
+    said = cli("shard", "source", "out", "--workers=1", *options, expect=2).err
+    assert not (tmp_path / "out/manifest.json").exists()
+    cli(*advised(said, pattern))
+    assert classes_by_file(tmp_path / "out")["train"].keys() == images.keys()
+
+
+def test_classes_of_flat_drawings_are_no_masks(cli, tmp_path):
+    files = {f"{c}/{n}.png": mask(4 * k + n) for k, c in enumerate("ab") for n in range(4)}
+    write_files(tmp_path / "source", files | images_at("a/7.jpg", "b/8.jpg"))
+    cli("shard", "source", "out", "--workers=1")
+
+
+@pytest.mark.parametrize(
+    ("patterns", "picked"),
+    [
+        (["*.jpg"], "a.JPG x/images/b.jpg"),
+        (["**/*.jpg"], "a.JPG x/images/b.jpg"),
+        (["images"], "x/images/b.jpg x/images/b_mask.png"),
+        (["images/*", "!*_mask*"], "x/images/b.jpg"),
+        (["/images/*"], ""),
+        (["{a,b}.*"], "a.JPG x/images/b.jpg"),
+        (["!x/*"], "a.JPG [c].png"),
+        ([literal_pattern("[c].png")], "[c].png"),
+    ],
+)
+def test_what_include_picks(patterns, picked):
+    names = ["a.JPG", "x/images/b.jpg", "x/images/b_mask.png", "[c].png"]
+    assert list(filter(Selection(patterns).picks, names)) == picked.split()
