@@ -27,6 +27,15 @@ def read_index(root: Location, shard: Shard, cache: ShardCache | None = None) ->
     return data
 
 
+def read_signatures(root: Location, shard: Shard) -> bytes:
+    file = root / str(shard.signatures)
+    if hashlib.sha256(data := file.read()).hexdigest() != shard.signatures_sha256:
+        raise DamagedFileError(
+            f"{file} is damaged or has been replaced. Run: vitscale verify {root}"
+        )
+    return data
+
+
 class RecentIndexes:
     """Reads an index when it is first needed, and keeps the latest few hundred."""
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, Field
 
@@ -13,9 +14,22 @@ from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 
 HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
+_ALSO_HELD_OUT = ("testing", "dev", "eval", "evaluation", "holdout", "heldout")
 WORK_FOLDER = "_work"
+EXCLUSIONS_FOLDER = "_exclusions"
 _VERSIONS = "_versions"
 UNLABELLED = "unlabelled"  # The only class of a dataset whose images came with none.
+
+
+def is_held_out(split: str) -> bool:
+    """Whether a split is named as one to evaluate on, as val, Test and test_2024 are."""
+    words = set(re.findall("[a-z]+", split.lower()))
+    return "train" not in words and not words.isdisjoint({*HELD_OUT_SPLITS, *_ALSO_HELD_OUT})
+
+
+def _optional(default: Any) -> Any:
+    """A field that is left out of the file while it is empty."""
+    return Field(default=default, exclude_if=lambda value: not value)
 
 
 def _inside(root: Location, path: str) -> Location:
@@ -35,6 +49,8 @@ class Shard(BaseModel):
     max_labels: int
     sha256: str
     index_sha256: str
+    signatures: str | None = _optional(None)  # The path of that file. Early releases wrote none.
+    signatures_sha256: str | None = _optional(None)
 
     def tar(self, root: Location) -> Location:
         return _inside(root, self.path)
@@ -62,7 +78,9 @@ class Split(BaseModel):
     class_counts: list[int]
     shards: list[Shard]
     # The samples that each append added, in order. Each part is shuffled only within itself.
-    appended: list[int] = Field(default=[], exclude_if=lambda value: not value)
+    appended: list[int] = _optional([])
+    negatives: int = _optional(0)  # Samples that show none of the classes.
+    grouped: bool = _optional(False)  # Whether samples belong to groups, such as patients.
 
     @property
     def bytes(self) -> int:
@@ -74,6 +92,15 @@ class Split(BaseModel):
         return [self.samples - sum(self.appended), *self.appended]
 
 
+class Command(BaseModel):
+    """What a dataset remembers of a command that wrote to it. It has no path, and no secret."""
+
+    splits: list[str]
+    options: dict[str, Any]  # One that names files is just True.
+    inputs: str  # A key of the content of the source and of those files.
+    unlisted: list[str] = _optional([])  # The source's classes that --classes left out.
+
+
 class Manifest(Document):
     FILE: ClassVar = "manifest.json"
     FORMAT: ClassVar = "vitscale-dataset"
@@ -83,10 +110,15 @@ class Manifest(Document):
     dropped_classes: list[str]  # Left out on purpose, so later splits leave them out too.
     splits: dict[str, Split]
     # The values of images deeper than 8 bits that were stored as black and as white.
-    intensity: tuple[float, float] | None = Field(
-        default=None, exclude_if=lambda value: value is None
-    )
-    appends: int = Field(default=0, exclude_if=lambda value: not value)
+    intensity: tuple[float, float] | None = _optional(None)
+    appends: int = _optional(0)
+    commands: list[Command] = _optional([])
+    exclusions: list[str] = _optional([])  # The checksums, and names, of the files that hold them.
+
+    @property
+    def keeps_copies(self) -> bool:
+        """Whether the user has asked for copies of held-out images to stay in train."""
+        return any(command.options.get("keep_copies") for command in self.commands)
 
     @property
     def oldest_version(self) -> int:

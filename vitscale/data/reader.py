@@ -94,7 +94,7 @@ class SplitReader:
         return f"sample {place} of {shard.tar(self.root)}"
 
     def sole_labels(self) -> np.ndarray:
-        """The label of every stored sample, or NO_LABEL for one that has several."""
+        """The label of every stored sample, or NO_LABEL for one that has several or none."""
 
         def read(shard: Shard) -> np.ndarray:
             data = read_index(self.root, shard)
@@ -103,10 +103,15 @@ class SplitReader:
 
         return np.concatenate(list(request_threads(os.getpid()).map(read, self.shards)))
 
-    def labelled(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each pair of a sample's number and one of its labels, as two arrays."""
+    def own_numbers(self) -> np.ndarray:
+        """For every stored sample, its number in this reader, or -1 if it has none."""
         numbers = np.full(self.starts[-1], -1)
         numbers[self._stored(np.arange(len(self)))] = np.arange(len(self))
+        return numbers
+
+    def labelled(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair of a sample's number and one of its labels, as two arrays."""
+        numbers = self.own_numbers()
 
         def read(shard: Shard, first: int) -> np.ndarray:
             data = self._indexes.read(shard, 0, shard.index_bytes)
