@@ -79,6 +79,7 @@ class Source:
         self.opens_every_tar = False  # If not, a tar that holds only images is one piece.
         self.makes_copies = True
         self.spool: Path | None = None  # A folder for large temporary files.
+        self.on_file: Callable[[File], None] = lambda file: None  # Sees each file that is listed.
         # What listing finds:
         self.label_names: list[str] | None = None  # What numbered labels mean.
         self.manifest: Manifest | None = None  # If it is a dataset of ours.
@@ -145,6 +146,7 @@ class Source:
         digest = hashlib.sha256()
         for file in [describe_file(self.archive)] if self.archive else self._walk(skip):
             digest.update(ascii(file[:4]).encode())
+            self.on_file(file)
             yield file
         self.stamp = digest.hexdigest()
 
