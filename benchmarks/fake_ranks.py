@@ -87,8 +87,7 @@ def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
     journal, checkpoints = Journal(job), mock.Mock(failed=False, confirm=lambda: None)
     journal.stepped = lambda: after_step(progress.step)
     with ExitStack() as stack:
-        if not os.environ.get("OLD"):
-            stack.enter_context(collectives_of_one_shard(job.ranks))
+        stack.enter_context(collectives_of_one_shard(job.ranks))
         stack.enter_context(mock.patch.object(group, "share_timeout"))
         stack.enter_context(mock.patch.object(Job, "run", RunFolder(job.dataset.root)))
         model, objective = partial(ViT, job.model.architecture), job.objective
