@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vitscale.console import log
 from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError
 from vitscale.training.objective import Objective
@@ -54,7 +53,7 @@ class TrainingState:
         for group in engine.optimizer.param_groups:
             for kind in group["kinds"]:
                 self.kinds.setdefault(kind, []).extend(group["names"])
-        self._objective, self._warned = objective, False
+        self._objective = objective
         self._forms = {kind: forms(self._replicated(kind)) for kind in (BUFFERS, OBJECTIVE_STATE)}
         self.dtypes: dict[str, torch.dtype] = {}  # Of the tensors that fp32 may not hold exactly.
         for kind, named in self._forms.items():
@@ -172,12 +171,11 @@ class TrainingState:
         leaders = self.broadcast(own.clone(), rank=0)
         differs = (~torch.isclose(own, leaders, rtol=0, atol=0, equal_nan=True)).any().float()
         dist.all_reduce(differs, group=self._engine.process_group)
-        if differs and self.world.is_leader and not self._warned:
-            self._warned = True
-            log.warning(
-                "%s differs between the ranks. Only rank 0's is saved, so a resume will not be "
-                "exact. Update it in after_step, from statistics of the global batch.",
-                name,
+        # Training never reads batch normalisation's statistics, and PyTorch keeps rank 0's too.
+        if differs and not name.endswith((".running_mean", ".running_var")):
+            raise UserError(
+                f"{name} differs between the ranks, so no checkpoint can hold it. Update it in "
+                "after_step, from statistics of the global batch."
             )
         return leaders
 
