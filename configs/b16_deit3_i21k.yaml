@@ -20,6 +20,7 @@ model:
   resolution: 224
   pre_logits: false
   activation: gelu
+  interpolation: bicubic_centres
   layer_scale: 1e-4
   drop_path: 0.1
   uniform_drop_path: true

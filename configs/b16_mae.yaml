@@ -16,6 +16,7 @@ model:
   resolution: 224
   position: sincos
   activation: gelu
+  interpolation: bicubic_centres
 train:
   objective: mae
   epochs: 1600

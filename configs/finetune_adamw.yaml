@@ -17,7 +17,6 @@ train:
   epochs: 30
   batch_size: 512
   micro_batch_size: 64
-  loss: softmax
   label_smoothing: 0.1
   optimizer: adamw
   lr: 5e-4
@@ -26,6 +25,16 @@ train:
   clip: 1.0
   schedule: cosine
   warmup_fraction: 0.1
+small_data:
+  train.lr: 5e-5
+  train.head_lr_scale: 20
+  train.batch_size: 16
+  train.epochs: 5
+  augment.min_area: 0.6
+  augment.randaugment_ops: 0
+  augment.mixup: 0
+  augment.cutmix: 0
+  model.drop_path: 0
 eval:
   crop: 0.875
 sweep:

@@ -4,7 +4,7 @@
 #   deepspeed launch/finetune.sh finetune_clip init=hf://openai/clip-vit-base-patch16 data.root=DATASET
 #
 # The published top-1 accuracy is 85.7%, for the averaged weights. This has not been reproduced with
-# vitscale, whose RandAugment has the ViT authors' operations at a fixed magnitude.
+# vitscale.
 base: finetune_mae
 augment:
   mixup: 0
@@ -18,3 +18,8 @@ train:
   layer_decay: 0.6
   warmup_fraction: 0.2
   average: 0.9998
+small_data:
+  train.lr: 5e-5
+  train.head_lr_scale: 20
+  train.batch_size: 16
+  train.epochs: 5

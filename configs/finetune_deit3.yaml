@@ -10,6 +10,7 @@ data:
   planned_for: imagenet-1k
 augment:
   min_area: 0.08
+  randaugment_variant: timm
   randaugment_ops: 2
   randaugment_magnitude: 9
   mixup: 0.8
@@ -26,6 +27,7 @@ train:
   micro_batch_size: 32
   label_smoothing: 0.1
   lr: 1e-5
+  schedule: constant  # The source has a cosine from 1e-5 to 1e-5.
   weight_decay: 0.1
   warmup_fraction: 0.25
 eval:

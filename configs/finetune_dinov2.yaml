@@ -15,6 +15,14 @@ train:
   micro_batch_size: 64
   head_lr_scale: 100
   clip: 1.0
+small_data:
+  train.batch_size: 16
+  train.epochs: 5
+  augment.min_area: 0.6
+  augment.randaugment_ops: 0
+  augment.mixup: 0
+  augment.cutmix: 0
+  model.drop_path: 0
 eval:
   crop: 0.875
 sweep:

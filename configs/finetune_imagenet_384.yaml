@@ -15,7 +15,6 @@ train:
   steps: 20000
   batch_size: 512
   micro_batch_size: 32
-  loss: softmax
   optimizer: sgd
   lr: 0.01
   momentum: 0.9

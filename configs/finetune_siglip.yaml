@@ -6,6 +6,9 @@
 # There is no published result: the SigLIP paper (arXiv 2303.15343) does not fine-tune its towers.
 # Choose the learning rate with `vitscale sweep`. For a patch size of 14, add model.resolution=378.
 base: finetune_imagenet_384
+small_data:  # The ViT paper's values for Pets and Flowers.
+  train.steps: 500
+  train.warmup_steps: 100
 eval:
   crop: 0.857
 sweep:

@@ -21,6 +21,7 @@ model:
   name: L/16
   resolution: 224
   activation: gelu
+  interpolation: bicubic_centres
   layer_scale: 1e-5
   drop_path: 0.3
   uniform_drop_path: true

@@ -19,7 +19,6 @@ train:
   epochs: 90
   batch_size: 1024
   micro_batch_size: 512
-  loss: softmax
   lr: 1e-3
   weight_decay: 0.1
   clip: 1.0

@@ -17,7 +17,6 @@ model:
 train:
   epochs: 6
   batch_size: 128
-  loss: softmax
   lr: 1.5e-3
   betas: [0.9, 0.95]
   weight_decay: 0.05

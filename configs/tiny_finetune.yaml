@@ -15,7 +15,6 @@ model:
 train:
   epochs: 3
   batch_size: 128
-  loss: softmax
   optimizer: sgd
   lr: 0.03
   clip: 1.0

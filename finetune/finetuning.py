@@ -5,22 +5,25 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
+from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe
+from vitscale.config.small_data import sized_settings, with_settings
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ViTConfig
-from vitscale.runs.folder import RunFolder
+from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.origin import Origin, origin_of
 from vitscale.storage.locations import Location
 from vitscale.training.datasets import open_dataset
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
+from vitscale.training.sampling import Sampling
 from vitscale.weights.description import ModelInfo
 
 # What a recipe may change about the weights' model.
-_FREE = {"resolution", "patch", "norm_eps", "activation", "pool", "last_norm"}
+_FREE = {"resolution", "patch", "norm_eps", "activation", "pool", "last_norm", "interpolation"}
 _FREE |= {"dropout", "drop_path", "uniform_drop_path", "skip_dropped"}
 
 
@@ -52,6 +55,7 @@ def adapted(recipe: Recipe, source: Architecture, classes: int, pre_logits: bool
         actual = getattr(source, "has_class_token" if key == "class_token" else key, value)
         is_free = key in _FREE and "swiglu" not in (value, actual)  # Which has other matrices.
         is_free &= key != "patch" or recipe.model.patch is not None  # And not only by model.name.
+        is_free |= (key, actual, value) == ("position", "sincos", "learned")
         if not is_free and actual != value:
             raise UserError(
                 f"The recipe's model has {key} {value}, but the weights are of {source.name}, "
@@ -65,6 +69,8 @@ def adapted(recipe: Recipe, source: Architecture, classes: int, pre_logits: bool
     patch = changes.pop("patch", None)
     if source.kind == "vit":
         changes |= _with_same_tokens(source, changes, transfer.head)
+        if stated.get("position") == "learned":
+            changes |= {"position": "learned", "position_extent": None}
     try:
         resized = source.with_own_positions()
         if resized.kind == "vit" and patch not in (None, resized.patch):
@@ -130,6 +136,9 @@ def job_from(
     source, identity = origin
     source = _resizing_bilinearly(source) if _began_in_version_1(recipe) else source
     dataset = open_dataset(recipe)
+    sampling = Sampling(recipe.data, dataset, recipe.seed, uses_labels=False)
+    images = sum(size for size, *_ in sampling.sources)
+    recipe, sized = sized_recipe(recipe, source.architecture, images)
     classes = outputs_of(recipe, dataset.classes)
     shape = describe(recipe, source.architecture, len(classes))
     if outputs := kept_outputs(recipe, source, classes):
@@ -143,11 +152,29 @@ def job_from(
     )
     loss = recipe.train.activation
     model = ModelInfo(architecture=shape, preprocessing=pixels, loss=loss, classes=classes)
-    return Job(stage, recipe, dataset, model, ranks, identity).checked()
+    return Job(stage, recipe, dataset, model, ranks, identity, sized=sized).checked()
+
+
+def sized_recipe(
+    recipe: Recipe, source: Architecture, images: int
+) -> tuple[Recipe, dict[str, float]]:
+    """The recipe for that many training images, and the settings that their number has decided."""
+    sized, record = sized_settings(recipe, images), _record(recipe)
+    if record and record.predates_corrections:
+        # It stays on its samples, and its checkpoints have no tensor for fixed positions.
+        position = {"model.position": None} if recipe.model.position == "learned" else {}
+        return with_settings(recipe, position), {}
+    if source.kind != "vit" and "model.drop_path" in flatten(recipe.small_data or {}):
+        sized["model.drop_path"] = 0  # The recipe's and not the user's, and a ResNet has none.
+    return with_settings(recipe, sized), sized
+
+
+def _record(recipe: Recipe) -> RunRecord | None:
+    return RunFolder(Location.of(recipe.run.dir)).record() if recipe.run.dir else None
 
 
 def _began_in_version_1(recipe: Recipe) -> bool:
-    record = RunFolder(Location.of(recipe.run.dir)).record() if recipe.run.dir else None
+    record = _record(recipe)
     if record is None and recipe.fork:
         record = fork_point(recipe.fork).record
     return record is not None and (record.parent or record).version == 1

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vitscale.console import counted, log
 from vitscale.models.classifier import Classifier, pre_logits
 from vitscale.models.config import Architecture, Interpolation, ViTConfig
+from vitscale.models.positions import sincos_positions
 from vitscale.models.resize import resized_weights
 from vitscale.models.vit import attention_pool
 from vitscale.training.job import Job
@@ -25,12 +27,23 @@ def transfer(
     weights = {name: w.clone() for name, w in resized_weights(source, target, method).items()}
     for name, layer in _new_layers(old, target).items():
         weights |= layer.state_dict(prefix=f"{name}.")
+    if old.kind == "vit" and target.kind == "vit" and old.position != target.position:
+        weights["pos_embed"] = _table_of_waves(old, target)
     if outputs:
         weights |= {name: weights[name][outputs] for name in ("head.weight", "head.bias")}
     else:
         weights["head.weight"] = torch.zeros(target.classes, width)
         weights["head.bias"] = torch.full((target.classes,), head_bias)
     return source.from_weights(target, {n: weights[n] for n in source.shell(target).state_dict()})
+
+
+def _table_of_waves(old: ViTConfig, new: ViTConfig) -> Tensor:
+    """Learned positions that start as the fixed ones were, as in MAE's fine-tuning."""
+    table = F.pad(
+        sincos_positions(new.grid, old.position_grid, new.width),
+        (0, 0, int(new.has_class_token), 0),
+    )
+    return table.repeat(new.depth if new.position_at == "every" else 1, 1, 1)
 
 
 def _new_layers(old: Architecture, new: Architecture) -> dict[str, nn.Module]:
@@ -102,7 +115,9 @@ def _changes_of_vit(old: ViTConfig, new: ViTConfig, method: str) -> Iterator[str
         yield "a new last norm"
     elif new.last_norm == "none" != old.last_norm:
         yield "the last norm dropped"
+    if old.position != new.position:
+        yield "fixed positions made learned"
     before = old.position_grid if old.position_shape else old.grid
     if before != new.grid and new.position != "none":
-        how = method if new.position_shape else "resampled"
+        how = method if old.position_shape else "resampled"
         yield "positions {}x{} to {}x{} ({})".format(*before, *new.grid, how)

@@ -44,6 +44,7 @@ class DINO(Objective):
     uses_labels, gathers = False, True
     saved, result = ("teacher", "centres"), "teacher"
     inherited = ("hidden", "bottleneck", "prototypes")
+    decayed = ("cls_token", "reg_token", "pos_embed", "objective.mask.", "objective.prototypes.")
 
     def __init__(
         self,
@@ -133,13 +134,18 @@ class DINO(Objective):
         return model
 
     def rate_factors(self, step: int, steps: int) -> dict[str, float]:
-        """A frozen backbone then takes as long again to reach its learning rate."""
+        """A frozen backbone then takes as long again to reach its learning rate.
+
+        The mask token is stored with the head, and learns as the backbone's lowest layer does.
+        """
         (prototypes, backbone), done = self._frozen, (step - 1) / steps
         rate = self._backbone_rate * (min(1, max(0, done / backbone - 1)) if backbone else 1)
+        lowest_layer = self.setup.recipe.train.layer_decay ** (self.config.depth + 1)
         return {
             "": rate,
             "patch_embed.": rate * _PATCH_EMBEDDING_RATE,
             "objective.": 1,
+            "objective.mask.": rate * lowest_layer,
             "objective.prototypes.": float(done >= prototypes),
         }
 

@@ -15,7 +15,9 @@ from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
+from vitscale.models.initialisation import initialise_as_mae
 from vitscale.models.mae import Decoder, decoder_config, moments, patch_values, reconstruct
+from vitscale.models.vit import ViT
 from vitscale.training.objective import Model, Objective, Setup, label_settings
 from vitscale.training.restoring import attach
 
@@ -23,6 +25,7 @@ from vitscale.training.restoring import attach
 class MAE(Objective):
     uses_labels = False
     inherited = ("decoder_width", "decoder_depth", "decoder_heads", "decoder_mlp", "normalise")
+    decayed = ("cls_token", "reg_token", "pos_embed", "objective.mask_token")
 
     def __init__(
         self,
@@ -71,9 +74,10 @@ class MAE(Objective):
             raise UserError(f"MAE needs at least two patches. Raise {key}.")
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
-        return attach(
-            starting_model(), Decoder(self.decoder, self.encoder.width), self.setup.recipe
-        )
+        model, recipe = starting_model(), self.setup.recipe
+        if isinstance(model, ViT) and not recipe.init and recipe.train.initialisation == "paper":
+            initialise_as_mae(model)
+        return attach(model, Decoder(self.decoder, self.encoder.width), recipe)
 
     def loss(self, model: Model, batch: Batch) -> Tensor:
         images, patch = batch.images, self.encoder.patch

@@ -33,6 +33,7 @@ _ENDLESS = "train.steps=1000000000"  # So the steps are all of the run's first p
 _FOR_ANY_IMAGES = (
     *("data.train_split=train", "data.val_split=null", "data.holdout=0", "data.subset=1"),
     *("data.version=null", "data.cache_dir=null", "transfer.head=linear", "transfer.classes=null"),
+    "small_data=false",
 )
 
 
@@ -55,6 +56,7 @@ def bench(
             root = generated_dataset(Path(folder), recipe.model.resolution or (224, 224))
             fixed += [f"data.root={root}", *_FOR_ANY_IMAGES]
         job = stage.resolve_job(load_recipe(name, [*overrides, *fixed]), world.size)
+        fixed += [f"{key}={value}" for key, value in job.sized.items()]
         if not recipe.data.root:
             job = _with_planned_classes(job, recipe)
         group = Group(world, pick_device(world), _TIMEOUT_SECONDS)

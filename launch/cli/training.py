@@ -7,7 +7,7 @@ import typer
 from launch.cli.flags import DevicesOption, RanksOption, RecipeArgument
 from vitscale.errors import Stopped, UserError
 
-DEFAULT_RECIPES = {"pretrain": "l16_i21k", "finetune": "finetune_imagenet_384"}
+DEFAULT_RECIPES = {"pretrain": "l16_i21k", "finetune": "finetune_adamw"}
 
 
 def pretrain(
@@ -36,8 +36,8 @@ def finetune(
 ) -> None:
     """Fine-tune weights on new classes or at a new resolution.
 
-    Name the starting weights with init=WEIGHTS. The default recipe is finetune_imagenet_384. To
-    resume an interrupted run, run the same command again.
+    Name the starting weights with init=WEIGHTS. The default recipe is finetune_adamw, which sizes
+    itself by the dataset. To resume an interrupted run, run the same command again.
 
     \b
     Example:

@@ -131,7 +131,10 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         title, usual_samples, usual_classes, sample_bytes = planned_dataset(recipe)
         data = f"{title} (assumed)"
         samples, classes = samples or usual_samples, classes or usual_classes
+    count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
     source = origin_of(recipe.init).info if recipe.init else None
+    if source:
+        recipe, _ = finetuning.sized_recipe(recipe, source.architecture, count)
     if stage_of(recipe) is PRETRAIN:
         model = pretraining.architecture(recipe, classes)
         recipe = pretraining.with_settings_of(source, recipe) if source else recipe
@@ -140,7 +143,6 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         model = finetuning.architecture(recipe, source.architecture, classes)
     filter = recipe.augment.filter or (source.preprocessing.filter if source else "bilinear")
     shuffled = shuffled and not recipe.data.balance  # Then too, each sample is read alone.
-    count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
     work = Workload(recipe, model, data, count, sample_bytes, shuffled, filter)
     if not recipe.fork:
         return work

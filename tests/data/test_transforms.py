@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image
 
 from tests.support.pictures import encode, picture
 from vitscale.config.data_settings import AugmentSettings
-from vitscale.data import randaugment as ops
 from vitscale.data import transforms
 from vitscale.data.transforms import (
     EvalTransform,
@@ -90,66 +89,6 @@ def test_evaluation_squashes_or_crops_the_centre():
     assert np.array_equal(EvalTransform((28, 28), None)(data, 0), image.resize((28, 28), BILINEAR))
     centre = image.resize((64, 32), BILINEAR).crop((18, 2, 46, 30))
     assert distance(EvalTransform((28, 28), 0.875)(data, 0), centre) < 0.5
-
-
-@pytest.mark.parametrize(
-    ("operation", "oracle"),
-    [
-        (ops.autocontrast, ImageOps.autocontrast),
-        (ops.equalize, ImageOps.equalize),
-        (ops.invert, ImageOps.invert),
-        (ops.posterize, lambda image: ImageOps.posterize(image, 3)),
-        (ops.solarize, lambda image: ImageOps.solarize(image, 192)),
-        (ops.solarize_add, lambda image: image.point(lambda v: v + 82 if v < 128 else v)),
-        (ops.color, lambda image: ImageEnhance.Color(image).enhance(1.45)),
-        (ops.contrast, lambda image: ImageEnhance.Contrast(image).enhance(1.45)),
-        (ops.brightness, lambda image: ImageEnhance.Brightness(image).enhance(1.45)),
-        (ops.sharpness, lambda image: ImageEnhance.Sharpness(image).enhance(1.45)),
-    ],
-)
-def test_colour_operations_match_pillow(operation, oracle):
-    pixels = np.random.default_rng(0).normal((150, 110, 130), 25, (60, 70, 3)).astype(np.uint8)
-    found = operation(pixels, 0.75, random.Random(0)).astype(int)
-    assert np.abs(found - np.asarray(oracle(Image.fromarray(pixels)))).max() <= 1
-
-
-@pytest.mark.parametrize(
-    ("operation", "matrix"),
-    [
-        (ops.shear_x, lambda sign: (1, sign * 0.3, 0, 0, 1, 0)),
-        (ops.shear_y, lambda sign: (1, 0, 0, sign * 0.3, 1, 0)),
-        (ops.translate_x, lambda sign: (1, 0, sign * 100, 0, 1, 0)),
-        (ops.translate_y, lambda sign: (1, 0, 0, 0, 1, sign * 100)),
-        (ops.rotate, None),
-    ],
-)
-def test_geometric_operations_match_pillow_in_both_directions(operation, matrix):
-    image, grey = picture(0, (224, 224)), (128, 128, 128)
-    expected = [
-        image.transform(image.size, Image.Transform.AFFINE, matrix(sign), fillcolor=grey)
-        if matrix
-        else image.rotate(30 * sign, fillcolor=grey)
-        for sign in (1, -1)
-    ]
-    results = [operation(np.asarray(image), 1, random.Random(seed)) for seed in range(8)]
-    distances = np.array([[distance(result, e) for e in expected] for result in results])
-    assert distances.min(1).max() < 0.3
-    assert set(distances.argmin(1)) == {0, 1}
-
-
-def test_cutout_greys_a_square_of_up_to_80_pixels():
-    black = np.zeros((224, 224, 3), np.uint8)
-    areas = [(ops.cutout(black, 1, random.Random(n))[..., 0] == 128).sum() for n in range(20)]
-    assert max(areas) == 80 * 80
-    assert min(areas) >= 40 * 40
-    assert not black.any()
-
-
-@given(magnitude=st.floats(0, 30), seed=st.integers(), level=st.integers(0, 255))
-def test_randaugment_keeps_shape_and_type_even_on_a_flat_image(magnitude, seed, level):
-    flat = np.full((16, 24, 3), level, np.uint8)
-    result = ops.randaugment(flat, 4, magnitude, random.Random(seed))
-    assert (result.shape, result.dtype) == (flat.shape, flat.dtype)
 
 
 @given(

@@ -31,7 +31,7 @@ def test_a_recipe_trains_its_backbone_which_then_reaches_both_libraries(cli, dat
     saved_by_transformers(name, "saved")
     assert change in cli("finetune", *with_recipe(name, dataset)).err
     (model, info), images = load_model("run"), torch.randn(2, 3, 24, 24)
-    assert info.preprocessing.filter == ("bilinear" if name == "mae" else "bicubic")
+    assert info.preprocessing.filter == "bicubic"
     assert model.head.weight.any()
     for format in ("hf", "timm"):
         cli("export", "run", format, "--format", format)

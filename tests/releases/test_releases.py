@@ -9,6 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from pretrain.dino import DINO
+from pretrain.mae import MAE
 from tests.releases.interface import interface, works
 from tests.releases.records import RECORDS, unpack
 from tests.support.runs import column
@@ -85,6 +87,26 @@ def test_its_intensity_range_is_kept_by_the_dataset_and_the_weights(cli, record)
     torch.testing.assert_close(brightest, preprocess(Image.new("RGB", (16, 16), "white")))
 
 
+@pytest.fixture
+def released_groups(monkeypatch):
+    """The optimizer groups that 7c0677d gave DINOv2 and MAE, so that every loss can be compared."""
+    corrected = DINO.rate_factors
+    monkeypatch.setattr(DINO, "rate_factors", lambda *a: corrected(*a) | {"objective.mask.": 1})
+    monkeypatch.setattr(DINO, "decayed", ())
+    monkeypatch.setattr(MAE, "decayed", ())
+
+
+@since_7c0677d
+@pytest.mark.parametrize("name", ["dino", "mae"])
+def test_a_resume_takes_the_same_samples_with_the_corrected_groups(cli, record, name):
+    run, step = record["runs"][name], record["stopped_at"]
+    cli(*run["command"])
+    assert column(name)[: step + 1] == pytest.approx(run["losses"][: step + 1], rel=1e-5)
+    assert column(name) == pytest.approx(run["losses"], rel=0.02)
+    assert column(name)[-1] != pytest.approx(run["losses"][-1], rel=1e-6)
+
+
+@pytest.mark.usefixtures("released_groups")
 @pytest.mark.parametrize("layout", [[], ["train.zero_stage=2", "data.workers=1"]], ids=str)
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_its_runs_resume_to_its_losses(cli, record, name, layout):
@@ -95,6 +117,7 @@ def test_its_runs_resume_to_its_losses(cli, record, name, layout):
     assert column(name, "time")[step] > times[step]  # These steps have been trained again.
 
 
+@pytest.mark.usefixtures("released_groups")
 @pytest.mark.parametrize(("release", "name"), [("cca2c1e", "adamw"), ("7c0677d", "dino")])
 def test_a_runs_own_config_resumes_it(cli, record, name):
     times = column(name, "time")

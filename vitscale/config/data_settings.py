@@ -147,7 +147,12 @@ class AugmentSettings(Section):
     )
     randaugment_ops: Whole = setting(0, "RandAugment operations per image.")
     randaugment_magnitude: Annotated[float, Field(ge=0, le=30)] = setting(
-        10, "RandAugment's magnitude, from 0 to 30."
+        10, "RandAugment's magnitude, from 0 to 30. The `timm` variant is strongest at 10."
+    )
+    randaugment_variant: Annotated[Literal["vit", "timm"], Word] = setting(
+        "vit",
+        "Whose RandAugment it is: the `vit` authors', or that of `timm`. With 2 operations and a "
+        "magnitude of 9, the latter is `rand-m9-mstd0.5-inc1`.",
     )
     mixup: NonNegative = setting(0, "The alpha of mixup's Beta distribution. 0 turns mixup off.")
     cutmix: NonNegative = setting(0, "The alpha of CutMix's Beta distribution. 0 turns CutMix off.")

@@ -88,6 +88,12 @@ class ModelSettings(Section):
         "weights.",
         "resolved",
     )
+    interpolation: Annotated[Interpolation | None, Word] = setting(
+        None,
+        "How the model resizes its learned positions, for other crops and in later fine-tuning. "
+        "The default is `bilinear`, or that of `init`.",
+        "resolved",
+    )
     rope_base: Positive | None = setting(
         None, "The base of the periods of rotary positions. The default is 100.", "resolved"
     )

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from vitscale.config.keys import flatten, nest
 from vitscale.config.plugins import SEAMS
 from vitscale.config.schema import Recipe, declared_keys
+from vitscale.config.small_data import without_stated
 from vitscale.console.redaction import redact
 from vitscale.errors import UserError, did_you_mean
 from vitscale.storage.locations import Location
@@ -30,7 +31,7 @@ TEXT_KEYS = {
     key for key, field in declared_keys().items() if field.annotation in (str, str | None)
 } - {seam.key for seam in SEAMS.values()}
 # Sections whose keys are not ours to know.
-_OPEN_SECTIONS = ("deepspeed", "data.mix", *SEAMS)
+_OPEN_SECTIONS = ("deepspeed", "data.mix", "small_data", *SEAMS)
 _MIXED_TEXT_KEY = re.compile(r"data\.mix\.[^.]+\.(root|split)")
 # Two ways to say one thing. Setting either replaces the other one in the layers below.
 _ALTERNATIVES = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_fraction")]
@@ -198,6 +199,7 @@ def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[
             raise UserError(f"data.mix (in {source}) is a section. {_MIX_USAGE}")
         if key not in KEYS and not key.startswith(tuple(f"{name}." for name in _OPEN_SECTIONS)):
             raise UserError(f"Unknown key {key} in {source}.{_suggest(key)}")
+    below = without_stated(below, layer)
     # Other code takes other settings.
     changed = {key for key, value in layer.items() if below.get(key) not in (None, value)}
     replaced = [section for section, seam in SEAMS.items() if seam.key in changed]

@@ -372,6 +372,12 @@ class Recipe(Section):
     sweep: SweepSettings = SweepSettings()
     run: RunSettings = RunSettings()
     tracking: TrackingSettings = TrackingSettings()
+    small_data: dict[str, Any] | Literal[False] | None = setting(
+        None,
+        "With `init`, the values that keys take on 1,000 training images or fewer. They move to "
+        "the recipe's own at 100,000. A key that you set is left as it is, and `false` leaves all.",
+        "resolved",
+    )
     objective: dict[str, Any] = setting({}, "The settings of the objective.", "resolved")
     loss: dict[str, Any] = setting({}, "The settings of your own loss.", "resolved")
     optimizer: dict[str, Any] = setting({}, "The settings of your own optimizer.", "resolved")

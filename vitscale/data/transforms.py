@@ -27,7 +27,7 @@ from vitscale.data.augmentations import (
 from vitscale.data.images import BEFORE_FRAME, after_segments
 from vitscale.data.order import generator
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.data.randaugment import randaugment
+from vitscale.data.randaugment import timm_randaugment, vit_randaugment
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture
 
@@ -63,6 +63,7 @@ class TrainTransform:
     plugin: Plugin | None = None  # The user's transform, which runs last.
     view: int = 0
     filter: str = "bilinear"
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # The model's mean colour.
 
     def __call__(self, data: bytes, position: int) -> np.ndarray:
         crop = self.draw(stored_size(data), position)
@@ -115,7 +116,11 @@ class TrainTransform:
             pixels = color_jitter(pixels, jitter, hue, own("jitter"), saturation)
         if happens("grey", settings.grayscale):
             pixels = grayscale(pixels)
-        pixels = randaugment(pixels, settings.randaugment_ops, settings.randaugment_magnitude, rng)
+        ops, magnitude = settings.randaugment_ops, settings.randaugment_magnitude
+        if settings.randaugment_variant == "timm":
+            pixels = timm_randaugment(pixels, ops, magnitude, rng, self.filter, self.mean)
+        else:
+            pixels = vit_randaugment(pixels, ops, magnitude, rng)
         if settings.blur:
             pixels = random_blur(pixels, settings.blur, settings.blur_sigma, own("blur"))
         if happens("solarize", settings.solarize):

@@ -1,4 +1,4 @@
-"""Another start for a new ViT than the paper's, which its layers give themselves."""
+"""Other starts for a new ViT than the ViT paper's, which its layers give themselves."""
 
 from torch import nn
 
@@ -13,3 +13,22 @@ def initialise_as_timm(model: ViT) -> None:
             if layer.bias is not None and name != "head":  # The loss decides the head's.
                 nn.init.zeros_(layer.bias)
     model.patch_embed.proj.reset_parameters()
+
+
+def initialise_as_mae(model: ViT) -> None:
+    """The patch embedding counts as a linear layer, but keeps a convolution's bias."""
+    initialise_linears_as_mae(model)
+    projection = model.patch_embed.proj
+    projection.reset_parameters()
+    nn.init.xavier_uniform_(projection.weight.detach().flatten(1))
+    if model.cls_token is not None:
+        nn.init.normal_(model.cls_token, std=0.02)
+
+
+def initialise_linears_as_mae(module: nn.Module) -> None:
+    """Xavier for each whole matrix, so q, k and v together start narrower than each would alone."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

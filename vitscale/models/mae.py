@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from vitscale.models.block import Block
 from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
+from vitscale.models.initialisation import initialise_linears_as_mae
 from vitscale.models.positions import Grid, interpolate_positions
 from vitscale.models.vit import ViT
 
@@ -29,9 +30,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.depth))
         self.norm = nn.LayerNorm(width, config.norm_eps)
         self.pixels = nn.Linear(width, config.classes)
-        for layer in (self.embed, self.pixels):
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
+        initialise_linears_as_mae(self)
 
     def forward(self, z: Tensor, visible: Tensor, hidden: Tensor, grid: Grid) -> Tensor:
         """The hidden patches' pixels, from the encoded class token, if any, and visible patches.

@@ -27,6 +27,15 @@ _DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
     if field.default is not MISSING
 }
 _DEFAULTS["data.mix"] = None
+# Where the recipes of release 7c0677d differed from their sources: a key, its value then, and the
+# source's. A run that began with the one resumes with the other.
+_CORRECTIONS = [
+    ("train.schedule", "cosine", "constant"),
+    ("augment.randaugment_variant", "vit", "timm"),
+    ("augment.filter", None, "bicubic"),
+    ("model.interpolation", "bilinear", "bicubic_centres"),
+    ("transfer.interpolation", "bilinear", "bicubic_centres"),
+]
 
 
 class DifferentExperimentError(UserError):
@@ -56,7 +65,17 @@ class RunRecord(Document):
         """The recorded and the given value of each key in which they differ."""
         known = (key for key in experiment if key in self.experiment or key in _DEFAULTS)
         pairs = {key: (self.setting(key), experiment[key]) for key in known}
-        return {key: (then, now) for key, (then, now) in pairs.items() if then != now}
+        corrected = _CORRECTIONS if self.predates_corrections else []
+        return {
+            key: (then, now)
+            for key, (then, now) in pairs.items()
+            if then != now and (key, then, now) not in corrected
+        }
+
+    @property
+    def predates_corrections(self) -> bool:
+        """Whether release 7c0677d or an earlier one began the run. They sized no recipe either."""
+        return "augment.randaugment_variant" not in self.experiment
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
         f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
         f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
     )
+    if job.sized:
+        log.info(
+            f"The recipe is sized for {counted(job.samples, 'image')}, by its small_data section. "
+            "Set any of these keys to choose it yourself: "
+            + " ".join(f"{key}={value:g}" for key, value in job.sized.items())
+        )
     if job.ranks > 1 or job.layout.settings_for_deepspeed_alone:
         log.info("%s", job.layout.describe_communication())
     if job.layout.compiles(device == "cuda") and not job.compiles(device == "cuda"):

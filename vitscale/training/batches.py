@@ -72,8 +72,10 @@ def _transform(job: Job, phase: Phase) -> TrainTransform | ViewsTransform:
     recipe, transforms = job.recipe, []
     for number, view in enumerate([View(), *job.objective.extra_views()]):
         size, augment = view.size(phase.resolution), view.settings(recipe.augment)
-        plugin, filter = view.plugin(recipe), job.model.preprocessing.filter
-        transforms.append(TrainTransform(size, augment, recipe.seed, plugin, number, filter))
+        plugin, pixels = view.plugin(recipe), job.model.preprocessing
+        transforms.append(
+            TrainTransform(size, augment, recipe.seed, plugin, number, pixels.filter, pixels.mean)
+        )
     return ViewsTransform(tuple(transforms)) if transforms[1:] else transforms[0]
 
 

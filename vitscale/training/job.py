@@ -48,6 +48,7 @@ class Job:
     indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
     parent: Parent | None = None  # These two come from the run's record, or from `fork`.
     course: Course = field(default_factory=Course)
+    sized: dict[str, float] = field(default_factory=dict)  # What the dataset's size has decided.
 
     @property
     def setup(self) -> Setup:
@@ -184,8 +185,13 @@ class Job:
 
     @property
     def head_bias(self) -> float:
-        """Sigmoid outputs start near 1 / classes: the paper's -10 on 21k and -6.9 on 1k."""
-        return -math.log(len(self.model.classes) or 1) if self.model.loss == "sigmoid" else 0.0
+        """Sigmoid outputs start near 1 / classes: the paper's -10 on 21k and -6.9 on 1k.
+
+        DeiT III, whose loss is `bce`, starts at 0.
+        """
+        if self.model.loss != "sigmoid" or self.recipe.train.loss == "bce":
+            return 0.0
+        return -math.log(len(self.model.classes) or 1)
 
     @cached_property
     def run(self) -> RunFolder:

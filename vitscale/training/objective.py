@@ -77,6 +77,8 @@ class Objective:
     # The settings that describe `model.objective`. They are stored with the weights, and a run that
     # continues from those takes them over.
     inherited: ClassVar[tuple[str, ...]] = ()
+    # Parameters that have weight decay although they are no matrices, by the starts of their names.
+    decayed: ClassVar[tuple[str, ...]] = ()
     # A micro-batch is loaded in whole groups of this many positions, which the loss may compare.
     group_size: int = 1
     # Whether the loss reaches the rest of a group through `batch.gather`. Then, if the ranks hold

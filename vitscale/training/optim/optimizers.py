@@ -22,8 +22,9 @@ def build_optimizer(
     bucket_size: int | None = None,
     plugin: Plugin | None = None,
     parts: Collection[str] = (),
+    decayed: tuple[str, ...] = (),
 ) -> torch.optim.Optimizer:
-    """Only weight matrices decay: not biases, norms, the class token or the position embeddings.
+    """The recipe's optimizer. Weight matrices decay, and the names that begin with `decayed`.
 
     Each group also has the `scale` of its rate, its parameters' `names`, the `kinds`
     of state that a checkpoint keeps for them, whether that state `counts_steps`, and whether Muon
@@ -40,13 +41,14 @@ def build_optimizer(
         if not parameter.requires_grad:
             continue
         layer, is_kernel = model.layer_of(name), name.endswith(".weight") and parameter.ndim > 1
+        decays = is_kernel or name.startswith(decayed)
         matrices = train.optimizer == "muon" and is_kernel and layer < top
         scale = train.layer_decay ** (top - layer)
         scale *= train.head_lr_scale if name.startswith(("head.", "pre_logits.")) else 1
         part = max(filter(name.startswith, parts), key=len, default="")
         # An objective's module may come anywhere in the pass, and must not hold up other layers.
         module = name.split(".")[1] if bucket_size and name.startswith(OBJECTIVE) else None
-        key = is_kernel, matrices, scale, part, module
+        key = is_kernel, decays, matrices, scale, part, module
         if key not in groups or parameter.numel() > room[key]:
             room[key] = bucket_size or math.inf
             if bucket_size and is_kernel and layer == 0 and key not in groups:
@@ -60,10 +62,10 @@ def build_optimizer(
                 "names": [],
                 "scale": scale,
                 "part": part,
-                "decays": is_kernel,
+                "decays": decays,
                 "matrices": matrices,
                 "counts_steps": counts_steps,
-                "weight_decay": train.weight_decay if is_kernel else 0.0,
+                "weight_decay": train.weight_decay if decays else 0.0,
                 "kinds": [*kinds, AVERAGE] if train.average else kinds,
             }
             listed.append(groups[key])

@@ -140,7 +140,7 @@ class Engine:
         plugin = job.recipe.plugin("optimizer")
         parts = job.objective.rate_factors(1, 1).keys()
         self.optimizer = build_optimizer(
-            model, train, bucket if layout.is_lean else None, plugin, parts
+            model, train, bucket if layout.is_lean else None, plugin, parts, job.objective.decayed
         )
         self._rate_factors: Mapping[str, float] = {}
         try:
