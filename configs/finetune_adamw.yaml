@@ -1,9 +1,10 @@
-# Fine-tunes with AdamW and strong augmentation. As is usual today, it has layer-wise learning-rate
-# decay, label smoothing, mixup, CutMix, RandAugment and stochastic depth.
+# Fine-tunes any weights on a dataset of any size, with AdamW. It has layer-wise learning-rate decay
+# and label smoothing, and with enough images mixup, CutMix, RandAugment and stochastic depth.
 #
 #   deepspeed launch/finetune.sh finetune_adamw init=RUN data.root=DATASET
 #
-# It is not from the paper, so there is no published result. Its values have not been tuned.
+# It is not from the paper, so there is no published result. docs/finetuning.md has ours on few
+# images. The values for many images are usual ones, and have not been tuned.
 data:
   planned_for: imagenet-1k
 augment:
@@ -39,5 +40,5 @@ eval:
   crop: 0.875
 sweep:
   grid:
-    train.lr: [1e-4, 3e-4, 1e-3]
+    train.lr: [3e-5, 1e-4, 3e-4, 1e-3]
     data.holdout: 0.02

@@ -4,7 +4,7 @@
 #   deepspeed launch/finetune.sh finetune_clip init=hf://openai/clip-vit-base-patch16 data.root=DATASET
 #
 # The published top-1 accuracy is 85.7%, for the averaged weights. This has not been reproduced with
-# vitscale.
+# vitscale. The values under small_data are not from the paper, and have not been tuned.
 base: finetune_mae
 augment:
   mixup: 0

@@ -5,7 +5,7 @@
 #
 # The published top-1 accuracy on ImageNet-1k is 88.5%, for ViT-g/14. This has not been reproduced
 # with vitscale. The head's higher learning rate is not from the paper: it lets a new head learn while
-# the blocks change little. `vitscale sweep` tries the grid below.
+# the blocks change little. Nor are the values under small_data. `vitscale sweep` tries the grid.
 base: finetune_deit3
 model:
   resolution: 224

@@ -3,7 +3,8 @@
 #
 #   deepspeed launch/finetune.sh finetune_mae init=hf://timm/vit_base_patch16_224.mae data.root=DATASET
 #
-# The published top-1 accuracy is 83.6%. This has not been reproduced with vitscale.
+# The published top-1 accuracy is 83.6%. This has not been reproduced with vitscale. The values
+# under small_data are not from the paper, and have not been tuned.
 #
 # For L/16 (85.9%), add train.epochs=50 train.warmup_fraction=0.1 train.lr=4e-3
 # train.layer_decay=0.75 model.drop_path=0.2. H/14 (86.9%) differs from that in model.drop_path=0.3.
