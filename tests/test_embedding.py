@@ -71,9 +71,24 @@ def test_someone_elses_work_folder_is_left_alone(cli, trained, dataset, tmp_path
     assert "other files" in cli("embed", trained, dataset, "out", expect=2).err
 
 
-def test_a_damaged_sample_is_named_and_left_out(cli, trained, dataset, tmp_path):
-    tar = shutil.copytree(dataset, tmp_path / "copy") / "val/val-000000.tar"
-    tar.write_bytes(tar.read_bytes()[:700] + b"damage" + tar.read_bytes()[706:])
-    assert "sample 0 of" in cli("embed", trained, "copy", "out").err
-    assert read("out")["keys"].tolist() == [s["__key__"] for s in samples(dataset, "val")[1:]]
-    assert len(read("out")["features"]) == 36
+def test_a_damaged_sample_ends_the_job_until_it_is_restored(
+    cli, trained, dataset, images, tmp_path
+):
+    tar = shutil.copytree(dataset, tmp_path / "copy") / "val/val-000001.tar"
+    whole = tar.read_bytes()
+    tar.write_bytes(whole[:700] + b"damage" + whole[706:])
+    for command in (["embed", trained, "copy", "out"], ["evaluate", trained, "copy"]):
+        assert "Sample 0 of" in cli(*command, expect=2).err
+    assert {each.name for each in Path("out").iterdir()} == {"_work", "part-000000.npz"}
+    tar.write_bytes(whole)
+    cli("embed", trained, "copy", "out")
+    check(read("out"), trained, dataset, images, "pooled")
+
+
+def test_a_stored_part_that_lacks_rows_is_made_again(cli, trained, dataset, images):
+    cli("embed", trained, dataset, "out")
+    arrays = np.load("out/part-000000.npz")
+    np.savez("out/part-000000.npz", **{key: arrays[key][1:] for key in arrays})
+    Path("out/part-000001.npz").write_bytes(Path("out/part-000001.npz").read_bytes()[:99])
+    cli("embed", trained, dataset, "out")
+    check(read("out"), trained, dataset, images, "pooled")

@@ -71,6 +71,7 @@ def test_the_command_gives_what_scikit_learn_gives_on_the_same_features(cli, tra
         top1 = [(sklearns_scores(x[n], y[n], queries, 3).argmax(1) == truth).mean() for n in chosen]
         assert scores["top1"] == pytest.approx(top1)
         assert (scores["mean"], scores["std"]) == pytest.approx((np.mean(top1), np.std(top1)))
+        assert scores["interval"][0] < scores["mean"] - 0.1 < scores["mean"] < scores["interval"][1]
     assert found["shots"]["1"]["std"] > 0
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightly.utils.benchmarking.knn import knn_predict
-from scipy.stats import entropy
+from scipy.stats import binomtest, entropy
 from sklearn.linear_model import LogisticRegression
 from torch.nn import functional as F
 
@@ -62,6 +62,8 @@ def test_the_command_gives_lightlys_accuracy(cli, trained, hard, devices):
         theirs = knn_predict(F.normalize(queries), F.normalize(keys).T, labels, 3, k, 0.07)
         assert found["by_k"][str(k)] == pytest.approx((theirs[:, 0] == truth).float().mean())
     assert (found["top1"], found["count"]) == (found["by_k"]["30"], 140)
+    exact = binomtest(round(140 * found["top1"]), 140).proportion_ci()
+    assert found["interval"] == pytest.approx(list(exact))
 
 
 @pytest.mark.slow

@@ -21,8 +21,6 @@ from vitscale.errors import UserError
 if TYPE_CHECKING:
     from launch.prediction.output import Output, Record
 
-_PATIENCE_SECONDS = 30 * 86_400  # A rank with little to do waits for the others to finish.
-
 
 def predict(
     weights: WeightsArgument,
@@ -105,14 +103,12 @@ def predict(
     if out is not None and context and (count := local_ranks(devices)) > 1:
         raise typer.Exit(run_ranks(context.obj, count))
 
-    import torch
-
     from launch.prediction.inputs import Inputs
     from launch.prediction.output import Output
     from launch.prediction.printing import print_results, results
     from launch.prediction.writing import distinct, write_predictions
     from vitscale.distributed.devices import pick_device
-    from vitscale.distributed.group import Group
+    from vitscale.evaluation.parts import group_of
     from vitscale.evaluation.prediction import Predictor
     from vitscale.runs.loading import load_model
     from vitscale.storage.locations import Location
@@ -124,7 +120,8 @@ def predict(
         threshold = 0.5
     device = pick_device(world)
     workers = world.loader_workers(device.type, workers)
-    predictor = Predictor(model.to(device), info, top, threshold, batch_size, precision, workers)
+    options = top, threshold, batch_size, precision, workers
+    predictor = Predictor(model.to(device), info, *options, is_range_stated=bool(levels))
     if out is None:
         found = results(predictor, Inputs(images, split))
         if attention:
@@ -135,7 +132,7 @@ def predict(
         return
 
     output = Output(Location.of(out))
-    group = Group(world, torch.device("cpu"), _PATIENCE_SECONDS)  # The ranks share no tensors.
+    group = group_of(world)
     names = group.lead(lambda: distinct(images))
     inputs = Inputs(names, split, [output.table, output.unreadable])
     record = write_predictions(predictor, inputs, output, overwrite, group)
@@ -168,4 +165,5 @@ def _conclude(output: "Output", record: "Record", as_json: bool) -> None:
         more = record.unreadable - len(record.first_errors)
         heading = f"{counted(record.unreadable, 'file')} could not be read:"
         ending = [f"  and {more:,} more"] * bool(more) + [f"The list is in {output.unreadable}"]
+        ending.append("The same command tries those files again.")
         raise UserError("\n".join([heading, *record.first_errors, *ending]))

@@ -67,14 +67,16 @@ def knn(
     ks = list(dict.fromkeys(min(each, task.train_images) for each in ks))
     start_ranks(context, devices)
 
+    from vitscale.evaluation.intervals import of_accuracy, shown
     from vitscale.evaluation.knn import score_knn
 
     inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
     top1, count = score_knn(inference, task, ks)
-    lines = [f"k-NN top-1 on {counted(count, 'image')} of {task.split}:"]
-    lines += [f"  k = {each:<4} {value:.2%}" for each, value in top1.items()]
-    facts = {"top1": top1[ks[0]], "k": ks[0], "by_k": top1, "split": task.split, "count": count}
-    say(facts, lines, as_json)
+    ends = {each: of_accuracy(value, count) for each, value in top1.items()}
+    lines = [f"k-NN top-1 on {_scope(task, count)}, with 95% intervals:"]
+    lines += [f"  k = {each:<4} {shown(value, ends[each])}" for each, value in top1.items()]
+    facts = {"top1": top1[ks[0]], "interval": ends[ks[0]], "k": ks[0], "by_k": top1}
+    say(facts | {"intervals_by_k": ends, "split": task.split, "count": count}, lines, as_json)
 
 
 def linear(
@@ -104,12 +106,20 @@ def linear(
     task = _task(dataset, split, train_images)
     start_ranks(context, devices)
 
+    from vitscale.evaluation.intervals import of_accuracy, shown
     from vitscale.evaluation.linear import score_linear
 
     inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
     top1, penalty, count = score_linear(inference, task)
-    line = f"top-1 {top1:.2%} on {counted(count, 'image')} of {task.split} (penalty {penalty:g})"
-    say({"top1": top1, "penalty": penalty, "split": task.split, "count": count}, [line], as_json)
+    ends = of_accuracy(top1, count)
+    line = f"top-1 {shown(top1, ends)} on {_scope(task, count)} (penalty {penalty:g})"
+    facts = {"top1": top1, "interval": ends, "penalty": penalty}
+    say(facts | {"split": task.split, "count": count}, [line], as_json)
+
+
+def _scope(task: "LabelledSplits", count: int) -> str:
+    images = f"{counted(count, 'image')} of {task.split}"
+    return images if count == task.images else f"the {images} that have exactly one label"
 
 
 def _task(dataset: str, split: str | None, train_images: int | None) -> "LabelledSplits":

@@ -70,7 +70,8 @@ def evaluate(
             metavar="N",
             min=0,
             max=100_000,
-            help="Take the 95% intervals from N resamples of the images. 0 leaves them out.",
+            help="Take the calibration error's interval from N resamples. 0 leaves out the "
+            "metrics' intervals.",
         ),
     ] = 1000,
     multi_label: MultiLabelOption = None,
@@ -99,9 +100,9 @@ def evaluate(
 
     from vitscale.evaluation import summary
     from vitscale.evaluation.accuracy import assess
-    from vitscale.evaluation.bootstrap import intervals
     from vitscale.evaluation.doubts import doubts
     from vitscale.evaluation.inference import Inference
+    from vitscale.evaluation.metric_intervals import intervals
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution, classes)
@@ -174,15 +175,20 @@ def fewshot(
 
     from vitscale.evaluation.fewshot.scoring import score_fewshot
     from vitscale.evaluation.inference import Inference
+    from vitscale.evaluation.intervals import shown
     from vitscale.runs.loading import load_model
 
     model, info = load_model(weights, resolution)
     info = framed(info, crop, squash)
     scores = score_fewshot(Inference.on_devices(model, info, batch_size, workers, precision), task)
     count = scores[task.shots[0]].images
-    lines = [f"top-1 on {counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}:"]
-    lines += [f"{n:>4}-shot  {s.mean:.2%} +- {s.std:.2%}" for n, s in scores.items()]
-    by_shots = {n: {"mean": s.mean, "std": s.std, "top1": s.top1} for n, s in scores.items()}
+    scope = f"{counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}"
+    lines = [f"top-1 on {scope}, with 95% intervals:"]
+    lines += [f"{n:>4}-shot  {shown(s.mean, s.interval)}" for n, s in scores.items()]
+    by_shots = {
+        n: {"mean": s.mean, "std": s.std, "top1": s.top1, "interval": s.interval}
+        for n, s in scores.items()
+    }
     say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
 
 

@@ -119,7 +119,7 @@ class Inputs:
                 continue
             entry = _described(Entry(f"{prefix}/{file.name}", given.input, file.name), file)
             if file.kind == "skipped folder":
-                log.warning("Skipped the folder %s: %s.", escaped(entry.name), file.note)
+                log.info("Skipped the folder %s: %s.", escaped(entry.name), file.note)
             elif IMAGE_NAME.fullmatch(file.name) or entry.error:
                 yield _within_limits(entry)
             elif _holds_images(file.name):
@@ -171,8 +171,10 @@ class Inputs:
         elif 0 < entry.size <= MAX_BYTES and (
             not extension or seen[extension, True] or seen[extension, False] < _SNIFFED
         ):
-            with suppress(UserError):
+            try:
                 verdict = bool(IMAGE_START.match(read(*span)))
+            except UserError:
+                return True  # It is then listed as unreadable, and not passed over.
             seen[extension, verdict] += 1
         if not verdict:
             self._note_skipped(entry)

@@ -13,11 +13,15 @@ from pydantic import Field
 from launch.prediction.parts import Part, PartStore
 from launch.prediction.tables import Columns, as_utf8, write_unreadable, writer_for
 from vitscale.errors import UserError, escaped
+from vitscale.evaluation.parts import PartWriter
 from vitscale.evaluation.prediction import Prediction
+from vitscale.evaluation.reuse import check_unchanged
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location, StorageError
+from vitscale.weights.description import ModelInfo
 
 _SHOWN_ERRORS = 20
+_REMEDY = "Choose another --out, or add --overwrite."
 
 
 class Record(Document):
@@ -32,6 +36,13 @@ class Record(Document):
     labelled: int = 0
     unreadable: int = 0
     first_errors: list[str] = Field(default=[])
+
+    @property
+    def dependencies(self) -> dict[str, Any]:
+        """The settings, in which a field that a later release added to models has its default."""
+        model = {key: self.settings.get(key) for key in ("architecture", "preprocessing")}
+        info = ModelInfo.model_validate({**model, "loss": "softmax", "classes": []})
+        return self.settings | info.model_dump(mode="json", include=set(model))
 
 
 @dataclass(frozen=True)
@@ -51,36 +62,31 @@ class Output:
     def parts(self) -> PartStore:
         return PartStore(self.work / "parts")
 
-    def claim(self, settings: dict[str, Any], overwrite: bool) -> Record:
+    def check(self, settings: dict[str, Any], overwrite: bool) -> Record:
         """Refuses to replace anything but this command's own results, unless told to."""
         if self.table.is_folder():
             raise UserError(f"{self.table} is a folder. Give --out the name of a file.")
         record = Record(settings=settings)
         if overwrite:
             return record
-        if Record.is_in(self.work):
-            earlier = Record.read(self.work)
-            changed = [key for key in settings if earlier.settings.get(key) != settings[key]]
-            if changed and (self.table.exists() or self.parts.folder.exists()):
-                state = "holds" if self.table.exists() else "has unfinished"
-                raise UserError(
-                    f"{self.table} {state} predictions that differ in their {', '.join(changed)}. "
-                    "Choose another --out, or add --overwrite."
-                )
-            record = record if changed else earlier
+        if Record.is_in(self.work) and (self.table.exists() or self.parts.folder.exists()):
+            record = Record.read(self.work)
+            state = "holds" if self.table.exists() else "has unfinished"
+            subject = f"{self.table} {state} predictions"
+            check_unchanged(subject, record.dependencies, settings, _REMEDY)
         for file in (self.table, self.unreadable):
             if file.exists() and _checksum(file.open()) != record.checksums.get(file.name):
-                raise UserError(
-                    f"{file} exists, and is not as this command wrote it. Choose another --out, or "
-                    "add --overwrite."
-                )
+                raise UserError(f"{file} exists, and is not as this command wrote it. {_REMEDY}")
         return record
 
     def is_current(self, record: Record, parts: Sequence[Part]) -> bool:
-        files = (self.table.parent / name for name in record.checksums)
-        return record.images == _identity(parts) and all(file.exists() for file in files)
+        """Whether the table has a lasting result for each of these images."""
+        is_same = record.images == _identity(parts) and all(part.is_stamped for part in parts)
+        return is_same and not record.unreadable and self.table.exists()
 
-    def publish(self, settings: dict[str, Any], parts: Sequence[Part], columns: Columns) -> Record:
+    def publish(
+        self, settings: dict[str, Any], parts: Sequence[Part], columns: Columns, writer: PartWriter
+    ) -> Record:
         """Joins the parts. Wherever it is cut off, what it has written is known to be its own."""
         record = Record(settings=settings, images=_identity(parts))
 
@@ -98,6 +104,7 @@ class Output:
                     record.first_errors.append(_describe_error(each))
 
         place = self.parts.folder.url if self.table.is_local else tempfile.gettempdir()
+        writer.check()
         try:
             with tempfile.TemporaryDirectory(dir=place) as scratch:
                 drafts = {self.table: Path(scratch, "table")}
@@ -109,12 +116,14 @@ class Output:
                     with draft.open("rb") as content:
                         os.fsync(content.fileno())
                         record.checksums[file.name] = _checksum(content)
+                writer.check()
                 self.table.remove()
                 self.unreadable.remove()
                 record.write(self.work)
                 for file, draft in drafts.items():
                     file.take(draft)
         except OSError as error:
+            writer.check()
             raise StorageError(
                 f"Cannot put {self.table} together in {place}: {error.strerror}. The predictions "
                 "are kept: run the command again."

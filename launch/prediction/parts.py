@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from launch.prediction.inputs import Entry
 from vitscale.errors import DamagedFileError
+from vitscale.evaluation.parts import PartWriter
 from vitscale.evaluation.prediction import Prediction
 from vitscale.storage.locations import Location
 
@@ -22,7 +23,8 @@ LEAST, MEAN, MOST = 512, 1024, 1536  # A part's images.
 class Part(NamedTuple):
     name: str
     size: int
-    is_done: bool
+    left: int  # The images that are still to be labelled.
+    is_stamped: bool  # Whether a change to any of them would change its name.
 
 
 def divided(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
@@ -43,23 +45,41 @@ class PartStore:
 
     folder: Location
 
-    def planned(self, entries: Iterable[Entry], settings: str) -> Iterator[Part]:
+    def planned(
+        self, entries: Iterable[Entry], settings: str, writer: PartWriter
+    ) -> Iterator[Part]:
         present = self.folder.entries()
         for each in divided(entries):
             listed = json.dumps(each).encode()
             name = hashlib.sha256(settings.encode() + listed).hexdigest()[:24]
+            part = Part(name, len(each), len(each), all(entry.stamp for entry in each))
             if f"{name}.files" not in present:
-                (self.folder / f"{name}.files").write(listed)
-            yield Part(name, len(each), f"{name}.labels" in present)
+                writer.write(self.folder / f"{name}.files", listed)
+            if f"{name}.labels" in present:
+                part = part._replace(left=part.size - len(self.reusable(part, each)))
+            yield part
+
+    def reusable(self, part: Part, entries: Sequence[Entry]) -> dict[int, Prediction]:
+        """By row. A failure is no result, and a file with no stamp may have changed unseen."""
+        if not self.labels(part).exists():
+            return {}
+        pairs = enumerate(zip(entries, self.predictions(part), strict=True))
+        return {row: found for row, (entry, found) in pairs if entry.stamp and not found.error}
 
     def entries(self, part: Part) -> list[Entry]:
         return [Entry(*each) for each in self._read(f"{part.name}.files")]
 
-    def save(self, part: Part, predictions: Sequence[Prediction]) -> None:
-        (self.folder / f"{part.name}.labels").write(json.dumps(predictions).encode())
+    def labels(self, part: Part) -> Location:
+        return self.folder / f"{part.name}.labels"
 
     def predictions(self, part: Part) -> list[Prediction]:
         return [Prediction(*each) for each in self._read(f"{part.name}.labels")]
+
+    def keep_only(self, parts: Sequence[Part]) -> None:
+        names = {part.name for part in parts}
+        for name in self.folder.entries():
+            if name.partition(".")[0] not in names:
+                (self.folder / name).remove()
 
     def _read(self, name: str) -> list[list]:
         try:

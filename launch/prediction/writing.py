@@ -1,23 +1,25 @@
 """`predict --out`: the first rank lists the images, all label parts, and the first joins them."""
 
-import hashlib
 import itertools
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from launch.prediction.inputs import Inputs, is_dataset, is_folder
 from launch.prediction.output import Output, Record
-from launch.prediction.parts import Part
+from launch.prediction.parts import Part, PartStore
 from launch.prediction.tables import Columns
 from vitscale.console import counted, log, progress
 from vitscale.console.redaction import redact
-from vitscale.distributed.devices import release_freed_memory
+from vitscale.data.files import ImageFile
 from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
 from vitscale.evaluation.features import weights_digest
+from vitscale.evaluation.parts import PartWriter
 from vitscale.evaluation.prediction import Predictor
+from vitscale.evaluation.reuse import digest
 from vitscale.storage.locations import Location
 
 
@@ -42,18 +44,23 @@ def write_predictions(
 ) -> Record:
     """Collective."""
     settings = group.lead(lambda: _settings(predictor, inputs))
-    record, parts = group.lead(lambda: _planned(inputs, output, settings, overwrite))
+    writer, record, parts = group.lead(lambda: _planned(inputs, output, settings, overwrite))
     if group.lead(lambda: output.is_current(record, parts)):
         log.info("The images have not changed since the last time. --overwrite labels them anew.")
     else:
-        group.each(lambda: _label(predictor, inputs, output, parts, group))
+        total, left = sum(part.size for part in parts), sum(part.left for part in parts)
+        resumed = f", of which an earlier attempt did {total - left:,}" * (left < total)
+        log.info("Labelling %s%s.", counted(total, "image"), resumed)
+        missing = [part for part in parts if part.left]
+        writer.complete(missing, partial(_labelled, predictor, inputs, output.parts), group)
         classes = predictor.info.classes
         columns = Columns(
             classes, min(predictor.top, len(classes)), predictor.threshold is not None
         )
-        group.lead(lambda: output.claim(settings, overwrite))  # Hours may have passed.
-        record = group.lead(lambda: output.publish(settings, parts, columns))
-    group.lead(output.parts.folder.remove)
+        group.lead(writer.check)
+        group.lead(lambda: output.check(settings, overwrite))  # Hours may have passed.
+        record = group.lead(lambda: output.publish(record.settings, parts, columns, writer))
+    group.lead(lambda: _tidy(output.parts, parts if record.unreadable else [], writer))
     return record
 
 
@@ -62,8 +69,8 @@ def _settings(predictor: Predictor, inputs: Inputs) -> dict[str, Any]:
     info = predictor.info.model_dump(mode="json")
     return {
         "weights": weights_digest(predictor.model),
-        "inputs": _digest([redact(name).rstrip("/") for name in inputs.names]),
-        "classes": _digest(info["classes"]),
+        "inputs": digest([redact(name).rstrip("/") for name in inputs.names]),
+        "classes": digest(info["classes"]),
         "architecture": info["architecture"],
         "preprocessing": info["preprocessing"],
         "activation": info["loss"],
@@ -76,41 +83,48 @@ def _settings(predictor: Predictor, inputs: Inputs) -> dict[str, Any]:
 
 def _planned(
     inputs: Inputs, output: Output, settings: dict[str, Any], overwrite: bool
-) -> tuple[Record, list[Part]]:
-    record, parts = output.claim(settings, overwrite), list[Part]()
+) -> tuple[PartWriter, Record, list[Part]]:
+    record, entries, parts = output.check(settings, overwrite), inputs.entries(), list[Part]()
+    first = next(entries)  # Inputs with no images are refused before anything is written.
+    writer = PartWriter.taking_over(output.table, output.work)
+    record.write(output.work)
     with progress("Listing the images", None) as advance:
-        for part in output.parts.planned(inputs.entries(), _digest(settings)):
-            if not parts:
-                record.write(output.work)
+        listed = itertools.chain([first], entries)
+        for part in output.parts.planned(listed, digest(record.settings), writer):
             parts.append(part)
             advance(part.size)
-    return record, parts
+    return writer, record, parts
 
 
-def _label(
-    predictor: Predictor, inputs: Inputs, output: Output, parts: list[Part], group: Group
-) -> None:
-    world, missing = group.world, [part for part in parts if not part.is_done]
-    total, left = (sum(part.size for part in each) for each in (parts, missing))
-    resumed = f", of which an earlier attempt did {total - left:,}" * (left < total)
-    log.info("Labelling %s%s.", counted(total, "image"), resumed)
-    # Consecutive parts, so that a rank goes through as few compressed archives as it can.
-    first, last = (math.ceil(len(missing) * (world.rank + n) / world.size) for n in (0, 1))
-    mine = missing[first:last]
-    groups = (map(inputs.image, output.parts.entries(part)) for part in mine)
-    title = "images" if world.size == 1 else f"images on the first of {world.size} ranks"
+def _labelled(
+    predictor: Predictor, inputs: Inputs, store: PartStore, parts: Sequence[Part]
+) -> Generator[tuple[Location, bytes], None, None]:
+    """Each part's file, with new predictions for the images that have none to reuse."""
+
+    def left_of(part: Part) -> Iterator[ImageFile]:
+        kept = store.reusable(part, entries := store.entries(part))
+        return (inputs.image(entry) for row, entry in enumerate(entries) if row not in kept)
+
+    ranks = World.from_environment().size
+    title = "images" if ranks == 1 else f"images on the first of {ranks} ranks"
     with (
-        closing(predictor.predictions(groups)) as predictions,
-        progress(title, sum(part.size for part in mine)) as advance,
+        closing(predictor.predictions(map(left_of, parts))) as predictions,
+        progress(title, sum(part.left for part in parts)) as advance,
     ):
-        for part in mine:
-            found = []
-            for each in itertools.islice(predictions, part.size):
-                found.append(each)
-                advance(1)
-            output.parts.save(part, found)
-            release_freed_memory()
+        for part in parts:
+            found = store.reusable(part, store.entries(part))
+            for row in range(part.size):
+                if row not in found:
+                    found[row] = next(predictions)
+                    advance(1)
+            yield store.labels(part), json.dumps([found[row] for row in sorted(found)]).encode()
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def _tidy(store: PartStore, kept: Sequence[Part], writer: PartWriter) -> None:
+    """While some files are unreadable the parts stay, so that a rerun tries only those files."""
+    writer.check()
+    if kept:
+        store.keep_only(kept)
+    else:
+        store.folder.remove()
+    writer.release()

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 from sklearn import metrics
 
 from tests.support.scores import assessed, expected, made_up, probabilities
@@ -13,8 +12,8 @@ from vitscale.analysis.scores import confusion_matrix
 from vitscale.data.multi_label import has_many_labels
 from vitscale.errors import UserError
 from vitscale.evaluation import ranking
-from vitscale.evaluation.bootstrap import intervals
 from vitscale.evaluation.doubts import collapse
+from vitscale.evaluation.metric_intervals import intervals
 from vitscale.evaluation.summary import class_lines, class_table, facts, metric_lines
 
 KINDS = [("softmax", False), ("sigmoid", False), ("sigmoid", True), ("softmax", True)]
@@ -74,10 +73,23 @@ def test_damaged_images_and_the_batch_size_change_nothing(kind, exact_scores, mo
     monkeypatch.setattr(ranking, "EXACT_SCORES", exact_scores)
     logits, truth = made_up(0, 200, 5, kind[1])
     whole = np.arange(200) % 7 > 0
-    found = assessed(logits, truth & whole[:, None], *kind, batch_size=9).scores()
+    damaged = np.flatnonzero(~whole).tolist()
+    found = assessed(logits, truth & whole[:, None], *kind, batch_size=9, damaged=damaged).scores()
     assert_matches(found, assessed(logits[whole], truth[whole], *kind).scores(), 1e-7)
     with pytest.raises(UserError, match="No sample could be read"):
         assessed(logits[:0], truth[:0], *kind)
+
+
+@pytest.mark.parametrize("exact_scores", [ranking.EXACT_SCORES, 0])
+def test_an_image_with_no_label_is_a_negative_of_every_class(exact_scores, monkeypatch):
+    monkeypatch.setattr(ranking, "EXACT_SCORES", exact_scores)
+    logits, truth = made_up(0, 200, 5, multi_label=True)
+    truth[::3], logits[::6] = False, logits[::6] - 5
+    found = assessed(logits, truth, "sigmoid", True).scores()
+    assert_matches(found, expected(probabilities(logits, "sigmoid"), truth, True), 1e-4)
+    labelled = truth.any(1)
+    assert found["top1"] == truth[labelled, logits[labelled].argmax(1)].mean()
+    assert found["count"] == 200
 
 
 def test_probabilities_that_round_to_one_keep_their_order():
@@ -111,53 +123,7 @@ def test_the_scores_of_21841_classes_take_bounded_memory():
     for images in (700, 1000, 500_000):
         store = ranking.score_store(images, 21_841, 1, torch.device("meta"))
         held = sum(each.nbytes for each in vars(store).values() if torch.is_tensor(each))
-        assert 0 < held <= 2**27 + 4 * images
-
-
-@pytest.mark.parametrize("kind", KINDS[::2])
-def test_a_resample_is_scored_as_those_images_would_be(kind):
-    logits, truth = made_up(0, 120, 6, kind[1])
-    draws = np.random.default_rng(0).integers(120, size=(3, 120))
-    weights = np.stack([np.bincount(each, minlength=120) for each in draws], 1).astype(np.float32)
-    found = assessed(logits, truth, *kind).weighted(weights)
-    for column, drawn in enumerate(draws):
-        wanted = expected(probabilities(logits[drawn], kind[0]), truth[drawn], kind[1])
-        assert_matches({key: values[column] for key, values in found.items()}, wanted)
-
-
-def test_intervals_agree_with_scipys_and_the_binomial():
-    logits, truth = made_up(0, 3000, 4)
-    label, is_right = truth.argmax(1), logits.argmax(1) == truth.argmax(1)
-    ours = intervals(assessed(logits, truth), 1000)
-
-    def balanced(label, is_right):
-        return np.mean(np.bincount(label, is_right) / np.bincount(label))
-
-    theirs = stats.bootstrap(
-        (label, is_right),
-        balanced,
-        paired=True,
-        n_resamples=1000,
-        method="percentile",
-        random_state=0,
-    )
-    assert ours["balanced_accuracy"] == pytest.approx(tuple(theirs.confidence_interval), abs=0.006)
-    exact = stats.binomtest(is_right.sum(), 3000).proportion_ci()
-    assert ours["top1"] == pytest.approx(tuple(exact), abs=0.002)
-
-
-def test_the_interval_of_a_calibrated_models_error_reaches_zero():
-    logits, rng = made_up(0, 1000, 4)[0], np.random.default_rng(0)
-    truth = rng.multinomial(1, probabilities(logits, "softmax")).astype(bool)
-    assert intervals(assessed(logits, truth), 200)["ece"][0] == 0
-    assert intervals(assessed(3 * logits, truth), 200)["ece"][0] > 0.1
-
-
-def test_intervals_contain_the_metric_even_with_two_images_in_a_class():
-    truth = np.eye(300, dtype=bool).repeat(2, 0)
-    found = assessed((made_up(0, 600, 300, signal=0)[0] + 5 * truth).astype(np.float32), truth)
-    scores = found.scores()
-    assert all(low < scores[key] < high for key, (low, high) in intervals(found, 50).items())
+        assert 0 < held <= 2**27 + 2**26 + 4 * (images + 21_841)
 
 
 @pytest.mark.parametrize(

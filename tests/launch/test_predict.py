@@ -8,6 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pandas
 import pytest
 import torch
@@ -23,8 +24,10 @@ from tests.support.archives import parquet_of, tar_of, zip_of
 from tests.support.pictures import colour_files, encode, odd_images, picture, write_files
 from tests.support.runs import BIN, execute, small, started, train, wait_until
 from vitscale.api import load
+from vitscale.errors import UserError
+from vitscale.evaluation.parts import PartWriter
 from vitscale.evaluation.prediction import Predictor, predict
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, StorageError
 
 FILES = dict(sorted(colour_files(30, seed=5).items()))
 JPEG = next(iter(FILES.values()))
@@ -142,7 +145,7 @@ def test_unreadable_files_are_listed_and_the_rest_are_labelled(cli, trained, pho
     write_files(photos, bad | {"y.tar": whole[: whole.rindex(JPEG) + 99], "z.tar": whole})
     (photos / "link.jpg").symlink_to("nowhere")
     os.mkfifo(photos / "pipe.jpg")
-    for _ in range(2):  # The second time, nothing is left to do.
+    for _ in range(2):  # The second time, only those are tried.
         said = cli("predict", trained, "photos", "--out=photos/a.csv", expect=2).err
         assert "9 files could not be read" in said
         assert "Skipped" not in said
@@ -238,15 +241,14 @@ def cut_short(cli, monkeypatch, owner, method, after, *words):
 
 def test_a_rerun_labels_only_what_is_missing_or_has_changed(cli, trained, photos, monkeypatch):
     words = "predict", trained, "photos", "--out=a.csv"
-    cut_short(cli, monkeypatch, parts.PartStore, "save", 5, *words)
+    cut_short(cli, monkeypatch, PartWriter, "write", 14, *words)
     assert not Path("a.csv").exists()
     assert "unfinished predictions that differ in their top" in cli(*words, "--top=1", expect=2).err
     (gone, _), (changed, _), *_, (_, red) = FILES.items()
     (photos / gone).unlink()
     files = {name: FILES[name] for name in list(FILES)[1:]} | {changed: red, "z.jpg": JPEG}
     write_files(photos, {changed: red, "z.jpg": JPEG})
-    labelled, real = [], Predictor._logits
-    monkeypatch.setattr(Predictor, "_logits", lambda p, x: labelled.append(len(x)) or real(p, x))
+    labelled = counting_images(monkeypatch)
     said = cli(*words).err
     check(rows("a.csv"), trained, under("photos", files))
     assert 0 < (done := sum(labelled)) < 25
@@ -268,6 +270,78 @@ def test_it_recovers_from_a_cut_while_it_replaces_its_table(
     cli(*words, expect=2)
     check(rows("a.csv"), trained, under("photos", FILES | {"z.jpg": JPEG}))
     assert [row["file"] for row in rows("a.csv.unreadable.csv")] == ["photos/y.jpg"]
+
+
+def counting_images(monkeypatch):
+    labelled, real = [], Predictor._logits
+    monkeypatch.setattr(Predictor, "_logits", lambda p, x: labelled.append(len(x)) or real(p, x))
+    return labelled
+
+
+def after_listing(monkeypatch, action):
+    real = PartWriter.complete
+
+    def complete(*arguments):
+        monkeypatch.setattr(PartWriter, "complete", real)
+        action()
+        real(*arguments)
+
+    monkeypatch.setattr(PartWriter, "complete", complete)
+
+
+def test_a_folder_that_vanishes_ends_the_job_with_no_table(cli, trained, photos, monkeypatch):
+    words = "predict", trained, "photos", "--out=a.csv"
+    after_listing(monkeypatch, lambda: photos.rename("away"))
+    assert "has vanished" in cli(*words, expect=1).err
+    assert not Path("a.csv").exists()
+    Path("away").rename(photos)
+    cli(*words)
+    check(rows("a.csv"), trained, under("photos"))
+
+
+def test_only_the_file_that_could_not_be_read_is_tried_again(cli, trained, photos, monkeypatch):
+    words, read = ("predict", trained, "photos", "--out=a.csv"), Location.read
+
+    def failing(file, *span):
+        if file.url.endswith(min(FILES)):
+            raise StorageError("Stale file handle")
+        return read(file, *span)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "read", failing)
+        assert "Stale file handle" in cli(*words, expect=2).err
+    labelled = counting_images(monkeypatch)
+    cli(*words)
+    check(rows("a.csv"), trained, under("photos"))
+    assert sum(labelled) == 1
+    assert not Path("a.csv.unreadable.csv").exists()
+    assert [each.name for each in Path(".a.csv.vitscale").iterdir()] == ["predictions.json"]
+
+
+def test_a_job_that_was_taken_over_writes_nothing_more(cli, trained, photos, monkeypatch):
+    words, earlier = ("photos", "--out=a.csv"), trained / "checkpoints/step-00000010"
+    after_listing(monkeypatch, lambda: cli("predict", earlier, *words, "--overwrite"))
+    assert "Another job has taken over" in cli("predict", trained, *words, expect=2).err
+    check(rows("a.csv"), earlier, under("photos"))
+    assert [each.name for each in Path(".a.csv.vitscale").iterdir()] == ["predictions.json"]
+
+
+def test_files_that_would_lose_their_content_are_refused(cli, trained):
+    ramp = np.tile(np.linspace(0, 3000, 32).astype(np.uint16), (32, 1))
+    Image.fromarray(ramp).save("deep.png")
+    picture(0).save("pages.tif", save_all=True, append_images=[picture(1)])
+    deep, pages = json.loads(
+        cli("predict", trained, "deep.png", "pages.tif", "--json", expect=2).out
+    )
+    assert "--intensity LOW,HIGH" in deep["error"]
+    assert "several frames" in pages["error"]
+    with pytest.raises(UserError, match="intensity"):
+        load(trained).preprocess(Image.open("deep.png"))
+    Image.fromarray(np.round(ramp / 3000 * 255).astype(np.uint8)).save("plain.png")
+    said = cli("predict", trained, "deep.png", "plain.png", "--intensity=0,3000", "--json")
+    deep, plain = json.loads(said.out)
+    assert deep["predictions"][0] == pytest.approx(plain["predictions"][0])
+    cli("predict", trained, "deep.png", "--intensity=0,65535")
 
 
 def test_other_results_are_replaced_only_on_request(cli, trained, photos):
@@ -379,7 +453,8 @@ def test_images_and_tables_may_be_on_s3(cli, trained, images, s3):
     loose = dict(sorted((FILES | {"many/z.jpg": JPEG}).items()))
     check(rows(f"{s3}/a.csv"), trained, under(f"{s3}/in", loose | under("x.tar") | under("y.zip")))
     assert [row["file"] for row in rows(f"{s3}/a.csv.unreadable.csv")] == [f"{s3}/in/z.jpg"]
-    assert list((Location.of(s3) / ".a.csv.vitscale").entries()) == ["predictions.json"]
+    work = Location.of(s3) / ".a.csv.vitscale"
+    assert list(work.entries()) == ["parts", "predictions.json"]  # For the unreadable file's sake.
     cli("predict", trained, f"{s3}/data", "--out=b.csv")
     check(
         rows("b.csv"),

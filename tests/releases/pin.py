@@ -26,10 +26,10 @@ from interface import documented_interface
 from PIL import Image
 
 from launch.cli import main
-from launch.prediction.parts import PartStore
 from tests.support.pictures import COLOURS, encode, picture, write_files
 from tests.support.runs import CHECKOUT, column, rewind
 from vitscale.data.order import SampleOrder
+from vitscale.evaluation.parts import PartWriter
 
 STOPPED_AT = 3
 COMMON = [
@@ -126,13 +126,14 @@ def write_predictions():
     """The whole table under another name, and the same job cut off after its first part."""
     vitscale(*PREDICT[:-1], "--out=whole.jsonl")
     shutil.rmtree(".whole.jsonl.vitscale")
-    save = PartStore.save
+    write = PartWriter.write
 
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise SystemExit(0)
+    def write_and_stop(writer, file, data):
+        write(writer, file, data)
+        if file.name.endswith(".labels"):
+            raise SystemExit(0)
 
-    with mock.patch.object(PartStore, "save", save_and_stop):
+    with mock.patch.object(PartWriter, "write", write_and_stop):
         vitscale(*PREDICT)
     assert len(list(Path(".labels.jsonl.vitscale/parts").glob("*.files"))) > 1
     return {"command": PREDICT, "table": "labels.jsonl", "whole": "whole.jsonl"}

@@ -35,8 +35,9 @@ class _Reader(SimpleNamespace):
         return self.count
 
 
-def assessed(logits, truth, loss="softmax", multi_label=False, outputs=None, batch_size=64):
-    """An image with no label stands for a damaged one."""
+def assessed(
+    logits, truth, loss="softmax", multi_label=False, outputs=None, batch_size=64, damaged=()
+):
     most = truth.sum(1).max(initial=1)
 
     def batches(reader, output):
@@ -44,7 +45,8 @@ def assessed(logits, truth, loss="softmax", multi_label=False, outputs=None, bat
             rows = range(first, min(first + batch_size, len(truth)))
             weights, labels = torch.tensor(truth[rows]).float().sort(descending=True, stable=True)
             labels, weights = (labels * weights).long()[:, :most], weights[:, :most]
-            yield Batch(rows, None, labels, weights, {}), torch.tensor(logits[rows])
+            lost = {row: "" for row in damaged if row in rows}
+            yield Batch(rows, None, labels, weights, lost), torch.tensor(logits[rows])
 
     info = SimpleNamespace(classes=[f"c{n}" for n in range(logits.shape[1])], loss=loss)
     inference = SimpleNamespace(info=info, device="cpu", outputs=batches, summed=lambda each: each)

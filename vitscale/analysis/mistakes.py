@@ -41,7 +41,7 @@ def mistake_section(found: Assessment, reader: SplitReader) -> Section:
 def _caption(found: Assessment, row: int, labels: list[int]) -> str:
     own, worst, odds = found.outputs[labels], found.worst[row], found.wrongness[row]
     verb, odds = ("Missed", -odds) if worst in own else ("Predicted", odds)
-    names = first_few([found.names[output] for output in own])
+    names = first_few([found.names[output] for output in own]) or "with no class"
     return f"Labelled {names}\n{verb} {found.names[worst]} ({expit(odds):.1%})"
 
 

@@ -5,20 +5,20 @@ import numpy as np
 from vitscale.analysis import figures
 from vitscale.analysis.mistakes import mistake_section
 from vitscale.analysis.page import Section
-from vitscale.config.metrics import METRICS
 from vitscale.console import counted, log
 from vitscale.data.manifest import UNLABELLED, Dataset
 from vitscale.data.multi_label import is_multi_label
-from vitscale.data.reader import SplitReader
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
 from vitscale.evaluation import summary
 from vitscale.evaluation.accuracy import assess
 from vitscale.evaluation.assessment import Assessment
-from vitscale.evaluation.bootstrap import RESAMPLES, intervals
 from vitscale.evaluation.calibration import BINS
 from vitscale.evaluation.doubts import doubts
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.intervals import shown
+from vitscale.evaluation.metric_intervals import intervals
+from vitscale.evaluation.splits import spread
 from vitscale.models.classifier import Classifier
 from vitscale.weights.description import ModelInfo
 
@@ -44,9 +44,9 @@ def score_sections(
     except UserError as error:
         return [Section("Metrics", str(error))]
     device, size = next(model.parameters()).device, dataset.split(split).samples
-    reader = SplitReader(dataset, split, only=range(min(limit, size)))
+    reader = spread(dataset, split, limit)
     workers = World().loader_workers(device.type, None)
-    inference = Inference(model, info, World(), device, _BATCH, workers)
+    inference = Inference(model, info, World(), device, _BATCH, workers, skips_damaged=False)
     found = assess(inference, reader, outputs, is_multi_label(dataset, multi_label))
 
     scope = f"On {counted(len(found.numbers), 'image')} of {split}."
@@ -54,11 +54,12 @@ def score_sections(
         scope += f" The split has {size:,}, and --scored-images={size} scores them all."
     for doubt in (warnings := doubts(found, info.loss)):
         log.warning("%s", doubt)
+    ranges = intervals(found)
     return [
-        _metric_section(found, " ".join([scope, *summary.notes(found), *warnings])),
+        _metric_section(found, ranges, " ".join([scope, *summary.notes(found), *warnings])),
         _class_section(found),
         _label_confusions(found) if found.multi_label else _confusion_section(found),
-        _reliability_section(found),
+        _reliability_section(found, ranges),
         mistake_section(found, reader),
     ]
 
@@ -68,31 +69,31 @@ def confusion_matrix(found: Assessment, most: int) -> tuple[np.ndarray, list[str
 
     Of more than `most` classes, it has those of the most confused pairs, and a column for the rest.
     """
-    label, predicted = found.answers
-    shown = np.union1d(label, predicted)
-    if is_cut := len(shown) > most:
+    label, predicted = (each[found.is_labelled] for each in found.answers)
+    listed = np.union1d(label, predicted)
+    if is_cut := len(listed) > most:
         wrong = np.column_stack([label, predicted])[label != predicted]
         pairs, times = np.unique(wrong, axis=0, return_counts=True)
-        ordered = [*pairs[np.argsort(-times, kind="stable")].ravel(), *shown]
-        shown = np.array(list(dict.fromkeys(ordered))[:most])
-    places = np.full(len(found.names), len(shown))
-    places[shown] = range(len(shown))
-    counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
+        ordered = [*pairs[np.argsort(-times, kind="stable")].ravel(), *listed]
+        listed = np.array(list(dict.fromkeys(ordered))[:most])
+    places = np.full(len(found.names), len(listed))
+    places[listed] = range(len(listed))
+    counts = np.zeros((len(listed) + 1, len(listed) + 1), int)
     np.add.at(counts, (places[label], places[predicted]), 1)
-    names = [found.names[output] for output in shown]
+    names = [found.names[output] for output in listed]
     columns = names + ["(any other)"] * is_cut
     return counts[:-1, : len(columns)], names, columns
 
 
-def _metric_section(found: Assessment, text: str) -> Section:
-    rows = summary.metric_rows(found, intervals(found, RESAMPLES))
+def _metric_section(found: Assessment, ranges: summary.Intervals, text: str) -> Section:
+    rows = summary.metric_rows(found, ranges)
     return Section("Metrics", text, table=[["Metric", "Value", "95% interval"], *rows])
 
 
 def _class_section(found: Assessment) -> Section:
     table = summary.class_table(found)
     names = summary.hardest_first(table, found.multi_label)
-    text = f"The hardest first, by {'F1' if found.multi_label else 'recall'}."
+    text = f"The hardest first, by {'F1' if found.multi_label else 'recall'}, with 95% intervals."
     if len(names) > _MOST_IN_TABLE:
         text += f" These are {_MOST_IN_TABLE} of {len(names):,}; evaluate --per-class lists all."
     headings = [
@@ -127,11 +128,11 @@ def _label_confusions(found: Assessment) -> Section:
     return Section("Confusion matrix", text, table=[headings, *rows])
 
 
-def _reliability_section(found: Assessment) -> Section:
+def _reliability_section(found: Assessment, ranges: summary.Intervals) -> Section:
     binned, outcome = "each image's likeliest class", "Accuracy"
     if found.multi_label:
         binned, outcome = "every label for every image", "Share that have the label"
-    error = METRICS["ece"].form.format(found.scores()["ece"])
+    error = shown(found.scores()["ece"], ranges.get("ece"))
     text = (
         f"The probabilities of {binned}, in {BINS} bins. A point below the diagonal means that "
         f"they are too high. The calibration error, {error}, is the mean distance from the "

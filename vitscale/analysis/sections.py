@@ -133,7 +133,7 @@ def run_section(rows: list[Row]) -> Section:
     panels = {
         "Loss": [key for key in keys if key.endswith("loss")],
         "Accuracy": [
-            key for key in keys if re.search(r"(top1|^val_(balanced.*|map)|shot_\d+)$", key)
+            key for key in keys if re.search(r"(top1|^val_(balanced_accuracy|map)|shot_\d+)$", key)
         ],
         "Features": [k for k in keys if k in ("effective_rank", "train_teacher_entropy")],
         "Learning rate": ["lr"],

@@ -83,6 +83,7 @@ class ClassMetrics:
     f1: float | None
     ap: float | None
     auroc: float | None
+    intervals: dict[str, list[float]] = field(default_factory=dict, repr=False)  # Of each rate.
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from vitscale.console import log
 from vitscale.data.images import MAX_BYTES, BadImageError, bare_jpeg_size
 from vitscale.data.index import NO_LABEL
-from vitscale.data.intensity import FEW_LEVELS, Intensity, to_8_bits
+from vitscale.data.intensity import FEW_LEVELS, Intensity, intensity_text, to_8_bits
 from vitscale.data.reader import request_threads
 from vitscale.data.transforms import EvalTransform, decode
 from vitscale.data.whole_images import open_whole_image
 from vitscale.errors import UserError, VitscaleError
-from vitscale.storage.locations import Location, MissingFileError
+from vitscale.storage.locations import Location, MissingFileError, StorageError
 
 _LARGEST_GAP = 100_000  # The bytes between two images that are read to save a request.
 
@@ -40,7 +39,6 @@ class ImageFile(NamedTuple):
 
 class FetchedFiles(NamedTuple):
     positions: range
-    names: list[str]
     contents: list[bytes | str]
     damaged: dict[int, str]  # Why each unreadable file is so, by its row.
 
@@ -51,22 +49,21 @@ class FileFeed:
 
     transform: EvalTransform
     intensity: Intensity | None
+    is_stated: bool  # Whether the user gave that range.
     window: None = None
 
     def shape(self, count: int) -> tuple[int, int, int, int]:
         return count, *self.transform.resolution, 3
 
     def fetch_together(self, spans: Sequence[Sequence[ImageFile]]) -> list[FetchedFiles]:
-        return [
-            FetchedFiles(range(len(files)), [file.name for file in files], _contents(files), {})
-            for files in spans
-        ]
+        return [FetchedFiles(range(len(files)), _contents(files), {}) for files in spans]
 
     def decode(self, fetched: FetchedFiles, images: np.ndarray) -> np.ndarray:
-        for row, name, content in zip(*fetched[:3], strict=True):
+        for row, content in enumerate(fetched.contents):
             if isinstance(content, bytes):
                 try:
-                    images[row] = self.transform.of_pixels(decoded(content, self.intensity, name))
+                    pixels = decoded(content, self.intensity, self.is_stated)
+                    images[row] = self.transform.of_pixels(pixels)
                     continue
                 except BadImageError as error:
                     content = str(error)
@@ -74,20 +71,26 @@ class FileFeed:
         return np.full((len(fetched.positions), 1), NO_LABEL)
 
 
-def decoded(data: bytes, intensity: Intensity | None, name: str) -> np.ndarray:
+def decoded(data: bytes, intensity: Intensity | None, is_stated: bool) -> np.ndarray:
     if len(data) <= MAX_BYTES and bare_jpeg_size(data):
         with suppress(ValueError, KeyError):  # Pillow is more lenient, or else names the fault.
             return decode(data)
-    return np.asarray(as_trained(open_whole_image(data), intensity, name))
+    return np.asarray(as_trained(open_whole_image(data), intensity, is_stated))
 
 
-def as_trained(image: Image.Image, intensity: Intensity | None, name: str) -> Image.Image:
-    """In 8-bit RGB, as `shard` stored the training images."""
+def as_trained(image: Image.Image, intensity: Intensity | None, is_stated: bool) -> Image.Image:
+    """In 8-bit RGB, as `shard` stored the training images.
+
+    A deep image that would lose its detail may be dark, or may have another range than those had.
+    It is refused, unless the user has stated the range.
+    """
     rgb, levels = to_8_bits(image, intensity)
-    if levels and levels <= FEW_LEVELS:
-        log.warning(
-            "%s keeps only %d of 256 levels, as it uses little of the model's intensity range.",
-            *(name, levels),
+    if levels and levels <= FEW_LEVELS and not is_stated:
+        assumed = intensity_text(intensity or (0, 65_535))
+        raise BadImageError(
+            "no intensity range",
+            f"the range {assumed} leaves it {levels} of 256 levels; give the right one as "
+            f"--intensity LOW,HIGH, or confirm this one with --intensity {assumed}",
         )
     return rgb
 
@@ -128,6 +131,10 @@ def _read_run(run: list[Stored]) -> list[bytes | str]:
         # An outage is not about these files. Nor is a refusal, if their folder is refused too.
         if not file.is_local and not isinstance(error, UserError):
             raise
+        if size and file.is_local and not file.parent.exists():
+            raise StorageError(
+                f"{file.parent} has vanished since it was listed. Run the command again."
+            ) from None
         if size and not file.is_local and not isinstance(error, MissingFileError):
             file.parent.exists()
         return [str(error)] * len(run)

@@ -7,7 +7,7 @@ from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.assessment import Assessment
 from vitscale.evaluation.calibration import BINS, Calibration, binned
-from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.inference import Inference, readable_rows
 from vitscale.evaluation.ranking import log_odds, score_store
 from vitscale.evaluation.verdicts import Verdicts
 from vitscale.losses import LOSSES
@@ -25,7 +25,7 @@ def assess(
     is_in_order = output_of.tolist() == list(range(len(info.classes)))
     most_labels = max(shard.max_labels for shard in reader.shards)
     # Each rank fills the rows of its samples, so a sum over the ranks rounds nothing.
-    table = torch.zeros(count, len(Verdicts._fields) + 2, device=device)
+    table = torch.zeros(count, len(Verdicts._fields) + 4, device=device)
     labels = torch.zeros(count, most_labels, dtype=torch.int32, device=device)  # Counted from 1.
     gaps = torch.zeros(count, BINS, device=device)
     totals = torch.zeros(BINS, 3, dtype=torch.float64, device=device)
@@ -33,14 +33,16 @@ def assess(
 
     for batch, logits in inference.outputs(reader, "logits"):
         rows, is_label = slice(batch.positions.start, batch.positions.stop), batch.weights > 0
-        is_read = is_label.any(1, keepdim=True)
+        is_read = readable_rows(batch)[:, None]
         wanted, best = output_of[batch.labels], logits.topk(min(5, logits.shape[1])).indices
         hits = ((best[:, :, None] == wanted[:, None]) & is_label[:, None]).any(2)
         loss = LOSSES[info.loss](logits, wanted, batch.weights)
+        runner_up = best[:, :2][:, -1:]
+        runner_up_loss = LOSSES[info.loss](logits, runner_up, torch.ones_like(logits[:, :1]))
 
         odds = log_odds(logits, info.loss)
         scores = odds if is_in_order else odds[:, output_of]
-        is_true = _marked(scores, batch.labels.where(is_label, batch.labels[:, :1]))
+        is_true = _marked(scores, batch.labels, is_label)
         store.add(rows, scores, batch.labels, is_read & ~is_true)
         if multi_label:
             wrongness, worst = scores.where(~is_true, -scores).max(1)
@@ -53,16 +55,17 @@ def assess(
             wrongness = confidence[:, 0].where(~hits[:, 0], -torch.inf)
             sums = binned(confidence.sigmoid(), hits[:, :1])
 
-        columns = wanted[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss, worst, wrongness
-        table[rows] = torch.stack([column.float() for column in columns], dim=1)
+        columns = wanted[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss
+        more = worst, wrongness, runner_up_loss, is_read[:, 0]
+        table[rows] = torch.stack([column.float() for column in (*columns, *more)], dim=1)
         labels[rows, : is_label.shape[1]] = (batch.labels + 1) * is_label
         gaps[rows] = sums[..., 2] - sums[..., 1]
         totals += (sums * is_read[..., None]).sum(0)
 
     table, labels, gaps, totals = (inference.summed(t).cpu() for t in (table, labels, gaps, totals))
-    if not (readable := labels[:, 0] > 0).any():
+    if not (readable := table[:, -1] > 0).any():
         raise UserError(f"No sample could be read. Run: vitscale verify {reader.root}")
-    *verdicts, worst, wrongness = table[readable].double().T
+    *verdicts, worst, wrongness, runner_up_loss, _ = table[readable].double().T
     own = (labels[readable] - 1).numpy()
     return Assessment(
         names=info.classes,
@@ -73,16 +76,13 @@ def assess(
         verdicts=Verdicts(*verdicts),
         worst=worst.long().numpy(),
         wrongness=wrongness.numpy(),
+        runner_up_loss=runner_up_loss.numpy(),
         ranking=store.ranking(inference.summed, readable, own),
         calibration=Calibration(gaps[readable].double().numpy(), totals.numpy()),
     )
 
 
-def judge(inference: Inference, reader: SplitReader, outputs: list[int] | None = None) -> Verdicts:
-    """A prediction is right if it is any of a sample's labels."""
-    return assess(inference, reader, outputs).verdicts
-
-
-def _marked(scores: Tensor, labels: Tensor) -> Tensor:
+def _marked(scores: Tensor, labels: Tensor, is_label: Tensor) -> Tensor:
     """True at each row's labels."""
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, labels, True)
+    marks = torch.zeros_like(scores, dtype=torch.uint8)
+    return marks.scatter_add_(1, labels, is_label.to(torch.uint8)).bool()

@@ -1,8 +1,4 @@
-"""What one pass over a split found, and the metrics that follow from it.
-
-Every metric is a function of how often each image is counted. Counting each once gives the
-metric, and counting them at random gives its bootstrap distribution.
-"""
+"""What one pass over a split found, and the metrics that follow from it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse
 
 from vitscale.config.metrics import METRICS
 from vitscale.data.index import NO_LABEL
 from vitscale.evaluation.calibration import Calibration
-from vitscale.evaluation.ranking import Ranking, adder, ratio
+from vitscale.evaluation.ranking import POSITIVE, Ranking, ratio
 from vitscale.evaluation.verdicts import Verdicts
+
+# What an image is to a class.
+TRUE_NEGATIVE, FALSE_POSITIVE, FALSE_NEGATIVE, TRUE_POSITIVE = range(4)
 
 
 class ClassScores(NamedTuple):
-    """A row for each output of the model, and a column for each weighting. NaN is undefined."""
+    """An entry for each output of the model. NaN is undefined."""
 
     images: np.ndarray
     predicted: np.ndarray
@@ -49,48 +47,93 @@ class Assessment:
     multi_label: bool
     # These have an entry for each image that could be read.
     numbers: np.ndarray  # Its number in the reader.
-    labels: np.ndarray  # A row of the dataset's classes, padded with NO_LABEL.
+    labels: np.ndarray  # A row of the dataset's classes, padded with NO_LABEL. It may have none.
     verdicts: Verdicts
     worst: np.ndarray  # The output about which the model was most confidently wrong,
     wrongness: np.ndarray  # and the log-odds of that answer: -inf if it made no mistake.
+    runner_up_loss: np.ndarray  # What its loss would be if the model's second choice were right.
     ranking: Ranking
     calibration: Calibration
 
     def scores(self) -> dict[str, float]:
         """One that is undefined, such as AUROC with a single class, is NaN."""
-        measured = {name: each.item() for name, each in self.weighted(self._once).items()}
+        classes = self.classes
+        found = {name: ratio(*counts) for name, counts in self.proportions.items()}
+        found |= {
+            "loss": self.verdicts.loss.numpy().mean(),
+            "balanced_accuracy": macro_mean(classes.recall),
+            "macro_f1": macro_mean(classes.f1),
+            "map": macro_mean(classes.ap),
+            "auroc": macro_mean(classes.auroc),
+            "ece": self.calibration.error(),
+        }
+        if self.multi_label:
+            decided = (classes.images + classes.predicted).sum()
+            found["balanced_accuracy"] = macro_mean((classes.recall + classes.specificity) / 2)
+            found["micro_f1"] = ratio(2 * classes.right.sum(), decided)
+        measured = {name: float(found[name]) for name in METRICS if name in found}
         return {**measured, "count": len(self.numbers)}
+
+    @property
+    def proportions(self) -> dict[str, np.ndarray]:
+        """The metrics that are a share of images: how many were right, and of how many.
+
+        An image with no label has no likeliest class that would be right, so top-k leaves it out.
+        """
+        labelled = self.is_labelled.sum()
+        found = {"top1": [self.verdicts.top1.sum(), labelled]}
+        found["top5"] = [self.verdicts.top5.sum(), labelled]
+        if self.multi_label:
+            found["exact_match"] = [np.isneginf(self.wrongness).sum(), len(self.numbers)]
+        return {name: np.array(counts, float) for name, counts in found.items()}
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        return self.labels[:, 0] != NO_LABEL
 
     @cached_property
     def classes(self) -> ClassScores:
-        """With each image counted once, and so without the columns."""
-        return ClassScores(*(each[:, 0] for each in self._by_class(self._once)))
+        rejected, added, missed, right = self.confusions.T
+        specificity = ratio(rejected, rejected + added)
+        ap, auroc = self.by_output(self.ranking.ap), self.by_output(self.ranking.auroc)
+        return ClassScores(right + missed, right + added, right, specificity, ap, auroc)
 
-    def weighted(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        """Each metric for each column of `weights`, which has a row for each image."""
-        classes, verdicts, total = self._by_class(weights), self.verdicts, weights.sum(0)
-        found = {
-            "top1": verdicts.top1.numpy() @ weights / total,
-            "top5": verdicts.top5.numpy() @ weights / total,
-            "loss": verdicts.loss.numpy() @ weights / total,
-            "balanced_accuracy": _mean(classes.recall),
-            "macro_f1": _mean(classes.f1),
-            "map": _mean(classes.ap),
-            "auroc": _mean(classes.auroc),
-            "ece": self.calibration.error(weights),
-        }
+    @cached_property
+    def confusions(self) -> np.ndarray:
+        """For each output, its images from TRUE_NEGATIVE to TRUE_POSITIVE."""
+        size = 4 * len(self.names)
         if self.multi_label:
-            decided = (classes.images + classes.predicted).sum(0)
-            found["balanced_accuracy"] = _mean((classes.recall + classes.specificity) / 2)
-            found["micro_f1"] = ratio(2 * classes.right.sum(0), decided)
-            found["exact_match"] = np.isneginf(self.wrongness).astype(float) @ weights / total
-        return {name: found[name] for name in METRICS if name in found}
+            counts = np.bincount(self.outcome_of_slot, self.ranking.counts.ravel(), size)
+            return counts.reshape(-1, 4)
+        counts = np.bincount(self.outcomes_of_images.ravel(), minlength=size).reshape(-1, 4)
+        counts[:, TRUE_NEGATIVE] = len(self.numbers) - counts[:, FALSE_POSITIVE:].sum(1)
+        return counts.astype(float)
+
+    @property
+    def outcome_of_slot(self) -> np.ndarray:
+        """With multi-label data: where in `confusions` each of the ranking's counts belongs."""
+        outputs = self.outputs[self.ranking.thresholds.classes, None]
+        return (4 * outputs + 2 * (np.arange(3) == POSITIVE) + self.ranking.is_predicted).ravel()
+
+    @property
+    def outcomes_of_images(self) -> np.ndarray:
+        """With one label for each image: its two places in `confusions`. Padding is a negative."""
+        label, predicted = self.answers
+        is_right = label == predicted
+        own = 4 * label + np.where(is_right, TRUE_POSITIVE, FALSE_NEGATIVE)
+        other = np.where(is_right, TRUE_NEGATIVE, 4 * predicted + FALSE_POSITIVE)
+        return np.column_stack([np.where(self.is_labelled, own, TRUE_NEGATIVE), other])
+
+    def by_output(self, values: np.ndarray) -> np.ndarray:
+        """From an entry for each of the dataset's classes."""
+        whole = np.full(len(self.names), np.nan)
+        whole[self.outputs] = values
+        return whole
 
     def per_label(self) -> Verdicts:
         """With multi-label data, an image's verdict is repeated under each of its labels."""
-        if not self.multi_label:
-            return self.verdicts
-        images, places = np.nonzero(self.labels != NO_LABEL)
+        counted = self.labels if self.multi_label else self.labels[:, :1]
+        images, places = np.nonzero(counted != NO_LABEL)
         label = torch.from_numpy(self.outputs[self.labels[images, places]])
         return Verdicts(*(each[images] for each in self.verdicts))._replace(label=label)
 
@@ -98,38 +141,9 @@ class Assessment:
     def answers(self) -> tuple[np.ndarray, np.ndarray]:
         """Each image's label and predicted output. It is right under its first label, or wrong."""
         label, predicted, is_right = (each.long().numpy() for each in self.verdicts[:3])
-        return label, np.where(is_right, label, predicted)
-
-    def _by_class(self, weights: np.ndarray) -> ClassScores:
-        ranks = self.ranking.measure(weights)
-
-        def placed(values: np.ndarray, elsewhere: float) -> np.ndarray:
-            whole = np.full((len(self.names), weights.shape[1]), elsewhere, np.float64)
-            whole[self.outputs] = values
-            return whole
-
-        if self.multi_label:
-            accepted = ranks.true_positives + ranks.false_positives
-            counts = [placed(each, 0) for each in (ranks.positives, accepted, ranks.true_positives)]
-        else:
-            counts = [(each @ weights).astype(np.float64) for each in self._counters]
-        specificity = 1 - ratio(ranks.false_positives, ranks.negatives)
-        rates = (placed(each, np.nan) for each in (specificity, ranks.ap, ranks.auroc))
-        return ClassScores(*counts, *rates)
-
-    @cached_property
-    def _counters(self) -> list[sparse.csr_array]:
-        """They add up each output's images, its predictions, and its right predictions."""
-        label, predicted = self.answers
-        every, right = np.arange(len(label)), np.flatnonzero(label == predicted)
-        pairs = (label, every), (predicted, every), (label[right], right)
-        return [adder(groups, len(self.names), rows, len(label)) for groups, rows in pairs]
-
-    @property
-    def _once(self) -> np.ndarray:
-        return np.ones((len(self.numbers), 1), np.float32)
+        return np.where(self.is_labelled, label, NO_LABEL), np.where(is_right, label, predicted)
 
 
-def _mean(values: np.ndarray) -> np.ndarray:
+def macro_mean(values: np.ndarray) -> np.ndarray:
     """Over the classes for which it is defined."""
-    return ratio(np.nansum(values, 0), (~np.isnan(values)).sum(0))
+    return ratio(np.nansum(values), (~np.isnan(values)).sum())

@@ -4,8 +4,11 @@ import hashlib
 import io
 import itertools
 import math
-from functools import lru_cache
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import lru_cache, partial
 from typing import ClassVar, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -18,6 +21,8 @@ from vitscale.data.preprocessing import Preprocessing
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.parts import LOCK, PartWriter, group_of
+from vitscale.evaluation.reuse import check_unchanged
 from vitscale.models.classifier import Classifier, Output
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
@@ -56,9 +61,9 @@ def embed(
     features: Output,
     destination: str | Location,
 ) -> None:
-    """All ranks call this, and each writes whole parts."""
+    """All ranks call this, and each writes whole parts. A damaged sample ends the job."""
     folder, reader = Location.of(destination), SplitReader(dataset, split)
-    world, info = inference.world, inference.info
+    info = inference.info
     blank = torch.zeros(1, 3, *info.architecture.resolution, device=inference.device)
     with torch.no_grad():
         shape = tuple(inference.model(blank, output=features).shape[1:])
@@ -75,21 +80,28 @@ def embed(
         classes=dataset.classes,
         parts=[part.name for part in parts],
     )
-    present = _check(folder, description)
-    _meet(inference)
-    if world.is_leader and Features.FILE not in present:
-        description.write(folder / WORK_FOLDER)
-    _meet(inference)
+    group, work = group_of(inference.world), folder / WORK_FOLDER
 
-    missing = [part for part in parts if part.name not in present]
-    first, last = (len(missing) * rank // world.size for rank in (world.rank, world.rank + 1))
-    _write(inference, reader, missing[first:last], features, folder)
-    _meet(inference)
-    if world.is_leader:
+    def begin() -> tuple[PartWriter, list[_Part]]:
+        _check(folder, description)
+        writer, present = PartWriter.taking_over(folder, work), folder.entries()
+        description.write(work)
+        missing = [p for p in parts if p.name not in present or not _is_whole(folder, p)]
+        if missing:
+            writer.check()
+            (folder / Features.FILE).remove()
+        return writer, missing
+
+    def finish() -> None:
+        writer.check()
         description.write(folder)
-        (folder / WORK_FOLDER).remove()
+        work.remove()
         size = "x".join(map(str, shape))
         log.info("%s has %s features for %s.", folder, size, counted(len(reader), "image"))
+
+    writer, missing = group.lead(begin)
+    writer.complete(missing, partial(_computed, inference, reader, features, folder), group)
+    group.lead(finish)
 
 
 def _parts(reader: SplitReader, most: int) -> list[_Part]:
@@ -101,43 +113,55 @@ def _parts(reader: SplitReader, most: int) -> list[_Part]:
     return [_Part(f"part-{number:06d}.npz", *span) for number, span in enumerate(spans)]
 
 
-def _check(folder: Location, description: Features) -> set[str]:
-    """The names that are there already."""
-    present = {name for name in folder.entries() if not name.endswith(".partial")}
+def _check(folder: Location, description: Features) -> None:
+    """Refuses a folder that holds anything but these features."""
+    remedy = "Choose a new folder."
     for place in (folder, folder / WORK_FOLDER):
-        if Features.is_in(place) and Features.read(place) == description:
-            return present
-    present |= {name for name in (folder / WORK_FOLDER).entries() if not name.endswith(".partial")}
-    if present - {WORK_FOLDER} or (folder.exists() and not folder.is_folder()):
-        raise UserError(f"{folder} holds other files or other features. Choose a new folder.")
-    return present
+        if Features.is_in(place):
+            stored, now = Features.read(place).model_dump(), description.model_dump()
+            check_unchanged(f"{folder} holds other features,", stored, now, remedy)
+            return
+    present = {*folder.entries(), *(folder / WORK_FOLDER).entries().keys() - {LOCK}}
+    others = [name for name in present - {WORK_FOLDER} if not name.endswith(".partial")]
+    if others or (folder.exists() and not folder.is_folder()):
+        raise UserError(f"{folder} holds other files. {remedy}")
 
 
-def _write(
-    inference: Inference, reader: SplitReader, parts: list[_Part], output: Output, folder: Location
-) -> None:
+def _is_whole(folder: Location, part: _Part) -> bool:
+    """Whether it has a row for each of its samples."""
+    try:
+        return len(np.load((folder / part.name).open())["labels"]) == len(part.samples)
+    except (BadZipFile, EOFError, KeyError, ValueError):
+        return False
+
+
+def _computed(
+    inference: Inference,
+    reader: SplitReader,
+    output: Output,
+    folder: Location,
+    parts: Sequence[_Part],
+) -> Generator[tuple[Location, bytes], None, None]:
     size = inference.batch_size
     spans = [[p.samples[i : i + size] for i in range(0, len(p.samples), size)] for p in parts]
-    batches = inference.outputs(reader, output, list(itertools.chain(*spans)))
     names_in = lru_cache(1)(lambda n: np.array(list(sample_names(reader.root, reader.shards[n]))))
-    for part, its_spans in zip(parts, spans, strict=True):
-        features, labels = [], []
-        for batch, values in itertools.islice(batches, len(its_spans)):
-            padded = batch.labels.where(batch.weights > 0, NO_LABEL)
-            extra = reader.shards[part.shard].max_labels - padded.shape[1]
-            labels.append(torch.nn.functional.pad(padded, (0, extra), value=NO_LABEL).cpu())
-            features.append(values.cpu())
-        readable = (torch.cat(labels)[:, 0] != NO_LABEL).numpy()
-        names = names_in(part.shard)[np.array(part.samples) - reader.starts[part.shard]][readable]
-        np.savez(
-            file := io.BytesIO(),
-            features=torch.cat(features).numpy()[readable],
-            keys=names[:, 0],
-            sources=names[:, 1],
-            labels=torch.cat(labels).numpy()[readable],
-        )
-        (folder / part.name).write(file.getvalue())
-    batches.close()
+    with closing(inference.outputs(reader, output, list(itertools.chain(*spans)))) as batches:
+        for part, its_spans in zip(parts, spans, strict=True):
+            features, labels = [], []
+            for batch, values in itertools.islice(batches, len(its_spans)):
+                padded = batch.labels.where(batch.weights > 0, NO_LABEL)
+                extra = reader.shards[part.shard].max_labels - padded.shape[1]
+                labels.append(torch.nn.functional.pad(padded, (0, extra), value=NO_LABEL).cpu())
+                features.append(values.cpu())
+            names = names_in(part.shard)[np.array(part.samples) - reader.starts[part.shard]]
+            np.savez(
+                file := io.BytesIO(),
+                features=torch.cat(features).numpy(),
+                keys=names[:, 0],
+                sources=names[:, 1],
+                labels=torch.cat(labels).numpy(),
+            )
+            yield folder / part.name, file.getvalue()
 
 
 def weights_digest(model: Classifier) -> str:
@@ -145,7 +169,3 @@ def weights_digest(model: Classifier) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
-
-
-def _meet(inference: Inference) -> None:
-    inference.summed(torch.zeros(1, device=inference.device)).item()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
-from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.inference import Inference, readable_rows
 
 
 class Held(NamedTuple):
@@ -41,7 +41,7 @@ def effective_rank(inference: Inference, reader: SplitReader) -> float:
     width = inference.info.architecture.width
     gram = torch.zeros(width, width, dtype=torch.float64, device=inference.device)
     for batch, pooled in inference.outputs(reader, "pooled"):
-        readable = pooled[batch.weights.any(1)].double()
+        readable = pooled[readable_rows(batch)].double()
         gram += readable.mT @ readable
     if not inference.summed(gram).isfinite().all():
         return torch.nan

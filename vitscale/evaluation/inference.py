@@ -20,6 +20,7 @@ from vitscale.data.transforms import EvalTransform
 from vitscale.data.workers import Workers
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.world import World
+from vitscale.errors import DamagedFileError
 from vitscale.models.classifier import Classifier, Output
 from vitscale.weights.description import ModelInfo
 
@@ -36,6 +37,7 @@ class Inference:
     workers: int | Workers
     between_batches: Callable[[], None] | None = None  # If given, it stands in for a progress bar.
     precision: str = "fp32"
+    skips_damaged: bool = True  # A long run outlives a damaged sample, but a command stops at it.
 
     @classmethod
     def on_devices(
@@ -63,7 +65,8 @@ class Inference:
         )
         prepared = accelerator.prepare_model(model.eval(), evaluation_mode=True)
         workers = world.loader_workers(device.type, workers)
-        return cls(prepared, info, world, device, batch_size, workers, precision=precision)
+        sizes = batch_size, workers
+        return cls(prepared, info, world, device, *sizes, precision=precision, skips_damaged=False)
 
     @torch.no_grad()
     def outputs(
@@ -82,6 +85,11 @@ class Inference:
         with closing(batches), bar as advance:
             for batch in batches:
                 for place in batch.damaged.values():
+                    if not self.skips_damaged:
+                        raise DamagedFileError(
+                            f"{place[0].upper()}{place[1:]} is damaged. Restore the file, and run "
+                            f"the command again. To find all damage: vitscale verify {reader.root}"
+                        )
                     log.warning("Damaged, and not counted: %s", place)
                 # Under ZeRO-3 a rank with nothing left must still join the others' forward pass.
                 images, count = batch.images, len(batch.images)
@@ -96,3 +104,11 @@ class Inference:
         if self.world.size > 1:
             dist.all_reduce(values)
         return values
+
+
+def readable_rows(batch: Batch) -> Tensor:
+    """False for each damaged sample. Having no label does not tell: an image may have none."""
+    readable = torch.ones(len(batch.positions), dtype=torch.bool, device=batch.labels.device)
+    for position in batch.damaged:
+        readable[position - batch.positions.start] = False
+    return readable

@@ -6,11 +6,11 @@ from typing import NamedTuple, get_args
 import torch
 from PIL import Image
 
+from vitscale.data.files import as_trained
 from vitscale.data.images import BadImageError
 from vitscale.data.loader import Normalise
 from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
-from vitscale.evaluation.prediction import as_trained
 from vitscale.models.classifier import Classifier
 from vitscale.models.config import Interpolation
 from vitscale.models.resize import with_resolution
@@ -27,10 +27,14 @@ class Preprocess:
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         try:
-            rgb = as_trained(image, self.info.preprocessing.intensity, "An image")
+            intensity = self.info.preprocessing.intensity
+            rgb = as_trained(image, intensity, is_stated=bool(intensity))
             pixels = torch.tensor(EvalTransform.of(self.info).apply(rgb))
         except BadImageError as error:
-            raise UserError(f"The image cannot be used: {error}") from None
+            remedy = ". In Python, set preprocess.info.preprocessing.intensity = (LOW, HIGH)."
+            raise UserError(
+                f"The image cannot be used: {error}{remedy * ('--intensity' in error.detail)}"
+            ) from None
         return Normalise(self.info.preprocessing, pixels.device)(pixels[None])[0]
 
 

@@ -12,7 +12,6 @@ from PIL import Image
 
 from vitscale.console.redaction import redact
 from vitscale.data.files import FileFeed, ImageFile, Stored, decoded
-from vitscale.data.files import as_trained as as_trained
 from vitscale.data.images import MAX_BYTES
 from vitscale.data.intensity import Intensity
 from vitscale.data.loader import device_batches
@@ -46,6 +45,7 @@ class Predictor:
     batch_size: int = 32
     precision: str = "fp32"
     workers: int = 0
+    is_range_stated: bool = False  # Whether the user gave the intensity range.
 
     def predictions(
         self, groups: Iterable[Iterable[ImageFile]]
@@ -60,7 +60,7 @@ class Predictor:
                 waiting.append([file.name for file in files])
                 yield files
 
-        feed = FileFeed(EvalTransform.of(info), info.preprocessing.intensity)
+        feed = FileFeed(EvalTransform.of(info), info.preprocessing.intensity, self.is_range_stated)
         sizes = self.batch_size, self.workers
         batches = device_batches(feed, spans(), *sizes, info.preprocessing, device)
         with closing(batches), closing(overlapped(self._logits, batches, device)) as outputs:
@@ -125,7 +125,9 @@ def predict(
 
 
 def read_image(name: str, intensity: Intensity | None = None) -> Image.Image:
-    return Image.fromarray(decoded(Location.of(name).read(0, MAX_BYTES + 1), intensity, name))
+    """A file that has already been labelled."""
+    data = Location.of(name).read(0, MAX_BYTES + 1)
+    return Image.fromarray(decoded(data, intensity, is_stated=True))
 
 
 def best_labels(logits: torch.Tensor, info: ModelInfo, top: int) -> list[list[dict[str, Any]]]:

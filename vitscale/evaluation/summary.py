@@ -10,6 +10,8 @@ from vitscale.config.metrics import METRICS
 from vitscale.console import counted
 from vitscale.errors import escaped
 from vitscale.evaluation.assessment import Assessment
+from vitscale.evaluation.intervals import as_interval
+from vitscale.evaluation.metric_intervals import class_intervals
 
 Intervals = Mapping[str, tuple[float, float]]
 RATES = {"precision": "precision", "recall": "recall", "f1": "F1", "ap": "AP", "auroc": "AUROC"}
@@ -20,11 +22,17 @@ def class_table(found: Assessment) -> dict[str, dict[str, Any]]:
     """Each class that has images or is predicted. A rate that is undefined is None."""
     classes = found.classes
     rates = {name: getattr(classes, name).tolist() for name in RATES}
+    ends = class_intervals(found)
     return {
         found.names[output]: {
             "count": int(classes.images[output]),
             "predicted": int(classes.predicted[output]),
             **{name: _defined(values[output]) for name, values in rates.items()},
+            "intervals": {
+                name: as_interval(ends[name][:, output])
+                for name, values in rates.items()
+                if math.isfinite(values[output])
+            },
         }
         for output in np.flatnonzero(classes.images + classes.predicted)
     }
@@ -54,7 +62,9 @@ def metric_rows(found: Assessment, intervals: Intervals) -> list[list[str]]:
     for name, value in found.scores().items():
         if metric := METRICS.get(name):
             ends = " to ".join(map(metric.form.format, intervals.get(name, ())))
-            rows.append([metric.title, _shown(_defined(value), metric.form), ends])
+            rows.append(
+                [metric.title, metric.form.format(value) if math.isfinite(value) else "-", ends]
+            )
     return rows
 
 
@@ -78,7 +88,8 @@ def class_lines(found: Assessment, every_class: bool) -> list[str]:
     names = hardest_first(table, found.multi_label)
     listed = names if every_class or len(names) <= _ALL_UP_TO else names[:_HARDEST]
     rows = [[*class_cells(table[name]), escaped(name)] for name in listed]
-    lines = ["Classes, the hardest first:", *_aligned([["images", *RATES.values(), ""], *rows])]
+    lines = ["Classes, the hardest first, with 95% intervals:"]
+    lines += _aligned([["images", *RATES.values(), ""], *rows])
     if rest := len(names) - len(listed):
         lines.append(f"  and {rest:,} more, which --per-class lists")
     if absent := len(found.outputs) - len(names):
@@ -87,11 +98,11 @@ def class_lines(found: Assessment, every_class: bool) -> list[str]:
 
 
 def class_cells(scores: Mapping[str, Any]) -> list[str]:
-    return [f"{scores['count']:,}", *(_shown(scores[rate]) for rate in RATES)]
-
-
-def _shown(value: float | None, form: str = "{:.2%}") -> str:
-    return "-" if value is None else form.format(value)
+    """Its images, and each rate with its interval in whole percent, rounded outwards."""
+    cells = dict.fromkeys(RATES, "-")
+    for rate, (low, high) in scores["intervals"].items():
+        cells[rate] = f"{scores[rate]:.1%} ({math.floor(100 * low)}-{math.ceil(100 * high)})"
+    return [f"{scores['count']:,}", *cells.values()]
 
 
 def _defined(value: float) -> float | None:

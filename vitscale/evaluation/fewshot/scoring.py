@@ -10,6 +10,7 @@ from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.probe import Probe
 from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.intervals import Interval, of_accuracy, over_seeds
 from vitscale.evaluation.splits import SUPPORT_SPLIT
 
 
@@ -18,6 +19,12 @@ class Scores(NamedTuple):
     std: float  # Over the seeds.
     top1: list[float]  # For each seed.
     images: int  # That were scored.
+
+    @property
+    def interval(self) -> Interval:
+        """Of the mean, over the choice of the scored images and of the shots."""
+        each = [of_accuracy(top1, self.images) for top1 in self.top1]
+        return over_seeds(self.top1, each)
 
 
 def score_fewshot(inference: Inference, task: FewshotTask) -> dict[int, Scores]:

@@ -1,0 +1,103 @@
+"""95% confidence intervals, and how a score is logged and shown with one."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+Interval = tuple[float, float]
+MISSED = 0.05  # The share of splits on which an interval may miss the true value.
+
+
+def proportion(right: ArrayLike, count: ArrayLike) -> np.ndarray:
+    """Clopper and Pearson's exact interval, as its two ends. NaN where the count is 0."""
+    size = np.where(np.greater(count, 0), count, np.nan)
+    share = np.divide(right, size)
+    return bounded(share, share, share * (1 - share) / size, 1 / size)
+
+
+def of_accuracy(accuracy: float, images: int) -> Interval:
+    return as_interval(proportion(accuracy * images, images))
+
+
+def bounded(low: Any, high: Any, variance: Any, step: Any) -> np.ndarray:
+    """The two ends for a score between 0 and 1, from an estimate that errs low and one high.
+
+    `step` is the weight of one image. Each end is a quantile of the beta distribution that the
+    score would have with one more image, which went the other way. That allows for mistakes too
+    rare to have been seen, and for a proportion it is exactly Clopper and Pearson's interval.
+    """
+    tail = tail_share(high - low, variance)
+    return np.array(
+        [_lower_end(low, variance, step, tail), 1 - _lower_end(1 - high, variance, step, tail)]
+    )
+
+
+def _lower_end(score: Any, variance: Any, step: Any, tail: Any) -> np.ndarray:
+    inside = np.clip(score, 1e-12, 1)
+    mean = inside / (1 + step)
+    spread = (variance + inside * step**2) / ((1 + step) ** 2 * (1 + 2 * step))
+    size = np.maximum(mean * (1 - mean) / spread - 1, 1)
+    return special.betaincinv(mean * size, (1 - mean) * size, tail).round(12)
+
+
+def tail_share(gap: Any, variance: Any) -> np.ndarray:
+    """Imbens and Manski's: the further apart two estimates are, the less both ends can miss."""
+    tails = np.linspace(MISSED / 2, MISSED, 50, endpoint=False)
+    gaps = special.ndtri(tails) - special.ndtri(MISSED - tails)
+    return np.interp(gap / np.sqrt(variance + 1e-30), gaps, tails)
+
+
+def skewed_mean(values: np.ndarray, unseen: float) -> Interval:
+    """Fay and Feuer's gamma interval, whose upper end allows for one more large value.
+
+    That is `unseen`, or else one of the size that makes up the sum.
+    """
+    mean, variance = values.mean(), values.var() / max(1, len(values) - 1)
+    step = max(unseen, values @ values / (values.sum() or 1)) / len(values)
+
+    def quantile(mean: float, variance: float, level: float) -> float:
+        if not variance:
+            return float(mean)
+        return float(special.gammaincinv(mean**2 / variance, level) * variance / mean)
+
+    upper = quantile(mean + step, variance + step**2, 1 - MISSED / 2)
+    return quantile(mean, variance, MISSED / 2), upper
+
+
+def over_seeds(values: Sequence[float], intervals: Sequence[Interval], most: float = 1) -> Interval:
+    """For the mean of several seeds' scores on the same images, each with its own interval.
+
+    The images' share of each margin and Student's margin for the seeds add as squares.
+    """
+    mean, count = statistics.fmean(values), len(values)
+    low, high = np.mean(intervals, 0).tolist()
+    margin = 0.0
+    if count > 1:
+        error = statistics.stdev(values) / math.sqrt(count)
+        margin = float(special.stdtrit(count - 1, 1 - MISSED / 2)) * error
+    below, above = math.hypot(mean - low, margin), math.hypot(high - mean, margin)
+    return max(0.0, mean - below), min(most, mean + above)
+
+
+def as_interval(ends: np.ndarray) -> Interval:
+    return float(ends[0]), float(ends[1])
+
+
+def logged(key: str, value: float, ends: Interval | None) -> dict[str, float]:
+    """A score's entries in a row of metrics.jsonl."""
+    return {key: value, f"{key}_low": ends[0], f"{key}_high": ends[1]} if ends else {key: value}
+
+
+def logged_interval(row: Mapping[str, Any], key: str) -> Interval | None:
+    low, high = row.get(f"{key}_low"), row.get(f"{key}_high")
+    return None if low is None or high is None else (low, high)
+
+
+def shown(value: float, ends: Sequence[float] | None, form: str = "{:.2%}") -> str:
+    """Such as 75.00% (56.60% to 88.54%)."""
+    return form.format(value) + (f" ({' to '.join(map(form.format, ends))})" if ends else "")

@@ -1,0 +1,88 @@
+"""Computes a long job's result in parts on any number of ranks, so that a rerun resumes it."""
+
+import math
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import torch
+
+from vitscale.distributed.devices import release_freed_memory
+from vitscale.distributed.group import Group
+from vitscale.distributed.world import World
+from vitscale.errors import UserError
+from vitscale.storage.locations import Location, MissingFileError
+
+Part = TypeVar("Part")
+LOCK = "writer"
+_PATIENCE_SECONDS = 30 * 86_400  # A rank with little to do waits for the others to finish.
+
+
+def group_of(world: World) -> Group:
+    """For ranks that share no tensors."""
+    return Group(world, torch.device("cpu"), _PATIENCE_SECONDS)
+
+
+@dataclass(frozen=True)
+class PartWriter:
+    """The one job that may write a result.
+
+    Its lock is a file with its token, which every rank reads before each write. A later job
+    replaces the token and so takes over at once: a dead job blocks nobody, and one that was only
+    suspended writes nothing more.
+    """
+
+    result: Location  # What the user asked for.
+    work: Location  # The folder of the lock.
+    token: str
+
+    @classmethod
+    def taking_over(cls, result: Location, work: Location) -> Self:
+        writer = cls(result, work, uuid.uuid4().hex)
+        (work / LOCK).write(writer.token.encode())
+        return writer
+
+    def check(self) -> None:
+        """Call before each write."""
+        try:
+            holder = (self.work / LOCK).read()
+        except MissingFileError:
+            holder = b""
+        if holder != self.token.encode():
+            raise UserError(
+                f"Another job has taken over {self.result}, or {self.work} was moved or deleted, "
+                "so this one has ended."
+            )
+
+    def write(self, file: Location, data: bytes) -> None:
+        self.check()
+        file.write(data)
+
+    def complete(
+        self,
+        missing: Sequence[Part],
+        compute: Callable[[Sequence[Part]], Generator[tuple[Location, bytes], None, None]],
+        group: Group,
+    ) -> None:
+        """Each rank writes the files that `compute` gives for its share. Collective."""
+        # Consecutive parts, so that a rank goes through as few archives or shards as it can.
+        rank, ranks = group.world.rank, group.world.size
+        first, last = (math.ceil(len(missing) * n / ranks) for n in (rank, rank + 1))
+
+        def write_share() -> None:
+            try:
+                with closing(compute(missing[first:last])) as files:
+                    for file, data in files:
+                        self.write(file, data)
+                        release_freed_memory()
+            except MissingFileError:
+                self.check()  # A job that took over may have removed this one's files.
+                raise
+
+        group.each(write_share)
+
+    def release(self) -> None:
+        self.check()
+        (self.work / LOCK).remove()
