@@ -42,14 +42,15 @@ COMMANDS: list[Callable[..., None]] = [
     *(training.demo, data.shard, data.index, data.verify, data.info),
     *(training.pretrain, training.finetune, sweeps.sweep, runs.runs),
     *(scoring.evaluate, scoring.fewshot, probes.knn, probes.linear, scoring.embed),
-    *(prediction.predict, models.export, models.log_model, models.report),
+    *(prediction.predict, models.import_, models.export, models.log_model, models.report),
     *(cluster.plan, bench.bench, cluster.submit, cluster.doctor, cluster.env),
 ]
 for command in COMMANDS:
     # Recipe overrides may be typed as --train.lr=0.1 too.
     takes_recipe = "words" in command.__annotations__
     kind = CommandWithRecipes if command in (training.pretrain, training.finetune) else None
-    app.command(cls=kind, context_settings={"ignore_unknown_options": takes_recipe})(command)
+    name = command.__name__.rstrip("_").replace("_", "-")
+    app.command(name, cls=kind, context_settings={"ignore_unknown_options": takes_recipe})(command)
 app.command(hidden=True)(data.shard_stage)
 
 

@@ -1,4 +1,4 @@
-"""export, log-model and report."""
+"""import, export, log-model and report."""
 
 from typing import Annotated, Literal
 
@@ -15,6 +15,105 @@ from vitscale.console import log
 from vitscale.errors import UserError
 
 Destination = Annotated[str, Argument(metavar="DEST", help="The new folder or URL to write to.")]
+
+
+def import_(
+    weights: Annotated[
+        str,
+        Argument(
+            metavar="WEIGHTS",
+            help="Read another library's weights from this file, folder or hf://owner/name.",
+        ),
+    ],
+    destination: Destination,
+    part: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Take this one of a checkpoint's models, such as teacher."),
+    ] = None,
+    heads: Annotated[int | None, Option(min=1, help="The model has this many heads.")] = None,
+    mean: Annotated[
+        str | None,
+        Option(metavar="R,G,B", help="Subtract this from pixels in [0, 1]. One number serves all."),
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")] = None,
+    resolution: Annotated[
+        str | None,
+        Option(metavar="PX", help="The model was trained at this resolution, such as 256x128."),
+    ] = None,
+    crop: Annotated[
+        float | None,
+        Option(min=0.01, max=1, help="Evaluate on this share of the largest central window."),
+    ] = None,
+    filter: Annotated[
+        Literal["bilinear", "bicubic"] | None, Option(help="Resize images with this filter.")
+    ] = None,
+    activation: Annotated[
+        Literal["gelu", "gelu_tanh", "quick_gelu"] | None,
+        Option(help="The model's MLPs have this activation."),
+    ] = None,
+    norm_eps: Annotated[
+        float | None, Option(min=0, help="The model's LayerNorms have this epsilon.")
+    ] = None,
+    loss: Annotated[
+        Literal["softmax", "sigmoid"] | None,
+        Option(help="This turns the head's outputs into probabilities."),
+    ] = None,
+    classes: OutputNames = None,
+) -> None:
+    """Save others' weights in vitscale's format, with the settings that their files lack.
+
+    Weights that state their settings need no import, since every command reads them. An option
+    given here overrides what the files say.
+
+    \b
+    Example:
+      vitscale import checkpoint.pth dino --part teacher --heads 6 --mean 0.5 --std 0.5
+    """
+    from vitscale.runs.origin import is_foreign, locate_weights
+    from vitscale.storage.locations import Location
+    from vitscale.weights.description import resolution_of
+    from vitscale.weights.destination import check_free
+    from vitscale.weights.importing import import_weights
+    from vitscale.weights.native import write_model
+
+    if not is_foreign(weights):
+        raise UserError(f"{locate_weights(weights)[0]} is in vitscale's format. Use it as it is.")
+    if (mean is None) != (std is None):
+        raise UserError("Give --mean and --std together.")
+    options = {
+        "part": part,
+        "heads": heads,
+        "mean": _channel_values("--mean", mean, least=0),
+        "std": _channel_values("--std", std, least=1e-6),
+        "resolution": resolution and resolution_of(resolution),
+        "crop": crop,
+        "filter": filter,
+        "activation": activation,
+        "norm_eps": norm_eps,
+        "loss": loss,
+        "classes": classes,
+    }
+    stated = {key: value for key, value in options.items() if value is not None}
+    folder = Location.of(destination)
+    check_free(folder)
+    model, info, _, objective = import_weights(weights, stated=stated)
+    write_model(folder, model, info.renamed(classes), objective)
+    log.info("Imported it to %s. `vitscale info` shows its settings.", folder)
+
+
+def _channel_values(option: str, text: str | None, least: float) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(map(float, text.strip("[]() ").split(",")))
+    except ValueError:
+        values = ()
+    if len(values) not in (1, 3) or not all(least <= value <= 1 for value in values):
+        raise UserError(
+            f"{option} takes one number or three, for pixels between 0 and 1, such as "
+            f"{option} 0.5,0.5,0.5, and not {text!r}. Divide values for 8-bit pixels by 255."
+        )
+    return values
 
 
 def export(
@@ -39,18 +138,11 @@ def export(
     Example:
       vitscale export runs/finetune_imagenet_384 my-vit --format hf
     """
-    from vitscale.data.intensity import intensity_text
     from vitscale.runs.loading import load_model
     from vitscale.weights.exporting import export
 
     model, info = load_model(weights, resolution, classes)
     export(model, info, destination, format, head)
-    if info.preprocessing.intensity and format != "onnx":
-        log.warning(
-            "The export cannot record the intensity range %s. Scale images that are deeper than "
-            "8 bits from that range to 0,255 yourself.",
-            intensity_text(info.preprocessing.intensity),
-        )
 
 
 def log_model(

@@ -71,7 +71,10 @@ def test_timms_weights_give_timms_logits(tmp_path, name, options):
     for parameter in oracle.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)  # Some start at zero.
     safetensors.torch.save_file(oracle.state_dict(), "model.safetensors")
-    config = {"architecture": name, "pretrained_cfg": {"input_size": [3, 64, 96]}}
+    config = {
+        "architecture": name,
+        "pretrained_cfg": oracle.pretrained_cfg | {"input_size": [3, 64, 96]},
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     images = torch.randn(2, 3, 64, 96)
     with torch.no_grad():

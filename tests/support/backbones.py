@@ -1,5 +1,7 @@
 """Small models of each family, built and saved by their own libraries, with random weights."""
 
+from pathlib import Path
+
 import timm
 import torch
 import transformers as hf
@@ -49,6 +51,7 @@ TIMM = {
     "siglip-mean": ("vit_base_patch16_siglip_gap_224", {}),
     "clip": ("vit_base_patch16_clip_quickgelu_224", {}),
     "mae-fine-tuned": ("vit_base_patch16_224", {"global_pool": "avg"}),
+    "intern": ("vit_intern300m_patch14_448", {}),
     "registers-with-positions": ("vit_base_patch16_224", {"reg_tokens": 2, "proj_bias": False}),
 }
 TIMM_SIZE = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
@@ -67,6 +70,7 @@ def saved_by_transformers(name, folder):
     torch.manual_seed(0)
     model = scrambled(getattr(hf, kind)(getattr(hf, kind).config_class(**settings)))
     model.save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text('{"do_normalize": true}')  # The defaults.
     return model
 
 

@@ -32,6 +32,8 @@ from vitscale.runs.loading import load_model
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.exporting import export
 from vitscale.weights.families.hf.exchange import of_transformers
+from vitscale.weights.families.reading import UnsupportedError
+from vitscale.weights.families.timm import vit as timm_vit
 from vitscale.weights.families.timm.exchange import of_timm
 
 SMALL = ViTConfig(resolution=(32, 32), patch=8, width=32, depth=2, heads=2, mlp=64, classes=3)
@@ -97,6 +99,67 @@ def test_outputs_and_gradients_are_timms(name):
     else:
         theirs.set_input_size((24, 56))
         close(loaded.at((24, 56)).model(pixels_of(24, 56)), theirs(pixels_of(24, 56)))
+
+
+def test_the_heads_of_each_of_timms_architectures_are_known(monkeypatch):
+    """Unless it is refused. timm's builders are stopped where they would make the model."""
+    for module in ("vision_transformer", "vision_transformer_hybrid", "deit", "eva"):
+        monkeypatch.setattr(f"timm.models.{module}.build_model_with_cfg", lambda *a, **sizes: sizes)
+    monkeypatch.setattr("timm.models.vision_transformer_hybrid._resnetv2", lambda *a, **k: None)
+    known = 0
+    for name in timm.list_models(["vit_*", "deit*", "flexivit_*"]):
+        try:
+            timm_vit.stated(name, {})
+        except UnsupportedError:
+            continue
+        sizes = timm.models.model_entrypoint(name)()
+        assert timm_vit._heads({"architecture": name}, sizes["embed_dim"]) == sizes["num_heads"], (
+            name
+        )
+        known += 1
+    assert known > 140
+
+
+def test_a_gated_vit_that_pools_nothing_gives_its_class_token():
+    """As Virchow2, whose config.json leaves the gates to its model card."""
+    arguments = TIMM_SIZE | {
+        "reg_tokens": 4,
+        "init_values": 1e-5,
+        "global_pool": "",
+        "mlp_ratio": 5,
+    }
+    gates = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": "silu"}
+    theirs = scrambled(timm.create_model("vit_huge_patch14_224", **arguments, **gates))
+    torch.save(theirs.state_dict(), "pytorch_model.bin")
+    for more in {}, {"act_layer": "silu"}:
+        config = {"architecture": "vit_huge_patch14_224", "model_args": arguments | more}
+        Path("config.json").write_text(
+            json.dumps(config | {"pretrained_cfg": theirs.pretrained_cfg})
+        )
+        tokens = theirs(pixels_of(32, 32))
+        close(api.load(".").model.features(pixels_of(32, 32)), tokens[:, 0])
+
+
+@pytest.mark.parametrize("library", ["hf", "timm"])
+def test_a_resolution_that_the_patch_does_not_divide(library):
+    """As SigLIP So400m/14 at 384 px, whose patches leave out the last rows and columns."""
+    images = pixels_of(38, 38)
+    if library == "timm":
+        size = TIMM_SIZE | {"img_size": 38}
+        expected = saved_by_timm("vit_so400m_patch14_siglip_384", size, "saved")(images)
+    else:
+        config = transformers.SiglipVisionConfig(
+            **TRANSFORMERS["siglip-tower"][1] | {"image_size": 38}
+        )
+        theirs = scrambled(transformers.SiglipVisionModel(config))
+        theirs.save_pretrained("saved")
+        expected = theirs(images).pooler_output
+    loaded = api.load("saved")
+    close(loaded.model(images), expected)
+    close(loaded.at(32).model(images[..., :32, :32]), expected)
+    with pytest.raises(UserError, match="does not divide"):
+        loaded.at(44)
+    assert_round_trip(trained(loaded.model), library, head=library == "timm")
 
 
 def described(model):

@@ -200,12 +200,14 @@ def test_a_npz_is_scored_only_once_its_outputs_are_named_and_fine_tunes(cli, dat
     assert metrics("runs/tiny_finetune")[-1]["val_top1"] > 0.9
 
 
-def test_a_bare_timm_file(cli):
-    oracle = timm.create_model("vit_tiny_patch16_224", depth=1, img_size=32, num_classes=5)
-    safetensors.torch.save_file(oracle.state_dict(), "vit.safetensors")
-    images = torch.randn(2, 3, 32, 32)
-    close(load_model("vit.safetensors")[0](images), oracle(images))
-    assert len(json.loads(cli("info", "vit.safetensors", "--json").out)["classes"]) == 5
+def test_a_npz_with_no_positions_needs_its_resolution(cli):
+    arrays = big_visions_arrays("avg", stacked=False)
+    del arrays["pos_embedding"]
+    np.savez("vit.npz", **arrays)
+    assert "--resolution=224x224" in cli("info", "vit.npz", expect=2).err
+    cli("import", "vit.npz", "out", "--resolution=24x40")
+    shape = json.loads(cli("info", "out", "--json").out)["architecture"]
+    assert (shape["position"], shape["resolution"]) == ("sincos", [24, 40])
 
 
 def test_a_folder_that_transformers_saved(cli, images):
@@ -215,6 +217,7 @@ def test_a_folder_that_transformers_saved(cli, images):
     )
     oracle = transformers.ViTModel(config).eval()
     oracle.save_pretrained("saved")
+    transformers.ViTImageProcessor().save_pretrained("saved")
     model, pixels = load_model("saved")[0], torch.randn(2, 3, 32, 32)
     close(model.pre_logits(model.features(pixels)), oracle(pixels).pooler_output)
     assert "no head" in cli("predict", "saved", next(images.glob("val/*/*")), expect=2).err
@@ -238,14 +241,14 @@ def vit(**options):
     [
         ("a.safetensors", lambda: saved(vit())[:-9], "truncated"),
         ("a.npz", lambda: b"PK\x03\x04 and no more", "truncated"),
-        ("a.pth", lambda: pickled(vit()), "is a pickle"),
-        ("a.safetensors", lambda: pickled(vit()), "is a pickle"),
+        ("a.safetensors", lambda: saved(vit()), "number of heads"),
+        ("a.safetensors", lambda: pickled(vit()), "number of heads"),
         ("a.jpg", lambda: encode(picture(0)), "not a safetensors file"),
         ("a.safetensors", lambda: saved({"conv1.weight": torch.ones(1)}), "not a ViT"),
         ("a.safetensors", lambda: saved(vit(scale_mlp_norm=True)), "also has blocks.0.mlp.norm"),
         ("a.safetensors", lambda: saved(vit(final_norm=False)), "lacks norm.bias"),
-        ("a.safetensors", lambda: saved(vit(in_chans=1)), "a single channel"),
-        ("a.safetensors", lambda: saved(vit() | {"module.cls_token": torch.ones(1)}), "copies"),
+        ("a.safetensors", lambda: saved(vit(in_chans=4)), "4 channels"),
+        ("a.safetensors", lambda: saved(vit() | {"_orig_mod.cls_token": torch.ones(1)}), "copies"),
     ],
 )
 def test_bad_weights_are_named(cli, tmp_path, name, content, message):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from vitscale.errors import UserError
+from vitscale.errors import VitscaleError
 from vitscale.models.resize import with_resolution
 from vitscale.runs.loading import load_model
 from vitscale.weights.hub import from_hub
@@ -20,7 +20,7 @@ def require(*variants):
     for variant in variants:
         try:
             from_hub(GOOGLE + variant)
-        except UserError as error:
+        except VitscaleError as error:
             pytest.skip(str(error))
 
 

@@ -7,7 +7,7 @@ import transformers
 from tests.support.backbones import transformers_output
 from tests.support.pictures import picture
 from vitscale import api
-from vitscale.errors import UserError
+from vitscale.errors import VitscaleError
 from vitscale.weights.hub import from_hub
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ CLASSES = {
 def test_features_and_preprocessing_are_transformers(name):
     try:
         from_hub(name)
-    except UserError as error:
+    except VitscaleError as error:
         pytest.skip(str(error))
     unmasked = {"mask_ratio": 0.0} if "mae" in name else {}
     theirs = getattr(transformers, CLASSES[name]).from_pretrained(name, **unmasked).eval()

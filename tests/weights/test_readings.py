@@ -1,10 +1,7 @@
 """The settings that come with other libraries' weights."""
 
 import json
-import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +15,6 @@ from tests.support.pictures import picture
 from vitscale.api import load
 from vitscale.runs.loading import load_model
 from vitscale.weights.exporting import export
-from vitscale.weights.families import reading
 
 
 @pytest.fixture
@@ -85,10 +81,16 @@ def test_pixels_are_normalised_as_transformers_does(oracle, settings):
     torch.testing.assert_close(load("vit").preprocess(image), expected)
 
 
-def test_preprocessing_that_is_assumed_gets_a_warning(cli, oracle, image):
-    assert "assuming" not in cli("predict", "vit", image).err
-    Path("vit/preprocessor_config.json").unlink()
-    assert "assuming pixels in [-1, 1]" in cli("predict", "vit", image).err
+def test_a_filter_that_we_lack_is_not_replaced_unasked(cli, oracle):
+    change("vit/preprocessor_config.json", resample=1)
+    assert "in place of lanczos" in cli("info", "vit", expect=2).err
+    cli("import", "vit", "out", "--filter=bicubic")
+
+
+def test_a_regressors_outputs_are_not_taken_for_logits(cli, oracle, image):
+    change("vit/config.json", problem_type="regression")
+    said = cli("predict", "vit", image, expect=2).err
+    assert "the regression head.weight" in said and "no head" in said
 
 
 def test_labels_may_be_numbers_in_a_table_and_may_repeat_in_a_file(oracle):
@@ -167,21 +169,10 @@ def test_a_timm_model_that_transformers_saved():
 @pytest.mark.parametrize("shard_size", ["1GB", "40KB"])
 def test_an_fp16_variant_is_read_if_it_is_the_only_one(cli, oracle, shard_size):
     oracle.half().save_pretrained("half", variant="fp16", max_shard_size=shard_size)
+    shutil.copy("vit/preprocessor_config.json", "half")
     assert_is("half", oracle.float())
     oracle.save_pretrained("half", variant="ema")
     assert "several sets of weights" in cli("info", "half", expect=2).err
-
-
-@pytest.mark.parametrize(
-    "name", ["deit-distilled", "dinov2-swiglu", "mae", "siglip", "clip", "dinov3"]
-)
-def test_a_folder_with_no_config(cli, monkeypatch, name):
-    monkeypatch.setitem(reading._HEADS, 32, 2)
-    oracle = saved_by_transformers(name, "saved")
-    Path("saved/config.json").unlink()
-    assert_is("saved", oracle)
-    said = cli("export", "saved", "out", "--format=timm").err
-    assert f"assuming a {oracle.config.model_type}" in said
 
 
 def test_a_runs_weights_that_lost_their_description_are_not_guessed_at(cli, trained):
@@ -192,47 +183,14 @@ def test_a_runs_weights_that_lost_their_description_are_not_guessed_at(cli, trai
 
 def test_one_output_is_a_sigmoid(oracle):
     oracle.config.num_labels = 1
-    transformers.ViTForImageClassification(oracle.config).save_pretrained("one")
-    assert load_model("one")[1].loss == "sigmoid"
+    transformers.ViTForImageClassification(oracle.config).save_pretrained("vit")
+    assert load_model("vit")[1].loss == "sigmoid"
 
 
-@pytest.mark.parametrize("file", ["pytorch_model.bin", "it's a $checkpoint.pth"])
-def test_a_pickle_is_refused_with_a_command_that_converts_it(cli, oracle, file):
+def test_a_pytorch_file_in_shards_is_read_and_the_trainers_other_files_are_not(oracle):
     Path("vit/model.safetensors").unlink()
-    state = oracle.state_dict()
-    torch.save(state if file.endswith(".bin") else {"model": state, "epoch": 3}, f"vit/{file}")
-    refusal, command = cli("info", "vit", expect=2).err.strip().split("\n")
-    assert "never loaded" in refusal
-    python, *words = shlex.split(command)
-    assert python == "python"
-    subprocess.run([sys.executable, *words], check=True)
+    tensors = list(oracle.state_dict().items())
+    for n in (1, 2):
+        torch.save(dict(tensors[n - 1 :: 2]), f"vit/pytorch_model-0000{n}-of-00002.bin")
+    Path("vit/training_args.bin").touch()
     assert_is("vit", oracle)
-    again = shlex.split(cli("info", f"vit/{file}", expect=2).err.strip().split("\n")[1])
-    assert Path(words[2]).exists()
-    assert not Path(again[3]).exists()  # It would overwrite nothing.
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"model_type": "swin"}, "model_type is swin.\nThe supported families are ViT, DeiT"),
-        ({"architecture": "resnet50"}, "architecture is resnet50.\nThe supported families"),
-        ({"architecture": "vit_base_patch16_rpn_224"}, "supported families"),
-        ({"model_type": "dinov2", "num_channels": 4}, "4 channels"),
-        ({"architecture": "vit_x", "model_args": {"in_chans": 1}}, "a single channel"),
-        ({"architecture": "vit_x", "model_args": {"pool_include_prefix": True}}, "include_prefix"),
-    ],
-)
-def test_an_unsupported_model_is_refused_before_its_download(cli, monkeypatch, config, message):
-    asked = []
-
-    def download(repository, file, revision):
-        asked.append(file)
-        Path("commit").mkdir(exist_ok=True)
-        Path("commit", file).write_text(json.dumps(config if file == "config.json" else {}))
-        return f"commit/{file}"
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert message in cli("info", "hf://owner/name", expect=2).err
-    assert "config.json" in asked
-    assert not [file for file in asked if "safetensors" in file]

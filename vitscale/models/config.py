@@ -1,9 +1,10 @@
 """The shape of a Vision Transformer or a ResNet, and what follows from it by arithmetic."""
 
 import math
+import operator
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 Position = Literal["learned", "learned_2d", "relative", "sincos", "rope", "none"]
@@ -141,6 +142,8 @@ class ViTConfig:
     interpolation: Interpolation = "bilinear"  # How learned positions are resized.
     uniform_drop_path: bool = False
     skip_dropped: bool = False  # Whether a branch is computed only for the images that keep it.
+    # Whether the patches may leave out the last rows and columns, as SigLIP So400m/14's at 384 px.
+    ragged: bool = field(default=False, metadata={"exclude_if": operator.not_})
 
     def __post_init__(self) -> None:
         if self.step > self.patch:
@@ -151,7 +154,7 @@ class ViTConfig:
                 f"times, so the patch size and the stride must be multiples of {self.reduction}."
             )
         for side in self.resolution:
-            if side < self.patch or (side - self.patch) % self.step:
+            if side < self.patch or ((side - self.patch) % self.step and not self.ragged):
                 below = self.patch + max(side - self.patch, 0) // self.step * self.step
                 stride = f" at a stride of {self.step}" if self.step != self.patch else ""
                 raise ValueError(
@@ -182,7 +185,8 @@ class ViTConfig:
     def at(self, resolution: tuple[int, int]) -> Self:
         """This architecture at another resolution."""
         extent = self.position_grid if self.position == "sincos" else self.position_extent
-        return replace(self, resolution=resolution, position_extent=extent)
+        ragged = self.ragged and resolution == self.resolution
+        return replace(self, resolution=resolution, position_extent=extent, ragged=ragged)
 
     def with_own_positions(self) -> Self:
         """With learned positions for its own grid, and not ones that every pass resizes."""

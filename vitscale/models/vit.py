@@ -40,6 +40,8 @@ class PatchEmbedding(nn.Module):
         lecun_normal(self.proj)
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1] == 1:  # Grey.
+            images = images.expand(-1, 3, -1, -1)
         return self.proj(self.backbone(images))
 
 

@@ -17,11 +17,19 @@ from vitscale.storage.documents import Document, UnknownFieldError
 from vitscale.storage.locations import Location
 
 HUB = "hf://"
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".pkl")
 MODEL = "model"  # The kind of file that holds weights. Other kinds hold optimizer state.
 AVERAGE = "average"  # The kind that holds a checkpoint's averaged weights.
 OBJECTIVE = "objective."  # Tensors that only the training objective uses have names that start so.
 MASK_TOKEN = "mask.token"  # Among them, the only one of DINOv2's that published weights have.
+
+
+def resolution_of(given: object) -> tuple[int, int]:
+    """From a resolution as users give it: 384, "384x512" or (384, 512)."""
+    try:
+        return TypeAdapter(Resolution).validate_python(given)
+    except ValidationError:
+        raise UserError(f"A resolution looks like 384 or 384x512, not {given!r}.") from None
 
 
 class ModelInfo(BaseModel):
@@ -33,6 +41,8 @@ class ModelInfo(BaseModel):
     classes: list[str]
     # The `name` of the objective whose layers are stored too, and the settings that describe them.
     objective: dict[str, Any] = Field(default={}, exclude_if=lambda value: not value)
+    # If others' weights do not say how to scale pixels, the message for whoever needs to know.
+    unknown_pixels: str | None = Field(default=None, exclude=True)
 
     def renamed(self, file: str | None) -> Self:
         """With the outputs named by a file's lines."""
@@ -46,15 +56,11 @@ class ModelInfo(BaseModel):
         return self.model_copy(update={"classes": names})
 
     def at(self, resolution: object) -> Self:
-        """At a resolution as users give it: 384, "384x512" or (384, 512). None changes nothing."""
+        """At a resolution as users give it. None changes nothing."""
         if resolution is None:
             return self
         try:
-            architecture = self.architecture.at(TypeAdapter(Resolution).validate_python(resolution))
-        except ValidationError:
-            raise UserError(
-                f"A resolution looks like 384 or 384x512, not {resolution!r}."
-            ) from None
+            architecture = self.architecture.at(resolution_of(resolution))
         except ValueError as error:
             raise UserError(str(error)) from None
         return self.model_copy(update={"architecture": architecture})

@@ -12,9 +12,10 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.config import Architecture
 from vitscale.storage.locations import Location
 from vitscale.weights.description import ModelInfo
+from vitscale.weights.destination import check_free, new_folder
 from vitscale.weights.families import onnx
 from vitscale.weights.families.hf import exchange as hf
-from vitscale.weights.families.reading import Tensors
+from vitscale.weights.families.reading import OUR_SETTINGS, Settings, Tensors
 from vitscale.weights.families.timm import exchange as timm
 from vitscale.weights.families.writing import InexpressibleError, Written, plainest
 
@@ -33,8 +34,7 @@ def export(
     if format not in get_args(Format):
         raise UserError(f"The formats are {', '.join(get_args(Format))}, not {format!r}.")
     folder = Location.of(destination)
-    if folder.entries() or (folder.exists() and not folder.is_folder()):
-        raise UserError(f"{folder} is not empty. Choose a new folder.")
+    check_free(folder)
     shape, tensors = plainest(model, info.architecture)
     if not head:
         shape, info = replace(shape, classes=0), info.model_copy(update={"classes": []})
@@ -42,18 +42,28 @@ def export(
     if format == "onnx":
         shape = _without_pooler(shape)
         kept = {name: tensors[name] for name in model.shell(shape).state_dict()}
-        onnx.write_graph(model.from_weights(shape, kept).eval(), folder)
+        weights = onnx.graph_files(model.from_weights(shape, kept).eval())
         documents, usage = onnx.documents(info), onnx.USAGE
     else:
         shape, (stored, documents, usage) = _for_library(format, shape, tensors, info)
         stored = {name: tensor.contiguous().clone() for name, tensor in stored.items()}
-        (folder / "model.safetensors").write(safetensors.torch.save(stored, {"format": "pt"}))
+        weights = {"model.safetensors": safetensors.torch.save(stored, {"format": "pt"})}
+        documents["config.json"][OUR_SETTINGS] = _beyond_the_library(shape, info)
     if dropped := sorted(tensors.keys() - model.shell(shape).state_dict().keys()):
         log.info("Left out: %s", first_few(dropped))
-    (folder / "README.md").write(_card(shape, info, format, usage).encode())
-    for name, content in documents.items():
-        (folder / name).write(json.dumps(content, indent=1).encode())
+    files = {name: json.dumps(content, indent=1).encode() for name, content in documents.items()}
+    files["README.md"] = _card(shape, info, format, usage).encode()
+    files |= weights  # Last, so that no library loads them without their settings.
+    with new_folder(folder, list(files)):
+        for name, content in files.items():
+            (folder / name).write(content)
     log.info("Exported %s at %dx%d px to %s", shape.name, *shape.resolution, folder)
+
+
+def _beyond_the_library(shape: Architecture, info: ModelInfo) -> Settings:
+    """What neither transformers nor timm has a setting for."""
+    found: Settings = {"interpolation": shape.interpolation} if shape.kind == "vit" else {}
+    return found | info.preprocessing.model_dump(include={"intensity"})
 
 
 def _without_pooler(shape: Architecture) -> Architecture:
@@ -89,6 +99,11 @@ def _card(shape: Architecture, info: ModelInfo, format: Format, usage: str) -> s
     if shape.classes:
         task, names = "image-classification", "labels" if format == "onnx" else "config"
         outputs = f"Apply a {info.loss} to its {shape.classes:,} outputs, which {names}.json names."
+    if intensity := info.preprocessing.intensity:
+        outputs += (
+            "\n\nBefore any other preprocessing, scale an image that is deeper than 8 bits so that "
+            "{:g} becomes 0 and {:g} becomes 255, and clip it to that range.".format(*intensity)
+        )
     kind = "Vision Transformer (arXiv 2010.11929)" if shape.kind == "vit" else "BiT ResNet"
     return (
         f"---\nlibrary_name: {_LIBRARIES[format]}\npipeline_tag: {task}\n---\n\n"

@@ -1,98 +1,108 @@
-"""Models from transformers, timm and Google's .npz files. No tensor is skipped in silence."""
+"""Models from transformers, timm, training checkpoints and Google's .npz files.
 
-import math
+No tensor is skipped in silence, and nothing that changes the outputs is guessed.
+"""
+
+import itertools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from pydantic import ValidationError
 
-from vitscale.config.schema import Loss
 from vitscale.console import counted, log
+from vitscale.data.preprocessing import Preprocessing
 from vitscale.errors import UserError, first_few
 from vitscale.models.classifier import Classifier
-from vitscale.models.config import ResNetConfig, ViTConfig
-from vitscale.models.kinds import model_type
 from vitscale.storage.locations import Location
+from vitscale.weights.building import built, is_grey
 from vitscale.weights.description import HUB, MASK_TOKEN, ModelInfo
+from vitscale.weights.doubts import pixel_doubt, question
 from vitscale.weights.families import google
 from vitscale.weights.families.hf import exchange as hf
 from vitscale.weights.families.hf.vit import mae_decoder
 from vitscale.weights.families.reading import (
+    OUR_SETTINGS,
     SUPPORTED,
+    Doubt,
     Reading,
     Settings,
     Tensors,
     UnsupportedError,
-    check_channels,
-    patch_size,
+    heads_doubt,
 )
 from vitscale.weights.families.timm import exchange as timm
 from vitscale.weights.files import read_settings, read_stored
 from vitscale.weights.hub import from_hub
+from vitscale.weights.parts import Part, are_copies, parts_of
 
-# What DistributedDataParallel, torch.compile, Lightning and transformers put into tensors' names.
-_WRAPPERS = re.compile(r"^((module|model|timm_model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
-_PARTS = {
-    r"text_|(.*/)?txt/": "the text tower",
-    r"decoder": "the decoder",
-    r"opt/": "the optimizer's state",
+_KNOWN_MODULES = {
+    r"(^|\.)text_model|(^|/)txt/": "the text tower",
+    r"^decoder": "the decoder",
+    r"^opt/": "the optimizer's state",
 }
+_OF_THE_ARCHITECTURE = ("heads", "activation", "norm_eps", "resolution", "interpolation")
+# What reading raises for tensors and settings that do not make a model.
+_MISFITS = (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError)
 
 
 class Imported(NamedTuple):
     model: Classifier
     info: ModelInfo
     fingerprint: str
-    objective: Mapping[str, Any] = MappingProxyType({})  # An MAE's decoder, or a mask token.
+    objective: Tensors  # An MAE's decoder, or a mask token.
 
 
-def import_weights(where: str, quietly: bool = False) -> Imported:
-    on_hub = where.startswith(HUB)
+class _Candidate(NamedTuple):
+    """One part of a file as a model, with the likeliest choice for each of its doubts."""
+
+    part: Part
+    model: Classifier
+    info: ModelInfo
+    unused: Sequence[str]
+    doubts: list[Doubt]
+    knows_pixels: bool
+
+
+def import_weights(
+    where: str, quietly: bool = False, needs_pixels: bool = True, stated: Settings | None = None
+) -> Imported:
+    """`stated` holds the options of `vitscale import`.
+
+    Without `needs_pixels`, a model whose pixel scale is unknown loads, and its info says so.
+    """
+    on_hub, stated = where.startswith(HUB), stated or {}
     title = where if on_hub else str(Location.of(where))
     with _explained(title):
         place = from_hub(where.removeprefix(HUB), _config) if on_hub else Location.of(where)
         folder = place if place.is_folder() else place.parent
         config = {} if place.name.lower().endswith(".npz") else _config(folder)
         tensors, fingerprint = read_stored(place)
-        reading = _reading(_unwrapped(tensors), config, folder)
-        model = _model(reading)
-        decoder, objective = mae_decoder(_unwrapped(tensors), config)
-        masks = [t for name, t in tensors.items() if name.endswith("embeddings.mask_token")]
-
-    shape = model.config
-    # Names that match no dataset's, so that accuracy is never computed on a guessed alignment.
-    classes = reading.classes or [f"LABEL_{n}" for n in range(shape.classes)]
-    if len(classes) != shape.classes:
-        raise UserError(f"{title} names {len(classes)} classes, but has {shape.classes} outputs.")
+        parts = _chosen(parts_of(tensors), stated.get("part"))
+        candidates = _candidates(parts, config, folder, stated)
+        if len(parts) > 1:
+            raise UserError(question(where, stated, {c.part.name: c.doubts for c in candidates}))
+        (found,) = candidates
+        if found.doubts:
+            found.info.unknown_pixels = question(where, stated, {None: found.doubts})
+            if needs_pixels or found.knows_pixels or len(found.doubts) > 1:
+                raise UserError(found.info.unknown_pixels)
+        layers, found.info.objective = _objective(found.part.tensors, config)
     if not quietly:
-        head = counted(shape.classes, "output") if shape.classes else "no head"
-        count = f"{len(tensors) - len(reading.unused)} of the" if reading.unused else "all"
-        size = "{}x{} px".format(*shape.resolution)
-        log.info(
-            "Loaded %s %d tensors of %s: %s at %s, %s",
-            *(count, len(tensors), title, shape.name, size, head),
-        )
-        if reading.unused:
-            log.info("Left out what the image model does not use: %s", _named(reading.unused))
-        for warning in reading.warnings:
-            log.warning("%s %s", title, warning)
-        if shape.classes and not reading.tensors["head.weight"].any():
-            log.warning("The head of %s is all zeros: it cannot classify until fine-tuned.", title)
-    # The softmax of one output is always 1.
-    loss: Loss = "sigmoid" if reading.sigmoid or shape.classes == 1 else "softmax"
-    info = ModelInfo(
-        architecture=shape,
-        preprocessing=reading.preprocessing,
-        loss=loss,
-        classes=classes,
-        objective=objective,
-    )
-    layers = {MASK_TOKEN: masks[0].flatten()} if masks else decoder
-    return Imported(model.eval(), info, fingerprint, layers)
+        _report(title, found)
+    return Imported(found.model, found.info, fingerprint, layers)
+
+
+def _objective(tensors: Tensors, config: Settings) -> tuple[Tensors, Settings]:
+    """The layers that pretraining can go on with, and the settings that describe them."""
+    for name, tensor in tensors.items():
+        if name.endswith("embeddings.mask_token") or (name == "mask_token" and tensor.ndim == 2):
+            return {MASK_TOKEN: tensor.flatten().float()}, {}
+    decoder, settings = mae_decoder(tensors, config)
+    return {name: tensor.float() for name, tensor in decoder.items()}, settings
 
 
 @contextmanager
@@ -101,14 +111,7 @@ def _explained(title: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{title} is not a ViT: it has no {error}.\n{SUPPORTED}") from None
-    except (
-        ValueError,
-        TypeError,
-        IndexError,
-        RuntimeError,
-        ArithmeticError,
-        AttributeError,
-    ) as error:
+    except _MISFITS as error:
         families = f"\n{SUPPORTED}" if isinstance(error, UnsupportedError) else ""
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
         raise UserError(
@@ -130,105 +133,111 @@ def _is_of_transformers(config: Settings) -> bool:
     return config.get("model_type", "timm_wrapper") != "timm_wrapper"
 
 
-def _unwrapped(tensors: Tensors) -> Tensors:
-    plain = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    if len(plain) < len(tensors):
-        raise ValueError("it has several copies of a tensor, under different prefixes")
-    return plain
+def _chosen(parts: list[Part], wanted: str | None) -> list[Part]:
+    """The parts that have the name `wanted` or lie under it, without exact copies."""
+    named = [part for part in parts if wanted in (None, part.name)]
+    named = named or [part for part in parts if part.prefix.startswith(f"{wanted}.")]
+    if not named:
+        raise ValueError(f"it has no part {wanted}, only {first_few(p.name for p in parts)}")
+    return [p for n, p in enumerate(named) if not any(are_copies(p, other) for other in named[:n])]
+
+
+def _candidates(
+    parts: list[Part], config: Settings, folder: Location, stated: Settings
+) -> list[_Candidate]:
+    """Those of the parts that load. If none does, the first one's error is raised."""
+    found, errors = [], []
+    for part in parts:
+        try:
+            found.append(_candidate(part, config, folder, stated))
+        except _MISFITS as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return found
+
+
+def _candidate(part: Part, config: Settings, folder: Location, stated: Settings) -> _Candidate:
+    """The user's word comes before the files'. What neither says gets its likeliest value."""
+    reading = _reading({name: t.float() for name, t in part.tensors.items()}, config, folder)
+    tensors, told = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
+    doubts = list(reading.doubts)
+    if "heads" in reading.architecture and not reading.architecture["heads"]:
+        doubts.insert(0, heads_doubt(len(tensors["patch_embed.proj.weight"])))
+    doubts = [doubt for doubt in doubts if not doubt.choices[0].keys() <= told.keys()]
+    settings = {key: value for doubt in doubts for key, value in doubt.choices[0].items()} | told
+
+    pixels = reading.preprocessing | _only(settings, Preprocessing.model_fields)
+    scale = [pixels.get(key, ()) for key in ("mean", "std")]
+    is_of_colours = any(len(set(values)) > 1 for values in scale)
+    knows_pixels = all(scale) and not (is_grey(tensors) and is_of_colours)
+    if not knows_pixels:
+        doubts.append(pixel_doubt(is_grey(tensors), "norm_pre.weight" in tensors))
+        pixels |= doubts[-1].choices[0]
+    pixels |= {key: np.broadcast_to(pixels[key], 3).tolist() for key in ("mean", "std")}
+
+    model = built(tensors, reading.architecture | _only(settings, _OF_THE_ARCHITECTURE))
+    shape = model.config
+    # Names that match no dataset's, so that accuracy is never computed on a guessed alignment.
+    classes = reading.classes or [f"LABEL_{n}" for n in range(shape.classes)]
+    if len(classes) != shape.classes:
+        raise ValueError(f"it names {len(classes)} classes, but has {shape.classes} outputs")
+    # The softmax of one output is always 1.
+    loss = settings.get("loss") or (
+        "sigmoid" if reading.sigmoid or shape.classes == 1 else "softmax"
+    )
+    preprocessing = Preprocessing.model_validate(pixels)
+    info = ModelInfo(architecture=shape, preprocessing=preprocessing, loss=loss, classes=classes)
+    return _Candidate(part, model.eval(), info, reading.unused, doubts, knows_pixels)
+
+
+def _only(settings: Settings, keys: Container[str]) -> Settings:
+    return {key: value for key, value in settings.items() if key in keys}
 
 
 def _reading(tensors: Tensors, config: Settings, folder: Location) -> Reading:
     if any("/" in name for name in tensors):
         return google.of_google(tensors)
-    guessed = None if config else hf.guessed_config(tensors)
-    if not _is_of_transformers(guessed or config):
+    if not (_is_of_transformers(config) or "architecture" in config):
+        config = hf.guessed_config(tensors) or config
+    if not _is_of_transformers(config):
         return timm.of_timm(tensors, config)
     of_both_towers = read_settings(folder / "processor_config.json").get("image_processor")
     processor = of_both_towers or read_settings(folder / "preprocessor_config.json")
-    reading = hf.of_transformers(tensors, guessed or config, processor)
-    if not guessed:
-        return reading
-    assumed = "a {model_type} model with {num_attention_heads} heads".format(**guessed)
-    warning = f"has no config.json: assuming {assumed}, and transformers' defaults."
-    return reading._replace(warnings=[warning, *reading.warnings])
+    return hf.of_transformers(tensors, config, processor)
 
 
-def _named(unused: Sequence[str]) -> str:
-    """Every tensor, or the part of the model that it belongs to."""
-    parts = defaultdict(list)
-    for name in unused:
-        part = next((words for start, words in _PARTS.items() if re.match(start, name)), name)
-        parts[part].append(name)
-    return ", ".join(
-        part if names == [part] else f"{part} ({counted(len(names), 'tensor')}, as {min(names)})"
-        for part, names in parts.items()
+def _report(title: str, found: _Candidate) -> None:
+    shape, part = found.info.architecture, found.part
+    total, used = len(part.tensors) + len(part.others), len(part.tensors) - len(found.unused)
+    count = "all" if used == total else f"{used} of the"
+    head = counted(shape.classes, "output") if shape.classes else "no head"
+    size = "{}x{} px".format(*shape.resolution)
+    log.info(
+        "Loaded %s %d tensors of %s: %s at %s, %s", count, total, title, shape.name, size, head
     )
+    if used < total:
+        log.info("Left out what the image model does not use: %s", _left_out(found))
+    if shape.classes and not found.model.state_dict()["head.weight"].any():
+        log.warning("The head of %s is all zeros: it cannot classify until fine-tuned.", title)
 
 
-def _model(reading: Reading) -> Classifier:
-    tensors = reading.tensors
-    stated = {
-        "classes": len(tensors.get("head.weight", ())),
-        "pre_logits": "pre_logits.fc.weight" in tensors,
-        **{key: value for key, value in reading.architecture.items() if value is not None},
-    }
-    config = _resnet(tensors, stated) if "stem.conv.weight" in tensors else _vit(tensors, stated)
-    expected = model_type(config).shell(config).state_dict()
-    both = expected.keys() & tensors.keys()
-    problems = {
-        "it also has": tensors.keys() - both,
-        "it lacks": expected.keys() - both,
-        "the shape does not fit in": {n for n in both if tensors[n].shape != expected[n].shape},
-    }
-    if found := [
-        f"{words} {first_few(sorted(names), 3)}" for words, names in problems.items() if names
-    ]:
-        raise ValueError("; ".join(found))
-    return model_type(config).from_weights(config, {n: t.contiguous() for n, t in tensors.items()})
-
-
-def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
-    """What the config does not state, the tensors tell."""
-    (width, channels), patch = tensors["patch_embed.proj.weight"].shape[:2], patch_size(tensors)
-    if not (stem := _convolutional(tensors, "patch_embed.backbone.")):
-        check_channels(channels)
-    depth = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
-    if (promised := stated.pop("depth", depth)) != depth:
-        raise ValueError(f"its config.json has {promised} blocks, and its weights have {depth}")
-    has_token, no_key_bias = "cls_token" in tensors, "blocks.0.attn.q_bias" in tensors
-    found: Settings = {
-        "mlp": tensors["blocks.0.mlp.fc2.weight"].shape[1],
-        "pool": "attention" if "attn_pool.latent" in tensors else "token" if has_token else "mean",
-        "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
-        "qk_norm": "blocks.0.attn.q_norm.bias" in tensors,
-        "pre_norm": "norm_pre.weight" in tensors,
-        "patch_bias": "patch_embed.proj.bias" in tensors,
-        "qkv_bias": "blocks.0.attn.qkv.bias" in tensors or no_key_bias,
-        "key_bias": not no_key_bias,
-        "proj_bias": "blocks.0.attn.proj.bias" in tensors,
-        "mlp_bias": "blocks.0.mlp.fc1.bias" in tensors,
-        **stem,
-        **stated,
-    }
-    if has_token and found["pool"] in ("mean", "attention"):
-        found["class_token"] = True
-    if "resolution" not in found:
-        found["resolution"] = (patch * math.isqrt(tensors["pos_embed"].shape[1] - has_token),) * 2
-    return ViTConfig(patch=patch, width=width, depth=depth, **found)
-
-
-def _resnet(tensors: Tensors, stated: dict[str, Any]) -> ResNetConfig:
-    check_channels(tensors["stem.conv.weight"].shape[1])
-    return ResNetConfig(
-        **{"resolution": (224, 224), "stages": (), **_convolutional(tensors, ""), **stated}
+def _left_out(found: _Candidate) -> str:
+    """Every unused tensor of the model, and the modules beside it, or what they belong to."""
+    modules = {name: name for name in found.unused}
+    for name in found.part.others:
+        paths = itertools.accumulate(name.split("."), "{}.{}".format)
+        modules[name] = next((p for p in paths if not found.part.prefix.startswith(f"{p}.")), name)
+    groups = defaultdict(list)
+    for name, module in modules.items():
+        known = (words for pattern, words in _KNOWN_MODULES.items() if re.search(pattern, module))
+        groups[next(known, module)].append(name)
+    return first_few(
+        (
+            group
+            if names == [group]
+            else f"{group} ({counted(len(names), 'tensor')}, as {min(names)})"
+            for group, names in groups.items()
+        ),
+        limit=20,
     )
-
-
-def _convolutional(tensors: Tensors, prefix: str) -> dict[str, Any]:
-    """The stages and channels of the ResNet under `prefix`, if there is one."""
-    unit = re.compile(re.escape(prefix) + r"stages\.(\d+)\.blocks\.\d+\.conv1\.weight")
-    units = Counter(int(match[1]) for match in map(unit.fullmatch, tensors) if match)
-    if not units:
-        return {}
-    stages = tuple(count for _, count in sorted(units.items()))
-    return {"stages": stages, "channels": len(tensors[f"{prefix}stem.conv.weight"])}

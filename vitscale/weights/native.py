@@ -1,13 +1,14 @@
-"""Reads a folder of vitscale's own weights as a model."""
+"""Reads a folder of vitscale's own weights as a model, and writes a model as one."""
 
 from vitscale.console import log
 from vitscale.errors import first_few
 from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.storage.locations import Location
-from vitscale.weights.description import OBJECTIVE, Description, ModelInfo
+from vitscale.weights.description import MODEL, OBJECTIVE, Description, ModelInfo, Progress
+from vitscale.weights.destination import new_folder
 from vitscale.weights.families.reading import Tensors
-from vitscale.weights.tensors import read_tensors
+from vitscale.weights.tensors import TensorBuffer, read_tensors
 
 
 def read_model(folder: Location, description: Description) -> tuple[Classifier, ModelInfo]:
@@ -28,3 +29,13 @@ def read_parts(folder: Location, description: Description) -> tuple[Tensors, Ten
     theirs = [name for name in tensors if name.startswith(OBJECTIVE)]
     objective = {name.removeprefix(OBJECTIVE): tensors.pop(name) for name in theirs}
     return tensors, objective
+
+
+def write_model(folder: Location, model: Classifier, info: ModelInfo, objective: Tensors) -> None:
+    tensors = model.state_dict() | {OBJECTIVE + name: t for name, t in objective.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    buffer = TensorBuffer(MODEL, "model.safetensors", shapes)
+    for name, tensor in tensors.items():
+        buffer.tensors[name].copy_(tensor)
+    with new_folder(folder, [buffer.name, Description.FILE]):
+        Description(progress=Progress(), files=[buffer.write(folder)], model=info).write(folder)

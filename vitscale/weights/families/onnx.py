@@ -11,7 +11,7 @@ import torch
 from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import StorageError
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.families.reading import Settings
 from vitscale.weights.families.writing import probe_images
@@ -24,7 +24,8 @@ _TOLERANCE = 1e-4  # Of the largest output, or of 1 if that is more.
 _LARGEST_SINGLE_FILE = 1.9e9  # A protobuf holds up to 2 GB.
 
 
-def write_graph(model: Classifier, folder: Location) -> None:
+def graph_files(model: Classifier) -> dict[str, bytes]:
+    """By name. The graph is the last, after any file of its weights."""
     if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
         raise UserError("--format onnx needs two more packages: pip install onnxscript onnxruntime")
     import onnxruntime
@@ -32,7 +33,13 @@ def write_graph(model: Classifier, folder: Location) -> None:
     images = probe_images(model.config.resolution)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         file = Path(scratch, "model.onnx")
-        _trace(model, images[:2], file)
+        try:
+            _trace(model, images[:2], file)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {file}: {error.strerror or error}. The graph is tried there before "
+                "it is exported. Make room, or set TMPDIR to another folder."
+            ) from None
         session, expected = onnxruntime.InferenceSession(file), model(images)
         difference = max(
             (torch.tensor(session.run(None, {"images": images[:n].numpy()})[0]) - expected[:n])
@@ -48,8 +55,9 @@ def write_graph(model: Classifier, folder: Location) -> None:
                 "nothing was written. Upgrade onnxruntime and onnxscript, or use --format timm."
             )
         log.info("In onnxruntime the outputs are within %.0e of the model's.", difference)
-        for part in sorted(Path(scratch).iterdir(), reverse=True):  # The graph follows its data.
-            (folder / part.name).write(part.read_bytes())
+        return {
+            part.name: part.read_bytes() for part in sorted(file.parent.iterdir(), reverse=True)
+        }
 
 
 def _trace(model: Classifier, images: torch.Tensor, file: Path) -> None:

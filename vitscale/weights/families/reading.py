@@ -4,6 +4,7 @@ Tensors get our names, which are timm's. A name that is not known stays as it is
 refuse. Settings that make no sense raise Python's own errors, for `import_weights` to report.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-from vitscale.data.preprocessing import Preprocessing
 
 Tensors = dict[str, Tensor]
 Settings = dict[str, Any]
@@ -25,14 +24,15 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
-# The number of heads that published models of each width have.
-_HEADS = {128: 4, 896: 14, 1152: 16, 1280: 16, 1408: 16, 1664: 16, 4096: 32}
+# The number of heads that most published models of a width have, if theirs are not 64 wide.
+_HEADS = {128: 4, 1152: 16, 1280: 16, 1408: 16, 1664: 16, 4096: 32}
 # The modules that have a fused layer, its name, and those of its parts.
 FUSED = (
     (r"blocks\.\d+\.attn", "qkv", ("q", "k", "v")),
     ("attn_pool", "kv", ("k", "v")),
     (r"blocks\.\d+\.mlp", "fc1", ("gate", "up")),
 )
+OUR_SETTINGS = "vitscale"  # The key in an export's config.json of what its library cannot hold.
 SUPPORTED = (
     "The supported families are ViT, DeiT, DeiT III, MAE, DINOv2, DINOv3, SigLIP, CLIP, and the "
     "hybrid ViTs and BiT ResNets of timm."
@@ -43,13 +43,26 @@ class UnsupportedError(ValueError):
     """The model is of no family that can be read."""
 
 
+class Doubt(NamedTuple):
+    """Something that the weights' files do not say, and that changes the model's outputs."""
+
+    words: str
+    choices: list[Settings]  # The plausible values, by the options of `vitscale import`.
+
+
+CLIPS_ACTIVATION = Doubt(
+    "its activation (OpenAI's CLIP has quick_gelu, and OpenCLIP gelu)",
+    [{"activation": "quick_gelu"}, {"activation": "gelu"}],
+)
+
+
 class Reading(NamedTuple):
     tensors: Tensors
     architecture: Settings
-    preprocessing: Preprocessing
+    preprocessing: Settings  # Without `mean` and `std` if they are not known.
     classes: list[str] | None = None
     sigmoid: bool = False
-    warnings: Sequence[str] = ()  # Each follows the name of the weights.
+    doubts: Sequence[Doubt] = ()
     unused: Sequence[str] = ()  # Tensors that play no part in the image model's outputs.
 
 
@@ -76,16 +89,22 @@ def as_pair(size: int | list[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def usual_heads(width: int, key: str) -> int:
-    if width not in _HEADS and width % 64:
-        raise ValueError(f"its number of heads is not known. Give it in config.json, as {key}")
-    return _HEADS.get(width, width // 64)
+def heads_doubt(width: int) -> Doubt:
+    usual = _HEADS.get(width) or width // math.gcd(width, 64)
+    return Doubt(f"its number of heads (usually {usual} at a width of {width})", [{"heads": usual}])
+
+
+def filter_of(name: str) -> tuple[str, list[Doubt]]:
+    """Our filter for resizing images, and a doubt if it is only the nearest to that one."""
+    if name in ("bilinear", "bicubic"):
+        return name, []
+    choices: list[Settings] = [{"filter": "bicubic"}, {"filter": "bilinear"}]
+    return "bicubic", [Doubt(f"which filter may resize its images in place of {name}", choices)]
 
 
 def check_channels(count: int) -> None:
-    if count != 3:
-        kind = "a single channel" if count == 1 else f"{count} channels"
-        raise ValueError(f"it takes images of {kind}, and vitscale's models take RGB")
+    if count not in (1, 3):
+        raise ValueError(f"it takes images of {count} channels, and not RGB or grey ones")
 
 
 def patch_size(tensors: Tensors) -> int:

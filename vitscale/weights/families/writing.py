@@ -26,6 +26,7 @@ _ALWAYS_FINE = (
     "skip_dropped",
     "interpolation",
     "epsilons",
+    "ragged",
     *BIASES,
 )
 _WORDS = {

@@ -3,6 +3,7 @@
 import math
 import re
 
+from vitscale.console import log
 from vitscale.models.config import Architecture
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.families.hf.dino import DINOv2, DINOv2WithRegisters, DINOv3
@@ -11,6 +12,7 @@ from vitscale.weights.families.hf.processor import output_size, preprocessing_of
 from vitscale.weights.families.hf.towers import CLIP, SigLIP
 from vitscale.weights.families.hf.vit import MAE, DeiT, PlainViT
 from vitscale.weights.families.reading import (
+    CLIPS_ACTIVATION,
     Reading,
     Settings,
     Tensors,
@@ -18,29 +20,21 @@ from vitscale.weights.families.reading import (
     check_channels,
     class_names,
     is_sigmoid,
-    usual_heads,
     without,
 )
-from vitscale.weights.families.writing import Written, problem_type, unexpressed, unfused
+from vitscale.weights.families.timm import exchange as timm
+from vitscale.weights.families.writing import Written, problem_type, unexpressed
 
 # An export is of the first that can express the model. A file with no config is of the last that
 # it has the marker of.
 FAMILIES = (PlainViT(), MAE(), DeiT(), DINOv2(), DINOv2WithRegisters(), DINOv3(), SigLIP(), CLIP())
+_TIMMS_PROCESSOR = "TimmWrapperImageProcessor"
 CLASSIFIER_USAGE = (
     'from transformers import pipeline\n\nmodel = pipeline("image-classification", "FOLDER")'
 )
 BACKBONE_USAGE = (
     'from transformers import AutoModel\n\nmodel = AutoModel.from_pretrained("FOLDER"{})'
 )
-
-
-def from_transformers(tensors: Tensors) -> Tensors:
-    """A plain ViT's tensors with our names."""
-    return PlainViT().with_our_names({n.removeprefix("vit."): t for n, t in tensors.items()})
-
-
-def to_transformers(tensors: Tensors) -> Tensors:
-    return PlainViT().with_their_names(unfused(tensors))
 
 
 def family_of(config: Settings) -> tuple[Family, Settings]:
@@ -61,7 +55,7 @@ def guessed_config(tensors: Tensors) -> Settings | None:
         return None
     family = marked[-1]
     ours = family.with_our_names(_of_the_image_model(family, tensors)[0])
-    width, _, patch, _ = ours["patch_embed.proj.weight"].shape
+    patch = ours["patch_embed.proj.weight"].shape[-1]
     is_gated = len(ours["blocks.0.mlp.fc1.weight"]) != ours["blocks.0.mlp.fc2.weight"].shape[1]
     return {
         "model_type": family.model_types[0],
@@ -70,7 +64,7 @@ def guessed_config(tensors: Tensors) -> Settings | None:
         if "pos_embed" in ours
         else 224,
         "num_hidden_layers": None,
-        "num_attention_heads": usual_heads(width, "num_attention_heads"),
+        "num_attention_heads": None,
         "qkv_bias": None,
         **(
             {"use_swiglu_ffn": True, "use_gated_mlp": True, "hidden_act": "silu"}
@@ -86,16 +80,21 @@ def of_transformers(tensors: Tensors, config: Settings, processor: Settings) -> 
     tensors, implied = family.imported(family.with_our_names(tensors))
     if architecture.get("position_extent") or architecture.get("position") == "rope":
         architecture["resolution"] = output_size(processor) or architecture["resolution"]
-    pixels = preprocessing_of(processor, _default_processor(family, architecture["resolution"]))
-    warnings = []
-    if not processor:
-        usual = "the usual preprocessing of its family" if family.processor else "pixels in [-1, 1]"
-        warnings.append(f"has no preprocessor_config.json: assuming {usual}.")
-    if config.get("problem_type") == "regression":
-        warnings.append("was trained for regression. Its outputs are values, not probabilities.")
+    if processor.get("image_processor_type") == _TIMMS_PROCESSOR:
+        pixels, doubts = timm.preprocessing_of(config["pretrained_cfg"])
+    else:
+        defaults = _default_processor(family, architecture["resolution"])
+        pixels, doubts = preprocessing_of(processor, defaults)
+    if not (processor or family.has_fixed_pixels):
+        del pixels["mean"], pixels["std"]
+    if isinstance(family, CLIP) and architecture["heads"] is None:  # It came with no config.
+        doubts.append(CLIPS_ACTIVATION)
+    if config.get("problem_type") == "regression":  # Its outputs would be taken for logits.
+        tensors, head = without(tensors, r"head\.")
+        unused += [f"the regression {name}" for name in head]
     classes = class_names(config.get("id2label")) if "head.weight" in tensors else None
     stated = architecture | implied
-    return Reading(tensors, stated, pixels, classes, is_sigmoid(config), warnings, unused)
+    return Reading(tensors, stated, pixels, classes, is_sigmoid(config), doubts, unused)
 
 
 def _default_processor(family: Family, resolution: tuple[int, int]) -> Settings:
@@ -131,5 +130,13 @@ def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written |
         config["id2label"] = dict(enumerate(info.classes))
         config["label2id"] = {name: number for number, name in enumerate(info.classes)}
     processor = processor_of(info.preprocessing, shape.resolution)
+    if processor is None:
+        log.warning(
+            "transformers cannot crop images to a rectangle without squashing them. The export's "
+            "image processor is a TimmWrapper, for which timm must be installed."
+        )
+        data = timm.data_config(info.preprocessing, shape.resolution)
+        processor = {"image_processor_type": _TIMMS_PROCESSOR, "pretrained_cfg": data}
+        config |= processor  # transformers looks for this processor's settings in either file.
     documents = {"preprocessor_config.json": processor, "config.json": config}
     return Written(family.with_their_names(tensors), documents, usage)

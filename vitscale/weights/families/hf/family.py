@@ -29,6 +29,8 @@ class Family:
     # What transformers takes for a key that config.json or the image processor's file leaves out.
     defaults: ClassVar[Settings]
     processor: ClassVar[Settings]
+    # Whether its models all scale pixels alike. Published ViTs, DeiTs and DINOs do not.
+    has_fixed_pixels: ClassVar[bool] = False
 
     def unused(self, has_head: bool) -> str:
         """A pattern for the beginning of names that play no part in the model's outputs."""

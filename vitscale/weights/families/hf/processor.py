@@ -1,15 +1,13 @@
 """The settings of transformers' image processors, in and out."""
 
 import numpy as np
+from PIL import Image
 
-from vitscale.console import log
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.weights.families.reading import Settings, as_pair
-
-_FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+from vitscale.weights.families.reading import Doubt, Settings, as_pair, filter_of
 
 
-def preprocessing_of(stated: Settings, defaults: Settings) -> Preprocessing:
+def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, list[Doubt]]:
     """`defaults` are those of the family's image processor."""
     processor = defaults | {key: value for key, value in stated.items() if value is not None}
     mean, std = (processor.get(key, 0.5) for key in ("image_mean", "image_std"))
@@ -18,14 +16,14 @@ def preprocessing_of(stated: Settings, defaults: Settings) -> Preprocessing:
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     mean, std = (np.broadcast_to(value, 3) / round(255 * factor, 9) for value in (mean, std))
     found = {"mean": mean.tolist(), "std": std.tolist()}
-    found["filter"] = _FILTERS.get(processor.get("resample", 2), "bilinear")
+    found["filter"], doubts = filter_of(Image.Resampling(processor.get("resample", 2)).name.lower())
     if processor.get("do_center_crop"):
         size = processor["size"]
         # A bare number is the short side, unless the family's processor resizes to a square.
         sides = size if isinstance(size, dict) else defaults.get("size", {})
         found["crop"] = min(1, min(output_size(processor) or (224,)) / min(_sides(size)))
         found["squash"] = bool(sides.get("height"))
-    return Preprocessing.model_validate(found)
+    return found, doubts
 
 
 def output_size(processor: Settings) -> tuple[int, int] | None:
@@ -39,8 +37,11 @@ def _sides(size: Settings | list[int] | int) -> tuple[int, int]:
     return (size["height"], size["width"]) if size.get("height") else as_pair(size["shortest_edge"])
 
 
-def processor_of(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings:
+def processor_of(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings | None:
+    """None for a crop that transformers' own processors cannot take."""
     height, width = resolution
+    if pixels.crop and not pixels.squash and height != width:
+        return None
     processor: Settings = {
         "image_processor_type": "ViTImageProcessor",
         "do_resize": True,
@@ -55,8 +56,5 @@ def processor_of(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings
         processor["image_processor_type"] = "BitImageProcessor"  # ViT's own is made to squash.
         processor |= {"do_center_crop": True, "crop_size": processor["size"]}
         larger = {side: round(size / pixels.crop) for side, size in processor["size"].items()}
-        keeps_proportions = height == width and not pixels.squash
-        processor["size"] = {"shortest_edge": larger["height"]} if keeps_proportions else larger
-        if height != width and not pixels.squash:
-            log.warning("transformers will squash images of another shape before it crops them.")
+        processor["size"] = larger if pixels.squash else {"shortest_edge": larger["height"]}
     return processor

@@ -40,6 +40,7 @@ class CLIP(Family):
     classes = "CLIPVisionModel", "CLIPForImageClassification"
     marker = r"embeddings\.class_embedding"
     prefix = "vision_model."
+    has_fixed_pixels = True
     names: ClassVar = {
         **_NAMES,
         "cls_token": "embeddings.class_embedding",
@@ -89,6 +90,7 @@ class SigLIP(Family):
     classes = "SiglipVisionModel", "SiglipForImageClassification"
     marker = r"embeddings\.patch_embedding\.bias"
     prefix = "vision_model."
+    has_fixed_pixels = True
     names: ClassVar = {
         **_NAMES,
         "attn_pool.latent": "head.probe",

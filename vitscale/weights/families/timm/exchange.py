@@ -6,6 +6,8 @@ from vitscale.data.preprocessing import Preprocessing
 from vitscale.models.config import Architecture
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.families.reading import (
+    CLIPS_ACTIVATION,
+    Doubt,
     Reading,
     Settings,
     Tensors,
@@ -13,6 +15,7 @@ from vitscale.weights.families.reading import (
     as_pair,
     check_channels,
     class_names,
+    filter_of,
     is_sigmoid,
     without,
 )
@@ -37,31 +40,51 @@ def stated(config: Settings, is_resnet: bool = False) -> Settings:
 
 
 def of_timm(tensors: Tensors, config: Settings) -> Reading:
-    is_resnet, assumed = "stem.conv.weight" in tensors, "pixels in [-1, 1]"
+    is_resnet = "stem.conv.weight" in tensors
     architecture = stated(config, is_resnet)
-    tensors, unused = without(tensors, "mask_token|decoder_")
+    # A head of several layers is a projection for self-supervised training.
+    tensors, unused = without(tensors, r"mask_token|decoder_|head\.(?!weight|bias|fc\.)")
+    pixels, doubts = preprocessing_of(config.get("pretrained_cfg", config))
     if any("stem.conv." in name for name in tensors):
         architecture["epsilons"] = "timm"
     if is_resnet:
         tensors = resnets.from_timm_bit(tensors)
     else:
+        if "storage_tokens" in tensors:
+            tensors, architecture, left_out = rotary.imported(tensors, architecture)
+            unused += left_out
+        if "norm_pre.weight" in tensors and "architecture" not in config:
+            architecture["norm_eps"] = 1e-5
+            doubts.append(CLIPS_ACTIVATION)
         tensors, architecture = vit.imported(tensors, architecture, config)
-        gelu = "exact GELU" if architecture["activation"] == "gelu" else "SwiGLU"
-        assumed = f"{architecture['heads']} heads, {gelu} and {assumed}"
-    warnings = [] if config else [f"has no config.json: assuming {assumed}."]
     has_head = "head.weight" in tensors
     classes = class_names(config.get("label_names") or config.get("id2label")) if has_head else None
-    pixels = _preprocessing(config.get("pretrained_cfg", config))
-    return Reading(tensors, architecture, pixels, classes, is_sigmoid(config), warnings, unused)
+    return Reading(tensors, architecture, pixels, classes, is_sigmoid(config), doubts, unused)
 
 
-def _preprocessing(pixels: Settings) -> Preprocessing:
-    found: Settings = {key: pixels[key] for key in ("mean", "std") if key in pixels}
-    found["filter"] = "bicubic" if pixels.get("interpolation") == "bicubic" else "bilinear"
-    share, squashes = pixels.get("crop_pct"), pixels.get("crop_mode") == "squash"
-    if share and not (squashes and share == 1):
-        found |= {"crop": share, "squash": squashes}
-    return Preprocessing.model_validate(found)
+def preprocessing_of(data: Settings) -> tuple[Settings, list[Doubt]]:
+    """From a `pretrained_cfg`. Where it is silent on resizing, timm's defaults apply."""
+    if not (data.get("mean") and data.get("std")):
+        return {}, []
+    found: Settings = {"mean": data["mean"], "std": data["std"]}
+    found["filter"], doubts = filter_of(data.get("interpolation") or "bicubic")
+    share, mode = data.get("crop_pct") or 0.875, data.get("crop_mode") or "center"
+    if mode == "border" or share > 1:
+        raise ValueError("its images are padded, and not cropped")
+    if (mode, share) != ("squash", 1):
+        found |= {"crop": share, "squash": mode == "squash"}
+    return found, doubts
+
+
+def data_config(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings:
+    return {
+        "input_size": [3, *resolution],
+        "mean": pixels.mean,
+        "std": pixels.std,
+        "interpolation": pixels.filter,
+        "crop_pct": pixels.crop or 1.0,
+        "crop_mode": "center" if pixels.crop and not pixels.squash else "squash",
+    }
 
 
 def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written:
@@ -69,16 +92,9 @@ def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written:
     if found := unexpressed(shape, family.expressible(shape)):
         raise InexpressibleError(" or ".join(found))
     tensors, name, arguments = family.exported(shape, tensors)
-    pixels, has_resnet = info.preprocessing, bool(shape.stages)
-    stem = "patch_embed.backbone.stem.conv" if has_resnet else "patch_embed.proj"
-    data = {
-        "input_size": [3, *shape.resolution],
+    stem = "patch_embed.backbone.stem.conv" if shape.stages else "patch_embed.proj"
+    data = data_config(info.preprocessing, shape.resolution) | {
         "fixed_input_size": shape.kind == "vit",
-        "mean": pixels.mean,
-        "std": pixels.std,
-        "interpolation": pixels.filter,
-        "crop_pct": pixels.crop or 1.0,
-        "crop_mode": "center" if pixels.crop and not pixels.squash else "squash",
         "num_classes": shape.classes,
         "first_conv": stem if shape.kind == "vit" else "stem.conv",
         "classifier": [n.removesuffix(".bias") for n in tensors if re.fullmatch(r"head.*bias", n)],

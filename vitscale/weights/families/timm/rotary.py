@@ -1,12 +1,26 @@
-"""Models with rotary positions, out to timm. It builds DINOv3 from its Eva, not its ViT."""
+"""DINOv3: in from its authors' checkpoints, and out to timm, which builds it from its Eva."""
 
 from vitscale.models.config import ViTConfig
-from vitscale.weights.families.reading import Settings, Tensors, renamed
+from vitscale.weights.families.reading import Settings, Tensors, renamed, without
 from vitscale.weights.families.timm.epsilon import with_epsilon
 from vitscale.weights.families.timm.vit import common_arguments, with_fc_norm
 from vitscale.weights.families.writing import ANY, Expressible, completed, mlp_ratio
 
 _NAMES = {f"blocks.{{}}.ls{n}.gamma": f"blocks.{{}}.gamma_{n}" for n in (1, 2)}
+
+
+def imported(tensors: Tensors, architecture: Settings) -> tuple[Tensors, Settings, list[str]]:
+    """The tensors as timm names them, the architecture, and the names of those left out."""
+    periods = tensors["rope_embed.periods"]  # Powers of the base, which are stored in 16 bits.
+    base = float(f"{periods[-1].item() ** (len(periods) / (len(periods) - 1)):.2g}")
+    used, unused = without(tensors, r"rope_embed\.|local_cls_norm\.|.*\.bias_mask")
+    for name in [name for name in used if name.endswith(".qkv.bias")]:
+        q, _, v = used.pop(name).chunk(3)  # The keys' third is masked.
+        used |= {name.replace("qkv.bias", "q_bias"): q, name.replace("qkv.bias", "v_bias"): v}
+    used["reg_token"] = used.pop("storage_tokens")
+    width = used["reg_token"].shape[-1]
+    found = {"position": "rope", "rope_base": base, "heads": width // (4 * len(periods))}
+    return used, architecture | found | {"norm_eps": 1e-5}, unused
 
 
 def expressible(shape: ViTConfig) -> Expressible:

@@ -15,7 +15,6 @@ from vitscale.weights.families.reading import (
     activation_of,
     patch_size,
     renamed,
-    usual_heads,
     with_class_position,
     with_fused_qkv,
     with_one_head,
@@ -32,10 +31,30 @@ from vitscale.weights.families.writing import (
 )
 
 # These have a ViT's name or tensors, and compute something else.
-_LOOKALIKES = (
-    r"rope|relpos|_rpn_|_xp_|18x2|_mci_|_pe_|intern|radio|resnet\d|_r_|vit_(d|p|dp)(wee|little)"
-)
-_HEADS = {r"base_patch16_gap_224": 16, r"giantopt": 16, r"huge_plus": 20}
+_LOOKALIKES = r"rope|relpos|_rpn_|_xp_|18x2|_mci_|_pe_|radio|resnet\d|_r_|vit_(d|p|dp)(wee|little)"
+# The width and the heads of each size, by the first pattern that is in an architecture's name.
+_SIZES = {
+    "tiny": (192, 3),
+    "xsmall|wee": (256, 4),
+    "little": (320, 5),
+    "small": (384, 6),
+    "medium": (512, 8),
+    "betwixt": (640, 10),
+    "base_patch16_gap_224": (768, 16),
+    "base_patch.._plus": (896, 14),
+    "base": (768, 12),
+    "so150m2": (832, 13),
+    "so150m": (896, 14),
+    "large|intern300m": (1024, 16),
+    "so400m": (1152, 16),
+    "huge_plus": (1280, 20),
+    "huge": (1280, 16),
+    "giantopt": (1536, 16),
+    "giant_.*(dinov2|tipsv2)": (1536, 24),
+    "giant_": (1408, 16),
+    "gigantic": (1664, 16),
+    "7b": (4096, 32),
+}
 _TANH = r"(patch32|giantopt_patch16|so400m_patch16)_siglip|large_patch16_siglip(_gap)?_512"
 # Arguments that change what the tensors compute, and the values that vitscale's ViT has.
 _FIXED = {
@@ -57,9 +76,12 @@ _NAMES = {
     "blocks.{}.gamma_2": "blocks.{}.ls2.gamma",
     "blocks.{}.mlp.fc1_g": "blocks.{}.mlp.gate",
     "blocks.{}.mlp.fc1_x": "blocks.{}.mlp.up",
+    "blocks.{}.mlp.w1": "blocks.{}.mlp.gate",
+    "blocks.{}.mlp.w2": "blocks.{}.mlp.up",
     "blocks.{}.mlp.w12": "blocks.{}.mlp.fc1",
     "blocks.{}.mlp.w3": "blocks.{}.mlp.fc2",
 }
+_CHUNK = re.compile(r"(?<=^blocks\.)\d+\.(?=\d+\.)")  # DINOv2 trains its blocks in groups.
 _POOLS = {"token": "token", "avg": "mean", "map": "attention"}
 
 
@@ -77,16 +99,16 @@ def stated(name: str, config: Settings) -> Settings:
     usual = (
         "quick_gelu" if "quickgelu" in name else "gelu_tanh" if re.search(_TANH, name) else "gelu"
     )
-    is_gated = given.get("act_layer") == "silu" and "dinov2" in name
-    heads = next((count for pattern, count in _HEADS.items() if re.search(pattern, name)), None)
+    is_gated = given.get("act_layer") in ("silu", "swish")
     rotary = {"position": "rope", "rope_base": given.get("rope_temperature", 100.0)}
     return {
         "depth": given.get("depth"),
-        "heads": given.get("num_heads") or heads,
         "activation": "swiglu" if is_gated else activation_of(given.get("act_layer") or usual),
-        "norm_eps": 1e-5 if is_rotary or "_clip_" in name else 1e-6,
+        "norm_eps": 1e-5
+        if is_rotary or ("_clip_" in name and not given.get("norm_layer"))
+        else 1e-6,
         "pool": _POOLS.get(pool or ""),
-        "last_norm": None if given.get("final_norm", True) else "none",
+        "last_norm": None if given.get("final_norm", "intern" not in name) else "none",
         "interpolation": "bilinear_centres" if "flexivit" in name else "bicubic_antialiased",
         **({"position": "none"} if given.get("pos_embed") in ("none", "") else {}),
         **(rotary if is_rotary else {}),
@@ -107,17 +129,27 @@ def imported(
     if "dist_token" in tensors:
         found["pool"] = "distilled"
     is_meta = "register_tokens" in tensors  # Its table has no entries for the registers.
-    tensors = with_fused_qkv({renamed(name, _NAMES): t for name, t in tensors.items()})
+    tensors = with_fused_qkv({renamed(_CHUNK.sub("", n), _NAMES): t for n, t in tensors.items()})
     tensors = with_one_head(tensors) if "head_dist.weight" in tensors else tensors
-    width = len(tensors["patch_embed.proj.weight"])
-    found["heads"] = found["heads"] or usual_heads(width, "model_args.num_heads")
+    found.setdefault("heads", _heads(config, len(tensors["patch_embed.proj.weight"])))
     if "blocks.0.ls1.gamma" in tensors:
         found["layer_scale"] = given.get("init_values") or 1e-5
     if len(tensors["blocks.0.mlp.fc1.weight"]) != tensors["blocks.0.mlp.fc2.weight"].shape[1]:
         found["activation"] = "swiglu"
+    elif found["activation"] == "swiglu":
+        raise ValueError("its activation is silu, with no gate")
     if "pos_embed" in tensors and not is_meta:
         tensors = with_class_position(tensors, _has_only_patches(tensors, found["resolution"]))
     return tensors, found
+
+
+def _heads(config: Settings, width: int) -> int | None:
+    """None if the config does not say, or names an architecture of another width than `width`."""
+    given, name = config.get("model_args") or {}, config.get("architecture", "")
+    named_width, heads = next((s for key, s in _SIZES.items() if re.search(key, name)), (0, None))
+    return given.get("num_heads") or (
+        heads if given.get("embed_dim", named_width) == width else None
+    )
 
 
 def _has_only_patches(tensors: Tensors, resolution: tuple[int, int] | None) -> bool:

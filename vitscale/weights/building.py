@@ -1,0 +1,96 @@
+"""Builds the model that a reading describes. Every tensor must have its place in it."""
+
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+
+from vitscale.errors import first_few
+from vitscale.models.classifier import Classifier
+from vitscale.models.config import ResNetConfig, ViTConfig
+from vitscale.models.kinds import model_type
+from vitscale.weights.families.reading import Settings, Tensors, check_channels, patch_size
+
+_KERNELS = "patch_embed.proj.weight"
+_LUMA = (0.299, 0.587, 0.114)  # As Pillow converts to grey.
+
+
+def is_grey(tensors: Tensors) -> bool:
+    return _KERNELS in tensors and tensors[_KERNELS].shape[1] == 1
+
+
+def built(tensors: Tensors, architecture: Settings) -> Classifier:
+    """A greyscale ViT becomes one that takes RGB images, and sees their grey."""
+    if is_grey(tensors):
+        tensors = tensors | {_KERNELS: tensors[_KERNELS] * torch.tensor(_LUMA)[:, None, None]}
+    stated = {
+        "classes": len(tensors.get("head.weight", ())),
+        "pre_logits": "pre_logits.fc.weight" in tensors,
+        **{key: value for key, value in architecture.items() if value is not None},
+    }
+    config = _resnet(tensors, stated) if "stem.conv.weight" in tensors else _vit(tensors, stated)
+    expected = model_type(config).shell(config).state_dict()
+    both = expected.keys() & tensors.keys()
+    problems = {
+        "it also has": tensors.keys() - both,
+        "it lacks": expected.keys() - both,
+        "the shape does not fit in": {n for n in both if tensors[n].shape != expected[n].shape},
+    }
+    if found := [
+        f"{words} {first_few(sorted(names), 3)}" for words, names in problems.items() if names
+    ]:
+        raise ValueError("; ".join(found))
+    return model_type(config).from_weights(config, {n: t.contiguous() for n, t in tensors.items()})
+
+
+def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
+    """What the config does not state, the tensors tell."""
+    (width, channels), patch = tensors[_KERNELS].shape[:2], patch_size(tensors)
+    if not (stem := _convolutional(tensors, "patch_embed.backbone.")):
+        check_channels(channels)
+    depth = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
+    if (promised := stated.pop("depth", depth)) != depth:
+        raise ValueError(f"its config.json has {promised} blocks, and its weights have {depth}")
+    has_token, no_key_bias = "cls_token" in tensors, "blocks.0.attn.q_bias" in tensors
+    found: Settings = {
+        "mlp": tensors["blocks.0.mlp.fc2.weight"].shape[1],
+        "pool": "attention" if "attn_pool.latent" in tensors else "token" if has_token else "mean",
+        "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
+        "qk_norm": "blocks.0.attn.q_norm.bias" in tensors,
+        "pre_norm": "norm_pre.weight" in tensors,
+        "patch_bias": "patch_embed.proj.bias" in tensors,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in tensors or no_key_bias,
+        "key_bias": not no_key_bias,
+        "proj_bias": "blocks.0.attn.proj.bias" in tensors,
+        "mlp_bias": "blocks.0.mlp.fc1.bias" in tensors,
+        **stem,
+        **stated,
+    }
+    if has_token and found["pool"] in ("mean", "attention"):
+        found["class_token"] = True
+    if found.get("position") == "rope":  # It takes any size.
+        found.setdefault("resolution", (224, 224))
+    if "resolution" not in found:
+        found["resolution"] = (patch * math.isqrt(tensors["pos_embed"].shape[1] - has_token),) * 2
+    found["ragged"] = not stem and any(side % patch for side in found["resolution"])
+    return ViTConfig(patch=patch, width=width, depth=depth, **found)
+
+
+def _resnet(tensors: Tensors, stated: dict[str, Any]) -> ResNetConfig:
+    return ResNetConfig(
+        **{"resolution": (224, 224), "stages": (), **_convolutional(tensors, ""), **stated}
+    )
+
+
+def _convolutional(tensors: Tensors, prefix: str) -> dict[str, Any]:
+    """The stages and channels of the ResNet under `prefix`, if there is one."""
+    unit = re.compile(re.escape(prefix) + r"stages\.(\d+)\.blocks\.\d+\.conv1\.weight")
+    units = Counter(int(match[1]) for match in map(unit.fullmatch, tensors) if match)
+    if not units:
+        return {}
+    channels, inputs = tensors[f"{prefix}stem.conv.weight"].shape[:2]
+    if inputs != 3:
+        raise ValueError("its ResNet does not take RGB images")
+    return {"stages": tuple(count for _, count in sorted(units.items())), "channels": channels}

@@ -1,0 +1,31 @@
+"""A new folder of weights, written so that an interruption neither passes for it nor blocks it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vitscale.errors import UserError
+from vitscale.storage.locations import Location
+
+_UNFINISHED = "UNFINISHED.json"  # Lists the files that are being written.
+
+
+def check_free(folder: Location) -> list[str]:
+    """Refuses a folder with anything but what an interrupted write left, and returns its names."""
+    names, marker = list(folder.entries()), folder / _UNFINISHED
+    left = [_UNFINISHED, *json.loads(marker.read())] if _UNFINISHED in names else []
+    others = [n for n in names if n not in left and not (n[0] == "." and n.endswith(".partial"))]
+    if others or (folder.exists() and not folder.is_folder()):
+        raise UserError(f"{folder} is not empty. Choose a new folder.")
+    return names
+
+
+@contextmanager
+def new_folder(folder: Location, names: list[str]) -> Iterator[None]:
+    """For writing the files `names`. The last to be written must be one that loading needs."""
+    for name in check_free(folder):
+        if name != _UNFINISHED:
+            (folder / name).remove()
+    (folder / _UNFINISHED).write(json.dumps(names).encode())
+    yield
+    (folder / _UNFINISHED).remove()
