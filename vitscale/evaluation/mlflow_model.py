@@ -7,7 +7,8 @@ import mlflow
 import pandas as pd
 import torch
 
-from vitscale.data.images import BadImageError, open_image
+from vitscale.data.images import BadImageError
+from vitscale.data.whole_images import open_whole_image
 from vitscale.evaluation.loaded import Preprocess
 from vitscale.evaluation.prediction import best_labels
 from vitscale.storage.locations import Location
@@ -39,7 +40,7 @@ class ImageClassifier(mlflow.pyfunc.PythonModel):
 
     def _prepared(self, row: int, data: bytes) -> torch.Tensor:
         try:
-            return self.preprocess(open_image(data))
+            return self.preprocess(open_whole_image(data))
         except BadImageError as error:
             message = f"The image in row {row} cannot be read: {error}"
             raise mlflow.MlflowException.invalid_parameter_value(message) from None

@@ -10,7 +10,7 @@ from vitscale.console.redaction import redact
 from vitscale.errors import escaped
 from vitscale.weights.families.reading import Doubt, Settings
 
-_PIXELS = {
+_PIXELS: dict[str, Settings] = {
     "CLIP's": {
         "mean": (0.48145466, 0.4578275, 0.40821073),
         "std": (0.26862954, 0.26130258, 0.27577711),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import ValidationError
 
+from vitscale.config.schema import Loss
 from vitscale.console import counted, log
 from vitscale.data.preprocessing import Preprocessing
 from vitscale.errors import UserError, first_few
@@ -162,7 +163,7 @@ def _candidate(part: Part, config: Settings, folder: Location, stated: Settings)
     reading = _reading({name: t.float() for name, t in part.tensors.items()}, config, folder)
     tensors, told = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
     doubts = list(reading.doubts)
-    if "heads" in reading.architecture and not reading.architecture["heads"]:
+    if "heads" in reading.architecture and reading.architecture["heads"] is None:
         doubts.insert(0, heads_doubt(len(tensors["patch_embed.proj.weight"])))
     doubts = [doubt for doubt in doubts if not doubt.choices[0].keys() <= told.keys()]
     settings = {key: value for doubt in doubts for key, value in doubt.choices[0].items()} | told
@@ -183,7 +184,7 @@ def _candidate(part: Part, config: Settings, folder: Location, stated: Settings)
     if len(classes) != shape.classes:
         raise ValueError(f"it names {len(classes)} classes, but has {shape.classes} outputs")
     # The softmax of one output is always 1.
-    loss = settings.get("loss") or (
+    loss: Loss = settings.get("loss") or (
         "sigmoid" if reading.sigmoid or shape.classes == 1 else "softmax"
     )
     preprocessing = Preprocessing.model_validate(pixels)

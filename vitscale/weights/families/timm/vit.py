@@ -31,7 +31,10 @@ from vitscale.weights.families.writing import (
 )
 
 # These have a ViT's name or tensors, and compute something else.
-_LOOKALIKES = r"rope|relpos|_rpn_|_xp_|18x2|_mci_|_pe_|radio|resnet\d|_r_|vit_(d|p|dp)(wee|little)"
+_LOOKALIKES = (
+    r"rope|relpos|_rpn_|_xp_|18x2|_mci_|_pe_|radio|sapiens|lingbot"
+    r"|resnet\d|_r_|vit_(d|p|dp)(wee|little)"
+)
 # The width and the heads of each size, by the first pattern that is in an architecture's name.
 _SIZES = {
     "tiny": (192, 3),
