@@ -9,7 +9,7 @@ from vitscale.config.schema import Recipe
 from vitscale.runs.folder import RunFolder
 from vitscale.storage.locations import Location
 from vitscale.training.job import Job
-from vitscale.training.objective import objective_class
+from vitscale.training.objective import learns_labels
 
 
 class Stage(NamedTuple):
@@ -27,12 +27,10 @@ def stage_of(recipe: Recipe) -> Stage:
     """For commands that take either kind. Fine-tuning trains the model of `init` on labels."""
     if not recipe.init and (recipe.model.name or recipe.model.width):
         return PRETRAIN
-    parent = Location.of(recipe.fork) if recipe.fork else None
-    if parent and (record := (RunFolder.of_checkpoint(parent) or RunFolder(parent)).record()):
-        return STAGES[record.setting("stage")]
+    if recipe.fork:  # Its own record first, since its parent may have gone.
+        runs = RunFolder.of_recipe(recipe), RunFolder.of_fork(Location.of(recipe.fork))
+        if record := next(filter(None, (run and run.record() for run in runs)), None):
+            return STAGES[record.setting("stage")]
     if recipe.model.pre_logits:  # Which fine-tuning says with transfer.head.
         return PRETRAIN
-    if recipe.plugin("objective"):
-        return FINETUNE if objective_class(recipe).uses_labels else PRETRAIN
-    uses_labels = recipe.train.objective == "supervised" or recipe.objective.get("label_weight")
-    return FINETUNE if uses_labels else PRETRAIN
+    return FINETUNE if learns_labels(recipe) else PRETRAIN

@@ -12,8 +12,10 @@ from vitscale.data.preprocessing import Preprocessing
 from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ResNetConfig, ViTConfig, usual_mlp
+from vitscale.runs.init import starting_origin
 from vitscale.runs.origin import Origin, origin_of
 from vitscale.training.datasets import open_dataset
+from vitscale.training.defaults import with_run_defaults
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
@@ -30,7 +32,7 @@ def architecture(recipe: Recipe, classes: int) -> Architecture:
 
 def _architecture(recipe: Recipe, outputs: int) -> Architecture:
     if recipe.init:
-        source = origin_of(recipe.init).info
+        source = starting_origin(recipe).info
         return _continued(with_settings_of(source, recipe), source.architecture, outputs)
     model = _described(recipe, outputs)
     new_objective(Setup(recipe, model)).check()
@@ -112,11 +114,12 @@ def _resnet(stated: dict[str, Any]) -> ResNetConfig:
 def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
     """Resolve and check the job. This is quick, and writes nothing."""
     if recipe.init:
-        origin = identify(recipe.init)
+        origin = starting_origin(recipe, identify)
         recipe = _keeping_the_head(origin.info, with_settings_of(origin.info, recipe))
         return finetuning.job_from("pretrain", recipe, ranks, origin, _continued)
     _described(recipe, outputs=1)  # Its mistakes are reported even before there is a dataset.
     dataset = open_dataset(recipe)
+    recipe = with_run_defaults(recipe, dataset)
     classes = finetuning.outputs_of(recipe, dataset.classes)
     pixels = Preprocessing(
         crop=recipe.eval.crop,

@@ -44,8 +44,9 @@ def softmax_loss(
     smoothing: float = 0,
     class_weights: Tensor | None = None,
 ) -> Tensor:
-    """Cross-entropy. An image with several labels divides its probability among them."""
-    shares, logs = weights / weights.sum(1, keepdim=True), torch.log_softmax(logits.float(), dim=1)
+    """Cross-entropy. Several labels divide an image's probability, and none give it no target."""
+    shares = weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
+    logs = torch.log_softmax(logits.float(), dim=1)
     gains = logs if class_weights is None else class_weights * logs
     return -_times_target(gains, labels, shares, smoothing)
 

@@ -19,9 +19,7 @@ from vitscale.errors import UserError
 def plan(
     words: RecipeArgument = None,
     nodes: flags.CountOption = 1,
-    gpus_per_node: Annotated[
-        int | None, Option(min=1, help="Assume this many GPUs on each node.", show_default="8")
-    ] = None,
+    gpus_per_node: flags.GpusOption = None,
     gpu: Annotated[
         str | None,
         Option(
@@ -97,7 +95,7 @@ def plan(
     if report:
         gpu, tflops = report.device, report.peak_tflops
         gpu_memory = gpu_memory or report.device_memory_gb
-    shape = nodes, flags.gpus_on_each_node(nodes, gpus_per_node, default=8)
+    shape = nodes, flags.gpus_on_each_node(nodes, gpus_per_node)
     card = chosen_gpu(gpu, tflops, gpu_memory, link)
     facts = plan_facts(work, Cluster(*card, *shape, mfu or 0.4, network, report))
     print(json.dumps(facts, indent=1) if as_json else plan_text(facts), flush=True)
@@ -145,7 +143,7 @@ def submit(
     from vitscale.training.cost.layout import micro_batch_size
 
     name, overrides = split_recipe(stage, words or [])
-    gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node, default=1)
+    gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node)
     recipe, ranks = load_recipe(name, overrides), nodes * gpus_per_node
     micro_batch_size(recipe.train.batch_size, ranks, 1)
     if not after:  # Otherwise the dataset or the weights may not exist yet.

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from vitscale.console import counted, log
+from vitscale.console import log
 
 DatasetArgument = Annotated[
     str, Argument(metavar="DATASET", help="This is the folder or URL of the sharded dataset.")
@@ -71,7 +71,7 @@ TrackingOption = Annotated[
 
 CountOption = Annotated[int, Option(min=1, help="The job runs on this many nodes.")]
 GpusOption = Annotated[
-    int | None, Option(min=1, help="Request this many GPUs on each node.", show_default="1")
+    int | None, Option(min=1, help="The job uses this many GPUs on each node.", show_default="1")
 ]
 CpusOption = Annotated[
     int | None,
@@ -163,13 +163,11 @@ DryRunOption = Annotated[
 ]
 
 
-def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int) -> int:
-    """Commands differ in their default, so several nodes are never read by it in silence."""
+def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int = 1) -> int:
     if gpus_per_node is None and nodes > 1:
         log.warning(
-            "--nodes %d is read as %d GPUs, with %s on each node. Add --gpus-per-node to say "
-            "how many a node has.",
-            *(nodes, nodes * default, counted(default, "GPU")),
+            "--nodes %d is read as %d GPUs, one on each node. Add --gpus-per-node to use more.",
+            *(nodes, nodes),
         )
     return gpus_per_node or default
 

@@ -86,21 +86,28 @@ def train_here(
     from launch.local import local_ranks, run_ranks
     from launch.stages import STAGES
     from vitscale.config.recipes import load_recipe
+    from vitscale.config.schema import TrainSettings
     from vitscale.distributed.world import World
     from vitscale.runs.tracking import configure_mlflow
+    from vitscale.storage.locations import waiting_out_outages
 
-    recipe = load_recipe(*split_recipe(stage, words))
-    job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
-    count = local_ranks(devices)
-    if ranks and ranks != count * job.ranks:
-        raise UserError(
-            f"The job should have {ranks} ranks, but has {count * job.ranks}. "
-            "Check the launcher's nodes and tasks: there must be one task for each GPU."
-        )
-    if count > 1:
+    def heed_stop() -> None:
         if stop.signal:
             raise Stopped("Stopped before the start.")
-        STAGES[stage].resolve_job(recipe, count)
-        raise typer.Exit(run_ranks(arguments, count))
-    configure_mlflow()
-    STAGES[stage].run(job, stop)
+
+    with waiting_out_outages(TrainSettings().outage_seconds, heed_stop):
+        recipe = load_recipe(*split_recipe(stage, words))
+    with waiting_out_outages(recipe.train.outage_seconds, heed_stop):
+        job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
+        count = local_ranks(devices)
+        if ranks and ranks != count * job.ranks:
+            raise UserError(
+                f"The job should have {ranks} ranks, but has {count * job.ranks}. "
+                "Check the launcher's nodes and tasks: there must be one task for each GPU."
+            )
+        if count > 1:
+            STAGES[stage].resolve_job(recipe, count)
+            heed_stop()
+            raise typer.Exit(run_ranks(arguments, count))
+        configure_mlflow()
+        STAGES[stage].run(job, stop)

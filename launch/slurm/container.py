@@ -46,10 +46,10 @@ class Container:
             read.append(str(Path(recipe_name).parent))
         for recipe in recipes:
             names = recipe.transfer.classes, recipe.objective.get("teacher_classes")
-            read += [*recipe.datasets, *recipe.weights, *filter(None, names)]
-            if recipe.fork:  # A checkpoint's recipe is in its run's folder.
-                given = Location.of(recipe.fork)
-                read.append(run.root.url if (run := RunFolder.of_checkpoint(given)) else given.url)
+            read += [*recipe.datasets, *filter(None, names)]
+            # A checkpoint's recipe is in its run's folder, which also outlasts it.
+            for weights in filter(None, (*recipe.weights, recipe.fork)):
+                read.append(RunFolder.of_fork(Location.of(weights)).root.url)
             written += [recipe.data.cache_dir, _database_folder(recipe)]
         created = _local_paths(written)
         paths = _mount_points([*_local_paths(read), *created])

@@ -172,7 +172,10 @@ def _check_history(job: str) -> None:
     upcoming = re.search(r"NEXT_JOB_ID *= (\d+)", ask_slurm("scontrol", "show", "config").stdout)
     if upcoming and int(job) >= int(upcoming[1]):
         raise UserError(f"SLURM has had no job {job}. Check the id that --after names.")
-    log.warning("SLURM shows no record of job %s. If that has ended, it counts as a success.", job)
+    raise UserError(
+        f"SLURM has forgotten job {job}, so whether it succeeded is unknown. If it did, submit "
+        f"this job without --after {job}."
+    )
 
 
 def _directive(key: str, value: object) -> str:

@@ -174,23 +174,24 @@ def test_a_resume_refuses_other_keys_in_a_dict_setting(cli, module, dataset):
         assert "loss.scale: {'red': 2} there" in cli("pretrain", *words, *other, expect=2).err
 
 
-def test_an_evaluator_with_a_bad_result_does_not_end_the_run(cli, module, dataset):
+def test_an_evaluator_with_a_bad_result_costs_no_training(cli, module, dataset):
     module("def e(inference, samples): return 0.5")
-    said = cli("pretrain", *small(dataset, "run", "eval.evaluator=mine:e", "train.steps=2")).err
+    said = cli("pretrain", *small(dataset, "run", "eval.evaluator=mine:e"), expect=2).err
     assert "must return a dict" in said
+    assert not metrics("run")
 
 
 def test_a_wrapped_loss_is_the_built_in_one(cli, module, dataset):
     module(LOSS.format("", "losses.sigmoid_loss(logits, labels, weights, smoothing)"))
     smooth = "train.label_smoothing=0.1"
-    said = cli("pretrain", *small(dataset, "unsure", "train.loss=mine:f", "train.steps=1")).err
+    said = cli("pretrain", *small(dataset, "unsure", "train.loss=mine:f"), expect=2).err
     assert "train.head_activation" in said
     train(small(dataset, "own", smooth, "train.loss=mine:f", "train.head_activation=sigmoid"))
     train(small(dataset, "built-in", smooth, "train.loss=sigmoid"))
     assert column("own") == column("built-in")
 
 
-def test_a_resume_allows_free_settings_and_warns_of_edited_code(cli, module, dataset, tmp_path):
+def test_a_resume_allows_free_settings_and_edited_comments(cli, module, dataset, tmp_path):
     code = LOSS.format(", note: str = api.setting('', 'A note.', 'free')", SOFTMAX)
     words = small(dataset, "run", "train.loss=mine:f", "train.steps=2")
     module(code)
@@ -198,7 +199,7 @@ def test_a_resume_allows_free_settings_and_warns_of_edited_code(cli, module, dat
     for edit in ("", "  # Edited."):
         module(code + edit)
         (tmp_path / "run/final/model.json").unlink()
-        assert ("has changed" in cli("pretrain", *words, "loss.note=again").err) == bool(edit)
+        assert "Resuming" in cli("pretrain", *words, "loss.note=again").err
     assert len(list(tmp_path.glob("run/code/mine-*.py"))) == 2
 
 
@@ -236,5 +237,5 @@ def test_an_evaluators_metric_chooses_the_best_checkpoint(cli, module, dataset):
     assert "Set train.best_goal" in cli("pretrain", *words, expect=2).err
     words.append("train.best_goal=min")
     assert "gives eval_cost" in cli("pretrain", *words, "train.best_metric=eval_c", expect=2).err
-    assert "The best eval_cost was 2, in" in cli("pretrain", *words).err
+    assert "The best eval_cost was 2 at step 2, in" in cli("pretrain", *words).err
     assert "best eval_cost 2 at step 2" in cli("info", "run").out

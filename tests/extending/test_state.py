@@ -13,6 +13,8 @@ from tests.support.runs import (
     stored,
     train,
 )
+from vitscale.config.code import code_digest
+from vitscale.config.recipes import load_recipe
 from vitscale.models.vit import ViT
 from vitscale.training.session import train as train_function
 from vitscale.training.supervised import classification
@@ -65,16 +67,42 @@ def test_buffers_and_parameters_changed_by_hand_are_saved(
     assert_identical(resumed / LAST, run / LAST)
 
 
-def test_undeclared_state_is_warned_of(cli, module, dataset):
-    module("class O(api.Supervised):\n  def after_step(self, step): self.queue = [torch.ones(1)]")
-    words = small(dataset, "run", "train.objective=mine:O", "train.steps=1")
-    assert "holds tensors in queue" in cli("pretrain", *words).err
+UNSAVED = """
+    class Queue:
+        def __init__(self): self.rows = torch.zeros(2)
+
+    class O(api.Supervised):
+        saved, constant = ("kept",), ("fixed",)
+
+        def build_model(self, starting_model):
+            self.kept, self.fixed, self.table = torch.zeros(2), torch.ones(1), torch.ones(2)
+            self.views, self.queue, self.history = [self.kept[:1]], Queue(), []
+            self.rng = np.random.default_rng(0)
+            return starting_model()
+
+        def after_step(self, step):
+            self.kept += 1
+            {}
+"""
 
 
-def test_a_number_that_changes_is_warned_of(cli, module, dataset):
-    module("class O(api.Supervised):\n  def after_step(self, step): self.ramp = step.number")
-    said = cli("pretrain", *small(dataset, "run", "train.objective=mine:O", "train.steps=3")).err
-    assert said.count("O changes ramp, which a resume would lose") == 1
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("self.table += 1", "table"),
+        ("if step.number == 2: self.fixed.data += 1", "fixed"),
+        ("self.queue.rows[0] = step.number", "queue"),
+        (
+            "self.history.append(step.number); self.ramp = 1; self.rng.random()",
+            "history, ramp, rng",
+        ),
+    ],
+)
+def test_a_change_that_is_not_saved_is_refused(cli, module, dataset, tmp_path, change, name):
+    module(UNSAVED.format(change))
+    words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
+    assert f"O changes {name}, which" in cli("pretrain", *words, expect=2).err
+    assert not (tmp_path / "run/checkpoints/step-00000002").exists()
 
 
 TWICE = """
@@ -171,7 +199,8 @@ def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_
     (tmp_path / "run/final/model.json").unlink()
     for state in ("('a',), torch.zeros(3)", "(), None"):
         module(f"class O(api.Supervised): saved, a = {state}")
-        assert "state.a" in cli("pretrain", *words, expect=2).err
+        accepted = f"run.accept_code={code_digest(load_recipe(words[0], words[1:]))}"
+        assert "state.a" in cli("pretrain", *words, accepted, expect=2).err
     assert (tmp_path / "run/checkpoints/step-00000002/model.json").exists()
 
 
@@ -196,23 +225,13 @@ def test_a_users_optimizer_equals_the_built_in_one(dataset):
 
 
 @pytest.mark.slow
-def test_on_two_ranks(dataset, tmp_path, monkeypatch):
-    """An optimizer resumes in other layouts, and what differs between the ranks is warned of."""
+def test_on_two_ranks(dataset, tmp_path):
+    """An optimizer resumes in other layouts."""
     rmsprop = "train.optimizer=torch.optim:RMSprop", "optimizer.momentum=0.5", "optimizer.eps=0.01"
     words = *rmsprop, "train.lr=0.001", "train.checkpoint_every=5"
     train(small(dataset, whole := tmp_path / "whole", *words))
     runs = {stage: rewind(whole, tmp_path / str(stage), 5) for stage in (1, 2, 3)}
     jobs = [small(dataset, run, *words, f"train.zero_stage={stage}") for stage, run in runs.items()]
-    (tmp_path / "apart.py").write_text(
-        "import torch\nfrom vitscale import api\n"
-        "class O(api.Supervised):\n  saved, a = ('a',), torch.zeros(1)\n"
-        "  def after_step(self, step): self.a += torch.distributed.get_rank()\n"
-        "def e(inference, samples): return {'rank': inference.world.rank}"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    apart = small(dataset, tmp_path / "run", "train.objective=apart:O", "eval.evaluator=apart:e")
-    said = on_ranks(2, [*jobs, apart], tmp_path)
+    on_ranks(2, jobs, tmp_path)
     for run in runs.values():
         assert column(run) == pytest.approx(column(whole), rel=1e-4)
-    assert "state.a differs between the ranks" in said
-    assert "gives each rank another result" in said

@@ -133,5 +133,7 @@ def test_the_dataset_comes_from_the_recipe_and_never_from_its_name(cli, tmp_path
     assert "names no dataset" in cli("plan", "mine.yaml", "data.planned_for=null").err
 
 
-def test_nodes_without_gpus_are_not_read_in_silence(cli):
-    assert "--nodes 32 is read as 256 GPUs" in cli("plan", "l16_i21k", "--nodes=32").err
+def test_plan_and_submit_count_the_same_gpus(cli):
+    for flags in ([], ["--nodes=4"], ["--nodes=4", "--gpus-per-node=2"]):
+        script = cli("submit", "pretrain", "l16_i21k", *flags, "--dry-run").out
+        assert f"--ranks {planned(cli, 'l16_i21k', *flags)['gpus']}\n" in script

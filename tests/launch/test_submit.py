@@ -135,7 +135,7 @@ def test_a_site_that_forbids_requeueing(cli, slurm, run_job, dataset, capfd):
     ("sacct", "job", "expect", "message"),
     [
         ("echo COMPLETED; echo COMPLETED", 5, 0, "Submitted"),
-        ("exit 1", 5, 0, "Warning: SLURM shows no record of job 5"),
+        ("exit 1", 5, 2, "submit this job without --after 5"),
         ("echo COMPLETED; echo CANCELLED by 0", 5, 2, "Job 5 ended as CANCELLED."),
         ("true", 500, 2, "has had no job 500"),
     ],

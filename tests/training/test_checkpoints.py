@@ -98,7 +98,8 @@ def test_training_goes_on_during_a_write_which_still_saves_its_own_step(
     write = TensorBuffer.write
 
     def late(buffer, folder):
-        wait_until(lambda: column(tmp_path / "run", "step")[-1] >= 15, seconds=60)
+        if folder.name == "step-00000010":
+            wait_until(lambda: column(tmp_path / "run", "step")[-1] >= 15, seconds=60)
         return write(buffer, folder)
 
     monkeypatch.setattr(TensorBuffer, "write", late)
@@ -140,6 +141,7 @@ def test_a_full_disk_gives_a_clear_error_and_spares_the_last_checkpoint(
     cli, trained, dataset, small_disk
 ):
     words = small(dataset, small_disk, "train.steps=20", "train.checkpoint_every=5")
+    words.append("spikes.action=warn")
     said = cli("pretrain", *words, "train.keep_checkpoints=1", expect=1).err
     assert "The save at step 10 failed" in said
     assert "No space left on device" in said

@@ -96,6 +96,15 @@ def test_with_other_batch_sizes_it_goes_on_through_the_same_samples(dataset, par
     assert samples_of(second, 6) == whole[116 : 116 + 96]
 
 
+def test_with_another_batch_size_it_keeps_each_images_repeats_together(dataset):
+    words = small(dataset, "parent", "data.repeats=3", "train.steps=2")
+    train(words)
+    job = plan([*words, "run.dir=fork", "fork=parent", "train.batch_size=6", "train.steps=8"])
+    samples = samples_of(job, 2)
+    assert [len(set(samples[at : at + 6])) for at in range(0, 36, 6)] == [2] * 6
+    assert len(set(samples)) == 12
+
+
 def test_it_may_begin_or_end_an_average(dataset, trained, parent, tmp_path):
     train(small(dataset, "a", f"fork={at(trained, 10)}", "train.steps=11", "train.average=0.9"))
     begun = stored(at(tmp_path / "a", 10))
@@ -104,7 +113,7 @@ def test_it_may_begin_or_end_an_average(dataset, trained, parent, tmp_path):
     assert_identical(tmp_path / "b/final", parent / "final")
 
 
-def test_a_copied_checkpoint_forks_with_a_warning(cli, dataset, parent, tmp_path):
+def test_a_copied_checkpoint_forks_too(cli, dataset, parent, tmp_path):
     shutil.copytree(at(parent, 4), tmp_path / "saved")
     assert "recipe is unknown" in cli("pretrain", *small(dataset, "a", *BASE, "fork=saved")).err
     assert_identical(tmp_path / "a/final", parent / "final")

@@ -33,6 +33,7 @@ def test_resuming_after_a_skipped_step_is_exact(dataset, tmp_path):
 
 def test_a_run_of_bad_steps_ends_the_job_and_keeps_the_good_checkpoint(dataset, tmp_path):
     limits = ["train.max_skipped_steps=3", "train.checkpoint_every=2", "train.keep_checkpoints=1"]
+    limits.append("spikes.action=warn")
     with pytest.raises(UnhealthyRunError, match="3 steps up to 7"):
         train_with_fault(small(dataset, "run", *limits), "nan", range(5, 11))
     # No step worked after the save at 4, so the one before it has not been deleted.
@@ -43,7 +44,7 @@ def test_a_run_of_bad_steps_ends_the_job_and_keeps_the_good_checkpoint(dataset, 
 def test_weights_that_are_not_finite_are_never_saved(cli, dataset, tmp_path):
     wild = ["train.optimizer=sgd", "train.lr=1e300", "train.checkpoint_every=1"]
     assert "not finite" in cli("pretrain", *small(dataset, "run", *wild), expect=3).err
-    assert not list(tmp_path.glob("run/**/model.json"))
+    assert [file.parent.name for file in tmp_path.glob("run/**/model.json")] == ["step-00000000"]
 
 
 def test_damaged_samples_are_counted_and_named_up_to_a_share(cli, dataset, tmp_path):

@@ -115,6 +115,21 @@ def test_a_gpu_that_pytorch_has_no_kernels_for_is_refused():
         pick_device(World())
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("SLURM_GPUS_ON_NODE", "8"), ("SLURM_JOB_GPUS", "0"), ("CUDA_VISIBLE_DEVICES", "0,1")],
+)
+def test_a_job_that_was_given_gpus_takes_the_cpu_only_if_told_to(monkeypatch, name, value):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv(name, value)
+    assert pick_device(World()).type == "cpu"
+    monkeypatch.delenv("DS_ACCELERATOR")
+    with pytest.raises(UserError, match=f"was given GPUs .{name}"):
+        pick_device(World())
+    monkeypatch.setenv(name, "")
+    assert pick_device(World()).type == "cpu"
+
+
 def test_a_gpus_rank_keeps_to_its_cores_and_connects_nccl_at_once(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(24))

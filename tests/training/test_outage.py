@@ -8,6 +8,7 @@ import pytest
 from tests.support.relay import relayed
 from tests.support.runs import NOISY, column, logged_step, small, started, train, wait_until
 from tests.support.servers import S3, MLflow, write_keys
+from vitscale.storage import locations
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +39,19 @@ def test_s3_stops_for_a_while_and_mlflow_for_good(cli, images, dataset, tmp_path
     finally:
         mlflow.stop()
         s3.stop()
+
+
+def test_an_outage_at_start_up_is_waited_out_and_a_refusal_is_not(
+    cli, dataset, s3, relay, monkeypatch
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(locations, "_DEFAULT_PATIENCE", 0)
+    words = small(dataset, s3, "train.steps=1")
+    relay.fail_next(3, 502, "BadGateway")
+    cli("pretrain", *words)
+    assert not relay.failures
+    relay.refuses = lambda request: True
+    cli("pretrain", *words, expect=2)
 
 
 def test_keys_come_late_and_rotate_and_s3_throttles(cli, images, dataset, tmp_path, monkeypatch):

@@ -1,9 +1,13 @@
 """A dataset or a run's folder that has changed under the run ends in a true message."""
 
+import errno
 import json
 import shutil
 import signal
 import subprocess
+import sys
+from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -15,6 +19,7 @@ from tests.support.runs import (
     small,
     train,
 )
+from vitscale.distributed.signals import StopRequest
 from vitscale.training.journal import Journal
 from vitscale.training.supervised import Supervised
 
@@ -100,6 +105,15 @@ def test_a_hang_up_saves(cli, dataset, tmp_path, monkeypatch):
     assert (tmp_path / "run/checkpoints/step-00000002/model.json").exists()
 
 
+def test_a_log_on_a_full_disk_asks_for_no_stop(monkeypatch):
+    """The job would be requeued, and stop again at once."""
+    full = mock.Mock(write=mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    monkeypatch.setattr(sys, "stderr", full)
+    with closing(StopRequest()) as stop:
+        sys.stderr.write("step 1")
+    assert full.write.called and not stop.signal
+
+
 @pytest.mark.slow
 def test_a_closed_log_pipe_saves_and_nohup_trains_on(dataset, tmp_path):
     command = [BIN / "vitscale", "pretrain", *small(dataset, "run", "train.steps=100000")]
@@ -115,5 +129,5 @@ def test_a_closed_log_pipe_saves_and_nohup_trains_on(dataset, tmp_path):
         assert process.wait(120) == 75
     finally:
         process.kill()
-    (saved,) = (tmp_path / "run/checkpoints").glob("*/model.json")
+    saved = max((tmp_path / "run/checkpoints").glob("*/model.json"))
     assert json.loads(saved.read_text())["progress"]["step"] > 100

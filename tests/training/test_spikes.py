@@ -3,6 +3,8 @@
 import json
 import math
 import shlex
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +13,23 @@ from hypothesis import strategies as st
 from mlflow import MlflowClient
 
 from tests.support.faults import train_with_fault
-from tests.support.runs import assert_identical, column, on_ranks, rewind, small, stored, train
+from tests.support.runs import (
+    assert_identical,
+    column,
+    on_ranks,
+    plan,
+    rewind,
+    small,
+    stored,
+    train,
+)
+from vitscale.config.schema import Recipe
 from vitscale.errors import UnhealthyRunError
 from vitscale.runs import folder, rollback
+from vitscale.runs.lineage import Course
 from vitscale.training.spike_baseline import is_spike, updated
+from vitscale.training.spikes import RollBack, SpikeWatch
+from vitscale.weights.description import Progress
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +38,7 @@ def spiky(dataset, run, *overrides, steps=(33,)):
     planted = [24 * (step - 1) for step in steps]
     objective = "train.objective=tests.support.spiky:Spiky", f"objective.positions={planted}"
     settings = "train.steps=45", "train.lr=0.002", "train.label_smoothing=0", "model.depth=1"
-    return small(dataset, run, *objective, *settings, *overrides)
+    return small(dataset, run, *objective, *settings, "spikes.action=warn", *overrides)
 
 
 def spike_steps(run):
@@ -53,6 +68,33 @@ def test_only_a_planted_spike_is_found_in_a_noisy_curve(seed, step, scale):
     is_planted = np.arange(400) == step
     assert verdicts(losses + abs(scale) * 2 * is_planted, norms) == [step]
     assert verdicts(losses, norms * (1 + 20 * is_planted)) == [step]
+
+
+def rolled_back_by_default(losses, rollbacks=()):
+    phases = [SimpleNamespace(steps=range(len(losses)))]
+    job = SimpleNamespace(recipe=Recipe(), course=Course(rollbacks=rollbacks), phases=phases)
+    progress, engine = Progress(), SimpleNamespace(grad_norm=1.0)
+    watch = SpikeWatch(job, progress, engine, mock.Mock())
+    for progress.step, engine.loss in enumerate(losses, 1):
+        try:
+            watch.check()
+        except RollBack as found:
+            return found.spike
+    return None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_by_default_only_a_spike_that_does_not_recover_is_rolled_back(seed):
+    steps = np.arange(1, 301)
+    losses = 1 + np.exp(-steps / 150) + np.random.default_rng(seed).normal(0, 0.05, 300)
+    spiked = losses + 100 * (steps == 200)
+    assert rolled_back_by_default(losses) is None
+    assert rolled_back_by_default(spiked) is None
+    assert rolled_back_by_default(spiked + (steps > 200) * 0.5 ** (steps - 201.0)) is None
+    for harm in (0.25, 5, np.nan):
+        harmed = np.where(steps > 200, losses + harm, spiked)
+        assert rolled_back_by_default(harmed) == rolled_back_by_default(harmed[:206]) == 200
+    assert rolled_back_by_default(harmed, rollbacks=(200,)) is None
 
 
 def test_a_gross_spike_is_found_early_and_does_not_hide_the_next():
@@ -94,7 +136,7 @@ def test_a_skipped_step_changes_nothing(dataset, tmp_path):
 @pytest.fixture(scope="module")
 def rolled_back(dataset, tmp_path_factory):
     run = tmp_path_factory.mktemp("rolled-back")
-    train(spiky(dataset, run, "spikes.action=rollback"))
+    train(spiky(dataset, run, "spikes.action=rollback", "train.checkpoint_every=20"))
     return run
 
 
@@ -105,6 +147,22 @@ def test_a_rollback_passes_over_the_batches(dataset, rolled_back):
     assert column(rolled_back, "step") == list(range(1, 46))
     assert column(rolled_back)[:23] == column("wrecked")[:23]
     assert max(column(rolled_back)) <= math.log(3) + 1e-6 < column("wrecked")[32]
+
+
+def test_the_default_rolls_back_lasting_harm_unless_a_release_began_the_run(dataset, tmp_path):
+    def words(run):
+        fragile = "train.clip=0", "train.optimizer=sgd", "train.lr=0.02", "train.keep_every=20"
+        return [word for word in spiky(dataset, run, *fragile) if "action" not in word]
+
+    train(words("run"))
+    assert json.loads((tmp_path / "run/run.json").read_text())["course"]["passed"] == [[23, 10]]
+    assert max(column("run")[32:]) < column("run")[20]
+
+    record = rewind(tmp_path / "run", tmp_path / "released", 20) / "run.json"
+    content = json.loads(record.read_text())
+    del content["experiment"]["spikes.action"], content["course"]
+    record.write_text(json.dumps(content))
+    assert plan(words("released")).recipe.spikes.action == "warn"
 
 
 @pytest.mark.parametrize("every", [1, 7])
@@ -144,7 +202,7 @@ def test_a_kill_during_a_rollback_changes_nothing(
 
 
 def test_a_fork_sees_what_its_parent_saw_after_a_rollback(dataset, rolled_back, tmp_path):
-    train(spiky(dataset, "fork", f"fork={rolled_back}/checkpoints/step-00000000"))
+    train(spiky(dataset, "fork", f"fork={rolled_back}/checkpoints/step-00000020"))
     assert_identical(tmp_path / "fork/final", rolled_back / "final")
 
 

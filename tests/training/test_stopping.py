@@ -47,7 +47,7 @@ def train_with(words, on_batch):
 def test_a_signal_saves_the_step_that_it_arrived_in(dataset, tmp_path, number):
     with pytest.raises(Stopped, match=f"{number.name} and saved at step 4"):
         train_with(small(dataset, "run"), lambda step: step == 4 and signal.raise_signal(number))
-    assert saved_steps(tmp_path / "run") == [4]
+    assert saved_steps(tmp_path / "run") == [0, 4]
 
 
 def test_a_signal_cuts_validation_short(dataset, tmp_path, monkeypatch):

@@ -144,13 +144,6 @@ class Plugin:
         text = self.settings.model_dump_json(include=fixed, fallback=_kind_of, warnings=False)
         return dict(json.loads(text))
 
-    def source(self) -> tuple[str, bytes] | None:
-        """The name and text of the module, if it is one Python file."""
-        _ = self.target
-        module = self.name.partition(":")[0]
-        file = Path(getattr(sys.modules[module], "__file__", None) or "")
-        return (module, file.read_bytes()) if file.suffix == ".py" and file.is_file() else None
-
     def failure(self, what: str, error: BaseException) -> UserError:
         """An exception in the user's code, as a refusal that says where it was raised."""
         frames = traceback.extract_tb(error.__traceback__)

@@ -25,6 +25,8 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+RUN_RECIPE = "config.yaml"  # In a run's folder.
+
 KEYS = list(flatten(Recipe().model_dump()))
 # On the command line these are taken letter for letter: run.dir=007 is not the number 7.
 TEXT_KEYS = {
@@ -72,9 +74,10 @@ def recipe_summary(name: str) -> str:
 
 def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings."""
-    file = _find(recipe)
+    given = dict(_parse_overrides(overrides))
+    file = _forks_own_recipe(recipe, given) or _find(recipe)
     settings = {"run.dir": f"runs/{PurePosixPath(file.name).stem}", **_read(file, ())}
-    settings = _overlay(settings, dict(_parse_overrides(overrides)), "the command line")
+    settings = _overlay(settings, given, "the command line")
     try:
         return _with_settings_checked(Recipe.model_validate(nest(settings)))
     except ValidationError as error:
@@ -116,6 +119,16 @@ def dump_recipe(recipe: Recipe) -> str:
         return redact(value).replace("${", "\\${") if isinstance(value, str) else value
 
     return OmegaConf.to_yaml(literal(recipe.model_dump(mode="json")))
+
+
+def _forks_own_recipe(recipe: str, given: dict[str, Any]) -> Location | None:
+    """Once a fork has begun, its config.yaml stands for its parent's, which may change or go."""
+    named = Location.of(recipe)
+    if named.name != RUN_RECIPE or not (given.get("fork") and given.get("run.dir")):
+        return None
+    own = Location.of(given["run.dir"]) / RUN_RECIPE
+    is_parents = f"{Location.of(given['fork']).url}/".startswith(f"{named.parent.url}/")
+    return own if is_parents and own.exists() else None
 
 
 def _find(recipe: str, beside: Location | None = None) -> Location:

@@ -85,10 +85,14 @@ class TrainSettings(Section):
     loss: LossName = setting(
         "softmax",
         "Softmax cross-entropy, sigmoid cross-entropy summed over the classes, DeiT III's binary "
-        "cross-entropy, or your own loss as `module:name`. The built-in ones allow several labels.",
+        "cross-entropy, or your own loss as `module:name`. On a multi-label dataset, the default "
+        "is `sigmoid`.",
     )
     head_activation: Annotated[Loss | None, Word] = setting(
-        None, "With your own loss, what turns logits into probabilities. The default is `softmax`."
+        None,
+        "With your own loss, what turns logits into probabilities. It must be given unless the "
+        "loss behaves like a softmax loss.",
+        "free",
     )
     label_smoothing: Rate = setting(0, "The amount of label smoothing.")
     class_weights: ClassWeights = setting(
@@ -99,8 +103,8 @@ class TrainSettings(Section):
 
     initialisation: Annotated[Literal["paper", "timm"], Word] = setting(
         "paper",
-        "How a ViT's weights start if there is no `init`: as in the `paper`, or as in `timm`, "
-        "whose linear layers have a standard deviation of 0.02.",
+        "How a ViT's weights start if there is no `init`: as in the `paper` (the ViT's, or MAE's "
+        "with that objective), or as in `timm`, whose linear layers have a standard deviation of 0.02.",
     )
     optimizer: OptimizerName = setting(
         "adamw", "A built-in optimizer, or your own as `module:name`."
@@ -111,7 +115,8 @@ class TrainSettings(Section):
     momentum: Rate = setting(0.9, "The momentum of SGD and Muon.")
     weight_decay: NonNegative = setting(
         0,
-        "Weight decay. It is multiplied by the learning rate, and applies only to weight matrices.",
+        "Weight decay. It is multiplied by the learning rate, and applies to weight matrices "
+        "and to what the objective adds.",
     )
     final_weight_decay: NonNegative | None = setting(
         None, "The weight decay follows a cosine to this value. By default it is constant."
@@ -203,7 +208,9 @@ class TrainSettings(Section):
         None, "Steps between milestones, which are checkpoints that are never deleted.", "free"
     )
     keep_best: bool = setting(
-        True, "Also save and keep the checkpoint with the best `train.best_metric`.", "free"
+        True,
+        "Also keep the checkpoint with the best `train.best_metric`, and its weights in `best/`.",
+        "free",
     )
     best_metric: str | None = setting(
         None,
@@ -226,6 +233,11 @@ class TrainSettings(Section):
         """What turns logits into probabilities. Stored weights record this, and name no code."""
         return self.head_activation or ("sigmoid" if self.loss in ("sigmoid", "bce") else "softmax")
 
+    @property
+    def outage_seconds(self) -> float:
+        """How long a store may be out of reach. The other ranks wait twice as long."""
+        return 30 * self.timeout_minutes
+
     def total_steps(self, samples: int, extra_images: int = 0) -> int:
         """A fork's earlier steps may have had `extra_images` more than its own batch size gives."""
         if self.steps is not None:
@@ -236,9 +248,10 @@ class TrainSettings(Section):
 
 
 class SpikeSettings(Section):
-    action: Annotated[Literal["warn", "skip", "rollback"], Word] = setting(
-        "warn",
-        "At a loss spike, only warn, or skip the step, or go back and pass over its batches.",
+    action: Annotated[Literal["auto", "warn", "skip", "rollback"], Word] = setting(
+        "auto",
+        "At a loss spike, only warn, or skip the step, or go back and pass over its batches. "
+        "`auto` goes back if the loss does not recover.",
         "free",
     )
     threshold: Positive = setting(
@@ -250,6 +263,10 @@ class SpikeSettings(Section):
     max_rollbacks: Count = setting(
         3, "After this many rollbacks, a spike gives only a warning.", "free"
     )
+
+    @property
+    def may_roll_back(self) -> bool:
+        return self.action in ("auto", "rollback")
 
 
 class EvalSettings(Section):
@@ -272,6 +289,12 @@ class EvalSettings(Section):
     )
     evaluator: CodeName | None = setting(
         None, "Your own evaluator, as `module:name`. It runs at each validation.", "free"
+    )
+    keep_copies: bool = setting(
+        False,
+        "Allow training on copies of the images that the run or its probes are scored on, to "
+        "match a benchmark that does.",
+        "free",
     )
 
 
@@ -331,6 +354,12 @@ class SweepSettings(Section):
 class RunSettings(Section):
     dir: str | None = setting(
         None, "The run's folder or URL. The default is `runs/RECIPE`.", "free"
+    )
+    accept_code: str | None = setting(
+        None,
+        "Resume although your own code has changed. The value is that code's digest, which the "
+        "refusal prints.",
+        "free",
     )
 
 

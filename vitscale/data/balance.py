@@ -52,6 +52,15 @@ class BalancedOrder:
         return self.members[firsts[classes] + places].astype(np.int64)
 
 
+def with_negatives(
+    samples: np.ndarray, labels: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of a sample and a label. Those of the `size` that have none form a last class."""
+    negatives = np.flatnonzero(np.bincount(samples, minlength=size) == 0)
+    last = np.full(len(negatives), labels.max(initial=-1) + 1)
+    return np.concatenate([samples, negatives]), np.concatenate([labels, last])
+
+
 def permuted(numbers: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each number's place in the permutation of its size that its key picks, which is not stored.
 

@@ -4,12 +4,12 @@ import ctypes
 import os
 import re
 import resource
+import socket
 import time
 
 import psutil
 import torch
 
-from vitscale.console import log
 from vitscale.distributed import hardware
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
@@ -23,8 +23,7 @@ def pick_device(world: World) -> torch.device:
         torch.set_num_threads(world.cores)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(8, world.cores)))
     if not torch.cuda.is_available():
-        if os.environ.get("SLURM_GPUS_ON_NODE") and world.local_rank == 0:
-            log.warning("SLURM gave this job GPUs, but PyTorch sees none. Run: vitscale doctor")
+        _check_no_gpu_was_given()
         keep_freed_memory()
         return torch.device("cpu")
     if world.local_rank >= torch.cuda.device_count():
@@ -36,6 +35,22 @@ def pick_device(world: World) -> torch.device:
     _check_kernels(world.local_rank)
     torch.cuda.set_device(world.local_rank)
     return torch.device("cuda", world.local_rank)
+
+
+def _check_no_gpu_was_given() -> None:
+    # The deepspeed launcher numbers CPU ranks in CUDA_VISIBLE_DEVICES too.
+    names = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
+    names += [] if World.is_launched() else ["CUDA_VISIBLE_DEVICES"]
+    given = [name for name in names if re.match(r"\d|GPU-|MIG-", os.environ.get(name, ""))]
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0"):
+        given.append("SLURM_GPUS_ON_NODE")
+    if given and os.environ.get("DS_ACCELERATOR") != "cpu":
+        raise UserError(
+            f"This job was given GPUs ({given[-1]}={os.environ[given[-1]]}), but PyTorch "
+            f"{torch.__version__} sees none on {socket.gethostname()}. Check nvidia-smi there, "
+            "that CUDA_VISIBLE_DEVICES does not hide them, and that PyTorch is built for the "
+            "driver's CUDA version.\nTo run on the CPU all the same, set DS_ACCELERATOR=cpu."
+        )
 
 
 def _check_kernels(index: int) -> None:

@@ -1,6 +1,7 @@
 """The two ways a rank ends early: it is asked to, or it has stopped making progress."""
 
 import ctypes
+import errno
 import faulthandler
 import os
 import signal
@@ -66,7 +67,9 @@ class _WatchedLog:
     def _guarded(self, action: Callable[[], object]) -> None:
         try:
             action()
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return  # A stop would requeue the job, which would then stop again, for ever.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
             self._on_loss()
 

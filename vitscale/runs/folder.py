@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
+from vitscale.config.code import module_digest
 from vitscale.config.keys import flatten
-from vitscale.config.recipes import dump_recipe, load_recipe
+from vitscale.config.recipes import RUN_RECIPE, dump_recipe, load_recipe
 from vitscale.config.schema import Recipe, TrackingSettings
-from vitscale.console import log
 from vitscale.errors import UserError
 from vitscale.models.config import ViTConfig
 from vitscale.runs.lineage import Course, Parent
@@ -20,13 +20,13 @@ from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
 
-_WRITTEN = ("config.yaml", "metrics.jsonl", "checkpoints", "final", "averaged")
+_WRITTEN = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "final", "averaged", "best", "init")
 _DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
     f"model.{field.name}": [] if isinstance(field.default, tuple) else field.default
     for field in fields(ViTConfig)
     if field.default is not MISSING
 }
-_DEFAULTS["data.mix"] = None
+_DEFAULTS |= {"data.mix": None, "spikes.action": "warn"}
 # Where the recipes of release 7c0677d differed from their sources: a key, its value then, and the
 # source's. A run that began with the one resumes with the other.
 _CORRECTIONS = [
@@ -53,9 +53,13 @@ class RunRecord(Document):
     experiment: dict[str, Any]
     version: int = VERSION
     parent: Parent | None = None
+    init: str | None = None  # The starting weights, as they were last named.
     init_step: int | None = None  # How far the starting weights had been trained.
     course: Course = Course()
     data_versions: dict[str, int] = Field(default={})  # By the recipe's section. The default is 0.
+    code: dict[str, str] = Field(default={})  # The digest of each user's module, as last used.
+    unscored: tuple[int, ...] = ()  # The images of data.holdout that have a copy in training.
+    scored_on: dict[str, str] = Field(default={})  # The images of each evaluation.
 
     def setting(self, key: str) -> Any:
         """A key that a later release added is not in the record, and was at its default."""
@@ -63,7 +67,7 @@ class RunRecord(Document):
 
     def changes(self, experiment: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The recorded and the given value of each key in which they differ."""
-        known = (key for key in experiment if key in self.experiment or key in _DEFAULTS)
+        known = filter(self.knows, experiment)
         pairs = {key: (self.setting(key), experiment[key]) for key in known}
         corrected = _CORRECTIONS if self.predates_corrections else []
         return {
@@ -76,6 +80,10 @@ class RunRecord(Document):
     def predates_corrections(self) -> bool:
         """Whether release 7c0677d or an earlier one began the run. They sized no recipe either."""
         return "augment.randaugment_variant" not in self.experiment
+
+    def knows(self, key: str) -> bool:
+        """Not so of a setting that the user's code has only just gained."""
+        return key in self.experiment or key in _DEFAULTS
 
 
 @dataclass(frozen=True)
@@ -91,8 +99,28 @@ class RunFolder:
         return self.root / "averaged"
 
     @property
+    def best(self) -> Location:
+        return self.root / "best"
+
+    @property
+    def init(self) -> Location:
+        """A copy of the starting weights."""
+        return self.root / "init"
+
+    @property
     def metrics(self) -> Location:
         return self.root / "metrics.jsonl"
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe) -> Self | None:
+        return cls(Location.of(recipe.run.dir)) if recipe.run.dir else None
+
+    @classmethod
+    def of_fork(cls, given: Location) -> Self:
+        """The run that `fork` names: by itself, by one of its checkpoints, or by its best/."""
+        if given.name == "best" and not RunRecord.is_in(given):
+            return cls(given.parent)
+        return cls.of_checkpoint(given) or cls(given)
 
     @classmethod
     def around(cls, weights: Location) -> Self:
@@ -126,7 +154,7 @@ class RunFolder:
 
     @property
     def config(self) -> Location:
-        return self.root / "config.yaml"
+        return self.root / RUN_RECIPE
 
     def recipe(self) -> Recipe:
         """As of its latest start."""
@@ -181,32 +209,35 @@ class RunFolder:
                 f"Not every node sees the same {self.root}. Put run.dir on a shared disk or on S3."
             )
 
-    def claim(self, experiment: dict[str, Any], recipe: Recipe, **origins: Any) -> str:
-        """Start or continue the experiment here, and return the run's id.
+    def begin(self, experiment: dict[str, Any], recipe: Recipe, **origins: Any) -> None:
+        """Write a new run's record. `origins` are further fields of it."""
+        settings = experiment | {"spikes.action": recipe.spikes.action}
+        RunRecord(id=uuid.uuid4().hex, experiment=settings, **origins).write(self.root)
 
-        `origins` are further fields of a new run's record.
-        """
-        record = self.check(experiment)
-        if record is None:
-            record = RunRecord(id=uuid.uuid4().hex, experiment=experiment, **origins)
-            record.write(self.root)
-        if not self.is_finished():
-            self.config.write(dump_recipe(recipe).encode())
-        return record.id
+    def record_start(
+        self, experiment: dict[str, Any], recipe: Recipe, code: dict[str, bytes], **fields: Any
+    ) -> None:
+        """Keep what the run goes on with: its recipe, the user's modules, and any new settings."""
+        for module, text in code.items():  # Nothing ever imports these copies.
+            copy = self.root / "code" / f"{module}-{hashlib.sha256(text).hexdigest()[:12]}.py"
+            if not copy.exists():
+                copy.write(text)
+        record = RunRecord.read(self.root)
+        gained = {key: value for key, value in experiment.items() if not record.knows(key)}
+        digests = record.code | {module: module_digest(text) for module, text in code.items()}
+        self.amend(experiment=record.experiment | gained, code=digests, **fields)
+        self.config.write(dump_recipe(recipe).encode())
 
-    def record_code(self, sources: dict[str, bytes]) -> None:
-        """Keep each version of the user's modules, by name. Nothing ever imports these copies."""
-        folder = self.root / "code"
-        for module, text in sources.items():
-            earlier = [name for name in folder.entries() if name.startswith(f"{module}-")]
-            if (name := f"{module}-{hashlib.sha256(text).hexdigest()[:12]}.py") not in earlier:
-                (folder / name).write(text)
-                if earlier:
-                    log.warning(
-                        "The module %s has changed since this run began, so the run may now "
-                        "compute something else. %s has each version.",
-                        *(module, folder),
-                    )
+    def changed_modules(self, code: dict[str, bytes]) -> list[str]:
+        """Those that the run has used in another form. A record with no digests has the copies."""
+        used = {module: {digest} for module, digest in RunRecord.read(self.root).code.items()}
+        for name in (self.root / "code").entries() if code and not used else ():
+            if (module := name.rpartition("-")[0]) in code:
+                copy = (self.root / "code" / name).read()
+                used.setdefault(module, set()).add(module_digest(copy))
+        return [
+            name for name in code if name in used and module_digest(code[name]) not in used[name]
+        ]
 
 
 def checkpoint_folder(run: Location, step: int) -> Location:

@@ -7,11 +7,13 @@ from torch import Tensor
 from vitscale.console import log
 from vitscale.models.classifier import Classifier
 from vitscale.models.resize import with_resolution
+from vitscale.runs.copies import copy_weights
 from vitscale.runs.origin import is_foreign, locate_weights
 from vitscale.storage.locations import Location
-from vitscale.weights.description import ModelInfo
+from vitscale.weights.description import MODEL, OBJECTIVE, Description, ModelInfo, Progress
 from vitscale.weights.importing import import_weights
 from vitscale.weights.native import read_model, read_parts
+from vitscale.weights.tensors import TensorBuffer
 
 
 def load_model(
@@ -33,6 +35,23 @@ def _as_stored(where: str) -> tuple[Classifier, ModelInfo]:
     if is_foreign(where):
         return import_weights(where)[:2]
     return read_model(*locate_weights(where))
+
+
+def store_weights(weights: str, target: Location) -> None:
+    """Write WEIGHTS in vitscale's own format, with the tensors of their objective."""
+    if not is_foreign(weights):
+        folder, description = locate_weights(weights)
+        alone = description.model_copy(update={"files": description.weight_files})
+        return copy_weights(folder, alone, target)
+    imported = import_weights(weights)
+    tensors = imported.model.state_dict()
+    tensors |= {OBJECTIVE + name: tensor for name, tensor in imported.objective.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    buffer = TensorBuffer(MODEL, "model.safetensors", shapes)
+    for name, tensor in tensors.items():
+        buffer.tensors[name].copy_(tensor)
+    files = [buffer.write(target)]
+    Description(progress=Progress(), files=files, model=imported.info).write(target)
 
 
 def objective_tensors(weights: str) -> tuple[dict[str, Tensor], ModelInfo]:

@@ -76,14 +76,20 @@ class MetricsFile:
             threading.Thread(target=self._upload_at_times, daemon=True).start()
 
     def add(self, row: Row) -> None:
-        row = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        self.rows.append(row)
+        self.rows.append(row := _without_nans(row))
         if self._file.is_local:
             try:
                 self._file.append(_lines([row]))
             except MissingFileError:
                 self._check_lock()  # Which knows what has become of the folder.
                 raise
+
+    def complete(self, values: Row) -> None:
+        """Add to the last row. `rows` is then a new list."""
+        with self._uploading:
+            self.rows = [*self.rows[:-1], self.rows[-1] | _without_nans(values)]
+            self._uploaded = -1
+        self._upload()
 
     def flush(self) -> None:
         if self._file.is_local:
@@ -105,6 +111,10 @@ class MetricsFile:
             with suppress(VitscaleError):  # The next checkpoint insists, and reports a failure.
                 self._check_lock()
                 self._upload()
+
+
+def _without_nans(row: Row) -> Row:
+    return {key: value if math.isfinite(value) else None for key, value in row.items()}
 
 
 def _lines(rows: list[Row]) -> bytes:

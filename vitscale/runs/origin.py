@@ -62,7 +62,7 @@ def locate_weights(where: str | Location) -> tuple[Location, Description]:
     for folder in (given, RunFolder(given).final):
         if Description.is_in(folder):
             return folder, Description.read(folder)
-    for step in checkpoint_steps(given):
+    for step in filter(None, checkpoint_steps(given)):  # That of step 0 has learned nothing.
         if Description.is_in(folder := checkpoint_folder(given, step)):
             try:
                 description = Description.read(folder)
@@ -71,6 +71,12 @@ def locate_weights(where: str | Location) -> tuple[Location, Description]:
                 continue
             log.info("%s has not finished: using its checkpoint at step %d.", given, step)
             return folder, description
+    if given.name == "best" and RunRecord.is_in(given.parent):
+        raise UserError(
+            f"{given.parent} has no best weights. A run writes them once it has validated on "
+            "data.holdout, a validation split, or the split that data.val_split names. If an "
+            "earlier release trained it, run its command again."
+        )
     problem = "it holds no finished model or checkpoint" if given.exists() else "it does not exist"
     raise UserError(
         f"There are no weights at {given}: {problem}.\n"

@@ -1,6 +1,9 @@
 """Which of a run's checkpoints are kept."""
 
+from contextlib import suppress
+
 from vitscale.config.schema import Recipe, TrainSettings
+from vitscale.errors import DamagedFileError
 from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_weights
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description, Progress
@@ -22,21 +25,29 @@ def is_kept_for_good(checkpoint: Location) -> bool:
     return (checkpoint / _MARK).exists()
 
 
-def prune(run: Location, newest: Progress, recipe: Recipe) -> None:
+def prune(run: Location, newest: Progress, recipe: Recipe, is_last: bool) -> None:
+    """`newest` is the progress of the newest checkpoint, and `is_last` if the run ends there."""
     steps = [step for step in checkpoint_steps(run) if step <= newest.step]
     whole = [step for step in steps if Description.is_in(checkpoint_folder(run, step))]
+    keep = {newest.step, *[step for step in whole if step][: recipe.train.keep_checkpoints]}
     window, spikes = recipe.spikes.window, newest.spikes[-_SPIKES:]
     limits = [spike - before for spike in spikes for before in (1, window)]
-    if recipe.spikes.action == "rollback":  # For a spike in the very next step.
+    if recipe.spikes.may_roll_back and not is_last:  # For a spike in one of the next steps.
         limits.append(newest.step - window)
-    keep = {
-        *whole[: recipe.train.keep_checkpoints],
-        *(next((step for step in whole if step <= limit), None) for limit in limits),
-        newest.best_step if recipe.train.keep_best else None,
-    }
-    if recipe.spikes.action == "rollback":  # For spikes a little later.
         keep.update(step for step in whole if step > newest.step - window)
+    for limit in limits:
+        keep.update([step for step in whole if step <= limit][:1])
+    if recipe.train.keep_best:
+        # The run may go back to any of these, whose best is then the best again.
+        earlier = [] if is_last else [_best_step(run, step) for step in keep & {*whole}]
+        keep.update(filter(None, [newest.best_step, *earlier]))
     for step in set(steps) - keep:
         folder = checkpoint_folder(run, step)
         if not (step in whole and is_kept_for_good(folder)):
             delete_weights(folder)
+
+
+def _best_step(run: Location, step: int) -> int | None:
+    with suppress(DamagedFileError):
+        return Description.read(checkpoint_folder(run, step)).progress.best_step
+    return None

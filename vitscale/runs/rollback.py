@@ -1,6 +1,7 @@
 """Takes a run's folder back to before a loss spike."""
 
 from vitscale.console import counted, log
+from vitscale.errors import UnhealthyRunError
 from vitscale.runs.folder import (
     RunFolder,
     RunRecord,
@@ -17,11 +18,15 @@ def roll_back(run: RunFolder, spike: int, window: int) -> Course:
     """Pass over the batches of the `window` steps up to `spike`. Only for the holder of the lock.
 
     Which batches those are does not depend on when checkpoints were saved, except that no
-    milestone is undone. The later checkpoints go first and the record is written last, so after a
-    kill in between, the run meets the same spike again.
+    milestone before the spike is undone. The later checkpoints go first and the record is written
+    last, so after a kill in between, the run meets the same spike again.
     """
     course = RunRecord.read(run.root).course
-    whole = list(whole_checkpoints(run.root))
+    if not (whole := [step for step in whole_checkpoints(run.root) if step < spike]):
+        raise UnhealthyRunError(
+            f"{run.root} has lost its checkpoints from before step {spike}, so it cannot go back. "
+            "Restore one, or go on with spikes.action=warn."
+        )
     kept = (step for step in whole if is_kept_for_good(checkpoint_folder(run.root, step)))
     passed = (at for at, _ in course.passed if at < spike)
     last_good = max(spike - window, next(kept, whole[-1]), *passed)

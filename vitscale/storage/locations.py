@@ -6,7 +6,8 @@ import random
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,22 @@ _DISK = fsspec.filesystem("file")
 _next_warning = 0.0
 _NO_CREDENTIALS = ("NoCredentialsError", "CredentialRetrievalError")  # botocore's
 _KEYS_REMEDY = "Set AWS_PROFILE or the AWS key variables."
+
+
+_start_ups: list[tuple[float, Callable[[], None]]] = []
+
+
+@contextmanager
+def waiting_out_outages(seconds: float, meanwhile: Callable[[], None]) -> Iterator[None]:
+    """For a job's start-up, when a refusal is more likely a mistake, but an outage is not.
+
+    `meanwhile` is called between the tries, and may raise.
+    """
+    _start_ups.append((seconds, meanwhile))
+    try:
+        yield
+    finally:
+        _start_ups.pop()
 
 
 class StorageError(VitscaleError):
@@ -206,8 +223,7 @@ class Location:
             from vitscale.storage.s3_sessions import session_of
 
             session = session_of(fs)
-        deadline = time.monotonic() + float(os.environ.get(PATIENCE_VARIABLE, _DEFAULT_PATIENCE))
-        pause = _FIRST_PAUSE_SECONDS
+        began, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
         while True:
             try:
                 fs = session.file_system() if session else fs
@@ -219,11 +235,21 @@ class Location:
                 renewed = session is not None and session.renew(fs, error)
                 # Some sources give new keys whenever asked, so new ones get just one more try.
                 if not (renewed and pause == _FIRST_PAUSE_SECONDS):
-                    self._raise_if_final(error, message, time.monotonic() > deadline)
+                    is_late = time.monotonic() - began > self._patience(fs, error)
+                    self._raise_if_final(error, message, is_late)
                 if pause >= 2:
                     _warn_of_outage(message)
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 8)
+
+    def _patience(self, fs: Any, error: Exception) -> float:
+        if PATIENCE_VARIABLE in os.environ:
+            return float(os.environ[PATIENCE_VARIABLE])
+        if _start_ups and not self.is_local and _is_outage(fs, error):
+            seconds, meanwhile = _start_ups[-1]
+            meanwhile()
+            return seconds
+        return _DEFAULT_PATIENCE
 
     def _raise_if_final(self, error: Exception, message: str, is_late: bool) -> None:
         # In a long run a refusal may pass too, as when temporary credentials are being renewed.
@@ -243,6 +269,14 @@ class Location:
 
 def _is_s3(fs: Any) -> bool:
     return "s3" in type(fs).protocol
+
+
+def _is_outage(fs: Any, error: Exception) -> bool:
+    if not _is_s3(fs):
+        return not isinstance(error, ValueError)
+    from vitscale.storage.s3_sessions import is_outage
+
+    return is_outage(error)
 
 
 def _as_taken_by(fs: Any, data: bytes | bytearray) -> bytes | bytearray:

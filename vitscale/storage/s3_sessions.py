@@ -37,7 +37,7 @@ class S3Session:
 
     def renew(self, failed: Any, error: Exception) -> bool:
         """Look the credentials up again. True if they are no longer those of `failed`."""
-        if _is_outage(error):  # Thousands of workers would take it to the credentials' source.
+        if is_outage(error):  # Thousands of workers would take it to the credentials' source.
             return False
         with self._lock:
             if self._fs is failed and time.monotonic() >= self._next_lookup:
@@ -91,10 +91,9 @@ def _find_credentials(fs: Any) -> Any:
     return None
 
 
-def _is_outage(error: Exception) -> bool:
+def is_outage(error: Exception) -> bool:
     """Any other failure may be the credentials': to a HEAD, an expired token is a bare 400."""
     reply = getattr(error.__cause__, "response", None) or {}
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return status >= 500 or isinstance(
-        error, exceptions.ConnectionError | exceptions.HTTPClientError
-    )
+    unreachable = exceptions.ConnectionError | exceptions.HTTPClientError | TimeoutError
+    return status >= 500 or status == 429 or isinstance(error, unreachable)

@@ -6,6 +6,13 @@ from vitscale.console import counted, log
 from vitscale.data.balance import BalancedOrder
 from vitscale.data.mixture import MixedOrder
 from vitscale.data.repeats import RepeatedOrder
+from vitscale.training.best import (
+    best_metric,
+    evaluated_metrics,
+    how_to_choose,
+    unnamed_test_split,
+    validates_multi_label,
+)
 from vitscale.training.datasets import outdated
 from vitscale.training.job import Job
 from vitscale.training.optim.schedule import learning_rate
@@ -49,8 +56,22 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
         log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
     if held := job.recipe.data.holdout and job.val_split and len(job.validation_samples()):
         log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
+    if job.unscored:
+        log.info(
+            "It leaves out %s with a copy in training.", counted(len(job.unscored), "more image")
+        )
     if not job.val_split and job.objective.uses_labels:
         log.info("The dataset has no held-out split, so there is no validation.")
+    if job.objective.uses_labels and job.model.loss == "sigmoid" and validates_multi_label(job):
+        log.info(
+            "The dataset is multi-label, and train.loss=%s learns each label alone.", train.loss
+        )
+    metric = best_metric(job)
+    if metric in evaluated_metrics(job) and (key := unnamed_test_split(job, metric)):
+        log.info(
+            "%s is measured on the test split, so no best checkpoint is chosen. %s",
+            *(metric, how_to_choose(key)),
+        )
 
 
 def _announce_fork(job: Job) -> None:
@@ -60,8 +81,8 @@ def _announce_fork(job: Job) -> None:
     changes = f"with these changes:{''.join(lines)}" if lines else "with no change."
     if parent.id:
         log.info("Forked from %s at step %d, %s", parent.path, parent.step, changes)
-    elif log.isEnabledFor(logging.INFO):
-        log.warning(
+    else:
+        log.info(
             "%s is not in its run's folder, so its recipe is unknown. The place in the data is "
             "that of step %d of this recipe.",
             *(parent.path, parent.step),

@@ -10,10 +10,14 @@ from vitscale.config.metrics import METRICS, metric_logged_as
 from vitscale.console import log
 from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError, did_you_mean
+from vitscale.runs.copies import publish_best
+from vitscale.training.sampling import TEST
 from vitscale.weights.description import Progress
 
 if TYPE_CHECKING:
     from vitscale.training.job import Job
+
+NO_BEST = dict.fromkeys(("best_top1", "best_value", "best_step"))
 
 
 def validates_multi_label(job: Job) -> bool:
@@ -42,6 +46,23 @@ def evaluated_metrics(job: Job) -> list[str]:
     return [*(scores if job.val_split else ()), *neighbours, *shots]
 
 
+def unnamed_test_split(job: Job, metric: str) -> str | None:
+    """If the metric is of a test split that the recipe does not name, the key that would."""
+    for name, task in {"fewshot": job.probe, "knn": job.neighbours}.items():
+        if metric.startswith(f"{name}_"):
+            is_unnamed = task and task.split == TEST and not getattr(job.recipe, name).split
+            return f"{name}.split" if is_unnamed else None
+    return "data.val_split" if job.sampling.falls_back_on_test else None
+
+
+def how_to_choose(key: str) -> str:
+    """`key` is what `unnamed_test_split` returned."""
+    other = "Add data.holdout=0.02 to choose on training images that are set aside"
+    if key != "data.val_split":
+        other = "Shard that dataset with --val-per-class to choose on validation images"
+    return f"{other}, or add {key}={TEST} to choose on the test split."
+
+
 def check_best_metric(job: Job) -> None:
     train = job.recipe.train
     if not (key := train.best_metric):
@@ -68,12 +89,17 @@ def check_best_metric(job: Job) -> None:
             f"train.best_metric is {key}, which this run's evaluations would not log."
             f"{remedy}{choices}"
         )
+    if split_key := unnamed_test_split(job, key):
+        raise UserError(
+            f"train.best_metric={key} would choose a checkpoint on the test split, whose score "
+            f"would then be too good. {how_to_choose(split_key)}"
+        )
 
 
 def note_if_best(progress: Progress, row: Mapping[str, float], job: Job) -> None:
     """Of equal scores, the earliest stays the best."""
     key = best_metric(job)
-    if not math.isfinite(value := row.get(key, math.nan)):
+    if not math.isfinite(value := row.get(key, math.nan)) or unnamed_test_split(job, key):
         return
     sign = 1 if (job.recipe.train.best_goal or metric_logged_as(key).goal) == "max" else -1
     if progress.best_value is None or sign * value > sign * progress.best_value:
@@ -81,15 +107,26 @@ def note_if_best(progress: Progress, row: Mapping[str, float], job: Job) -> None
         progress.best_top1 = row.get("val_top1")
 
 
-def forget_incomparable_best(progress: Progress, job: Job) -> None:
+def settle_best(progress: Progress, job: Job) -> Progress:
+    """For the lock's holder, once a checkpoint is loaded: brings best/ into line with it.
+
+    Returns the progress, without a best that cannot be compared with later scores or is lost.
+    """
     key, identity = best_metric(job), _identity(job)
-    if identity is None:
-        return
-    if progress.best_metric != key or progress.validated_on not in (None, identity):
+    forgotten = progress.model_copy(update=NO_BEST)
+    is_comparable = progress.best_metric == key and progress.validated_on in (None, identity)
+    if identity and (not is_comparable or unnamed_test_split(job, progress.best_metric)):
         if progress.best_step:
             log.info("The validation has changed. The best checkpoint is chosen anew, by %s.", key)
-        progress.best_step = progress.best_top1 = progress.best_value = None
-    progress.best_metric, progress.validated_on = key, identity
+        progress = forgotten
+    if not job.recipe.train.keep_best:
+        publish_best(job.run, forgotten)
+    elif not publish_best(job.run, progress) and progress.best_step:
+        log.info("The checkpoint at step %d is gone. The best is chosen anew.", progress.best_step)
+        progress = forgotten
+    return progress.model_copy(
+        update={"best_metric": key, "validated_on": identity} if identity else {}
+    )
 
 
 def _identity(job: Job) -> str | None:
@@ -110,6 +147,8 @@ def _identity(job: Job) -> str | None:
         parts += [recipe.eval.evaluator, *sorted(recipe.evaluator.items())]
     elif key != "val_top1" and validates_multi_label(job):
         parts.append("multi-label")
+    if key.startswith("val_") and not key.endswith(("_top1", "_top5")):
+        parts.append(recipe.train.head_activation)
     if recipe.train.best_goal not in (None, metric_logged_as(key).goal):
         parts.append(recipe.train.best_goal)
     return ", ".join(map(str, filter(None, parts))) or None

@@ -15,6 +15,7 @@ import numpy as np
 from vitscale.console import log
 from vitscale.distributed.group import Group
 from vitscale.errors import DamagedFileError, UnhealthyRunError, UserError, VitscaleError
+from vitscale.runs.copies import publish_best
 from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_weights
 from vitscale.runs.retention import is_milestone, keep_for_good, prune
 from vitscale.storage.locations import Location, StorageError
@@ -87,6 +88,18 @@ class Checkpoints:
         keep = any(is_milestone(each, job.steps, job.recipe.train) for each in since)
         self._start(checkpoint_folder(self._run, step), self._layout, progress, keep=keep)
         self._unconfirmed, self.saved_step = progress.model_copy(), step
+
+    def note_best(self, progress: Progress) -> None:
+        """The checkpoint that was just loaded has turned out to be the best."""
+        folder = checkpoint_folder(self._run, progress.step)
+
+        def amend() -> None:
+            self._before_write()
+            Description.read(folder).model_copy(update={"progress": progress}).write(folder)
+            self._publish_if_best(progress)
+
+        self._group.lead(amend)
+        self._unconfirmed = progress.model_copy()
 
     def save_final(self, progress: Progress) -> None:
         """The weights alone, in one file. `final` goes last, as it marks the run as finished."""
@@ -203,13 +216,19 @@ class Checkpoints:
             )
             failure.on_all_ranks = True
             raise failure from None
+        if last and folder == checkpoint_folder(self._run, progress.step):
+            self._writers.lead(lambda: self._publish_if_best(progress))
+
+    def _publish_if_best(self, progress: Progress) -> None:
+        if self._job.recipe.train.keep_best and progress.best_step == progress.step:
+            publish_best(self._job.run, progress)
 
     def _prune(self, newest: Progress, saves: list[Future[None]]) -> None:
         if any(save.exception() for save in saves):
             return
         try:
             self._before_write()
-            prune(self._run, newest, self._job.recipe)
+            prune(self._run, newest, self._job.recipe, newest.step == self._job.steps)
         except VitscaleError as error:
             log.warning("Old checkpoints were not deleted. %s", error)
 

@@ -10,7 +10,7 @@ from vitscale.errors import DamagedFileError, UserError, first_few
 from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, whole_checkpoints
 from vitscale.runs.lineage import Course, Parent
 from vitscale.storage.locations import Location
-from vitscale.weights.description import Description, ModelInfo
+from vitscale.weights.description import MODEL, Description, ModelInfo
 
 # With another value of one of these, the checkpoint's tensors would mean something else.
 _INHERITED = re.compile(
@@ -40,26 +40,30 @@ def unforkable(changes: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Any, A
 
 
 def fork_point(where: str, step: int | None = None) -> ForkPoint:
-    """`where` is a checkpoint, or a run, of which `step` or else the newest checkpoint is taken."""
+    """`where` is a checkpoint, or a run or its best/, which mean `step` if that is given."""
     given = Location.of(where)
-    folder, run = given, RunFolder.around(given)
-    if RunRecord.is_in(given):
-        steps, run = list(whole_checkpoints(given)), RunFolder(given)
+    folder, run = given, RunFolder.of_fork(given)
+    if given in (run.root, run.best) and RunRecord.is_in(run.root):
+        if step is None and given == run.best:
+            if not Description.is_in(given):
+                raise UserError(f"{run.root} has no best checkpoint to fork. Name another.")
+            step = Description.read(given).progress.step
+        steps = list(whole_checkpoints(run.root))
         if step is not None and step not in steps:
             raise UserError(
-                f"This fork was to begin at step {step} of {given}, but that checkpoint was "
+                f"This fork was to begin at step {step} of {run.root}, but that checkpoint was "
                 "deleted before the fork had copied it. Choose another run.dir."
             )
-        if not steps:
+        if step is None and not any(steps):
             raise UserError(f"{given} has no checkpoint to fork yet.")
-        folder = checkpoint_folder(given, steps[0] if step is None else step)
+        folder = checkpoint_folder(run.root, steps[0] if step is None else step)
     if not Description.is_in(folder):
         problem = "is not a run or a complete checkpoint" if given.exists() else "does not exist"
         steps = list(whole_checkpoints(run.root)) if RunFolder.of_checkpoint(given) else []
         listed = f" The run has checkpoints at steps {first_few(map(str, steps), 20)}."
         raise UserError(f"Cannot fork {given}: it {problem}.{listed * bool(steps)}")
     description, sizes = Description.read(folder), folder.entries()
-    if [file.name for file in description.files] == ["model.safetensors"]:
+    if not any(file.name.startswith(f"{MODEL}-") for file in description.files):
         raise UserError(
             f"Cannot fork {folder}: it holds only weights, and no optimizer state. Give fork= the "
             "run or one of its checkpoints, or fine-tune the weights with init=."
@@ -72,8 +76,8 @@ def fork_point(where: str, step: int | None = None) -> ForkPoint:
 def names_parent(where: str, parent: Parent) -> bool:
     """Whether fork=`where` still means what it did. The parent may have gone on, moved or gone."""
     given = Location.of(where)
-    run = RunFolder.of_checkpoint(given) or RunFolder(given)
-    if given not in (run.root, checkpoint_folder(run.root, parent.step)):
+    run = RunFolder.of_fork(given)
+    if given not in (run.root, run.best, checkpoint_folder(run.root, parent.step)):
         return False
     if parent.id and (record := run.record()):
         return record.id == parent.id
@@ -85,7 +89,10 @@ def inherited_course(point: ForkPoint, data: Mapping[str, Any], batch_size: int)
     if point.record is None:
         return Course()
     before, same_order = point.record.setting("train.batch_size"), not point.record.changes(data)
-    return point.record.course.forked(point.step, before, batch_size, same_order)
+    course = point.record.course
+    if point.record.setting("data.repeats") > 1:  # Copies share a batch only at the order's size.
+        same_order &= batch_size == before and not course.order_batch_size
+    return course.forked(point.step, before, batch_size, same_order)
 
 
 def check_length(point: ForkPoint, steps: int) -> None:
@@ -98,7 +105,11 @@ def check_length(point: ForkPoint, steps: int) -> None:
 
 
 def parent_of(
-    point: ForkPoint, run: RunFolder, experiment: Mapping[str, Any], model: ModelInfo
+    point: ForkPoint,
+    run: RunFolder,
+    experiment: Mapping[str, Any],
+    model: ModelInfo,
+    code: dict[str, bytes],
 ) -> Parent:
     """Raises a UserError unless a new run in `run` can go on from `point`."""
     stored, record = point.description.model, point.record
@@ -124,10 +135,12 @@ def parent_of(
             f"{first_few(stored.classes)}. To give its weights a new head, fine-tune with init=."
         )
     check_length(point, experiment["train.steps"])
+    edited = point.run.changed_modules(code) if record else []
     return Parent(
         id=record.id if record else None,
         path=redact(home.url),
         step=point.step,
         version=known.parent.version if known.parent else known.version,
-        changes={key: f"{then} to {now}" for key, (then, now) in changes.items()},
+        changes={key: f"{then} to {now}" for key, (then, now) in changes.items()}
+        | {f"the module {name}": "edited" for name in edited},
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from vitscale.config.code import code_sources
 from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe, declared_keys
 from vitscale.config.setting import on_resume
@@ -19,7 +20,6 @@ from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.evaluation.splits import LabelledSplits
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.lineage import Course, Parent
-from vitscale.storage.locations import Location
 from vitscale.training.best import check_best_metric
 from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.layout import Layout, micro_batch_size
@@ -48,6 +48,7 @@ class Job:
     indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
     parent: Parent | None = None  # These two come from the run's record, or from `fork`.
     course: Course = field(default_factory=Course)
+    unscored: tuple[int, ...] = ()  # Of `data.holdout`, as found when the run began.
     sized: dict[str, float] = field(default_factory=dict)  # What the dataset's size has decided.
 
     @property
@@ -72,7 +73,9 @@ class Job:
     @cached_property
     def sampling(self) -> Sampling:
         recipe, uses_labels = self.recipe, self.objective.uses_labels
-        return Sampling(recipe.data, self.dataset, recipe.seed, uses_labels, self.indexes)
+        return Sampling(
+            recipe.data, self.dataset, recipe.seed, uses_labels, self.indexes, self.unscored
+        )
 
     @property
     def samples(self) -> int:
@@ -83,7 +86,7 @@ class Job:
         return self.sampling.training_reader()
 
     def validation_samples(self) -> SplitReader:
-        return self.sampling.validation_reader()
+        return self.sampling.held_out_reader()
 
     @property
     def val_split(self) -> str | None:
@@ -195,9 +198,26 @@ class Job:
 
     @cached_property
     def run(self) -> RunFolder:
-        if self.recipe.run.dir is None:
-            raise UserError("The recipe has no run folder. Set run.dir.")
-        return RunFolder(Location.of(self.recipe.run.dir))
+        if run := RunFolder.of_recipe(self.recipe):
+            return run
+        raise UserError("The recipe has no run folder. Set run.dir.")
+
+    @cached_property
+    def code(self) -> dict[str, bytes]:
+        """The source of the user's modules, by name."""
+        return code_sources(self.recipe)
+
+    @property
+    def scored_on(self) -> dict[str, str]:
+        """The fingerprint of the images that each of the run's evaluations scores."""
+        found = {
+            name: f"{task.dataset.fingerprint('train')} {task.dataset.fingerprint(task.split)}"
+            for name, task in {"fewshot": self.probe, "knn": self.neighbours}.items()
+            if task
+        }
+        if split := self.sampling.held_out_split:
+            found["val"] = self.dataset.fingerprint(split)
+        return found
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
@@ -280,7 +300,7 @@ class Job:
 
             check_plugins(self.objective)
         if recipe.eval.evaluator:
-            self.sampling.evaluator_reader()
+            self.sampling.held_out_reader()
         check_best_metric(self)
         _ = (
             self.probe,

@@ -9,20 +9,22 @@ from vitscale.console import counted, duration, log, progress
 from vitscale.data.demand import cache_doubt
 from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
-from vitscale.evaluation.doubts import SOFTMAX_FOR_MANY_LABELS
-from vitscale.runs.folder import RunRecord, checkpoint_folder
+from vitscale.runs.copies import publish_best
+from vitscale.runs.folder import checkpoint_folder
+from vitscale.runs.init import init_name, init_of
+from vitscale.runs.loading import store_weights
 from vitscale.runs.lock import RunLock
 from vitscale.runs.metrics import MetricsFile, Row
 from vitscale.runs.origin import step_of
 from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
-from vitscale.training.announcement import announce
-from vitscale.training.best import validates_multi_label
+from vitscale.training.best import unnamed_test_split
 from vitscale.training.collapse import feature_collapse
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
 from vitscale.training.steering import check_resume, lengthen
 from vitscale.training.steps import Steps
+from vitscale.training.validation import SCORE_KEYS
 from vitscale.weights.description import Description, Progress
 from vitscale.weights.tensors import read_tensors
 
@@ -49,13 +51,24 @@ class Journal:
         """Take the run folder. Returns whether the run has already finished."""
         job = self._job
         self._lock = self._resources.enter_context(closing(RunLock(job.run.root)))
-        self._claim(check_resume(job))
-        return job.is_finished() and _results_are_whole(job)
+        if not check_resume(job):
+            self._begin()
+        self._run_id = job.run.id
+        if not job.run.is_finished():
+            self._record_start()
+        if job.is_finished() and _results_are_whole(job):
+            reached = Description.read(job.run.final).progress
+            if job.recipe.train.keep_best and not unnamed_test_split(job, reached.best_metric):
+                publish_best(job.run, reached)
+            return True
+        if job.recipe.init and not Description.is_in(job.run.init):
+            store_weights(init_of(job.recipe), job.run.init)
+        return False
 
     def settle_length(self, step: int) -> None:
         """Only now that the run can go on may a new length replace its results."""
         if lengthen(self._job, step):
-            self._claim(None)
+            self._record_start()
 
     def start(self, step: int) -> None:
         """Continue the records after `step`."""
@@ -73,19 +86,12 @@ class Journal:
         self._records.close()
         self._tracker.follow_instead(self._open_records(step))
 
-    def announce(self, step: int, precision: str, device: str) -> None:
-        job = self._job
-        announce(job, step, precision, device)
-        if job.objective.uses_labels and job.model.loss == "softmax" and validates_multi_label(job):
-            self.warn(SOFTMAX_FOR_MANY_LABELS)
-
     def announce_best(self, reached: Progress) -> None:
         job, step = self._job, reached.best_step
         if self._lock and step and job.recipe.train.keep_best:
             value = metric_logged_as(reached.best_metric).form.format(reached.best_value)
-            folder = checkpoint_folder(job.run.root, step)
-            place = f"in {folder}" if Description.is_in(folder) else f"at step {step}"
-            log.info("The best %s was %s, %s", reached.best_metric, value, place)
+            metric, folder = reached.best_metric, job.run.best
+            log.info("The best %s was %s at step %d, in %s", metric, value, step, folder)
 
     def warn(self, message: str) -> None:
         if self._lock:
@@ -133,6 +139,18 @@ class Journal:
             if row.keys() & {"knn_top1", "effective_rank"}:
                 self._watch_features(self._metrics.rows, row)
 
+    def lacks_scores(self, step: int) -> bool:
+        """Whether the last row is of that step, and has none of a validation's results."""
+        row = self._metrics.rows[-1] if self._metrics and self._metrics.rows else {}
+        return row.get("step") == step and not any(key.startswith(SCORE_KEYS) for key in row)
+
+    def add_scores(self, scores: Row) -> None:
+        """To the last row."""
+        assert self._metrics
+        self._metrics.complete(scores)
+        self._tracker.follow_instead(self._metrics.rows)
+        log.info("Validated step %d%s", self._metrics.rows[-1]["step"], self._scores(scores))
+
     def _add(self, row: Row) -> None:
         assert self._metrics and self._lock
         self._metrics.add({**row, "restarts": self._lock.number - 1, "time": round(time.time(), 3)})
@@ -161,20 +179,29 @@ class Journal:
         with self._resources:
             self._records.close()
 
-    def _claim(self, record: RunRecord | None) -> None:
+    def _begin(self) -> None:
         job = self._job
-        self._run_id = job.run.claim(
-            record.experiment if record else job.experiment,
+        job.run.begin(
+            job.experiment,
             job.recipe,
             parent=job.parent,
             course=job.course,
+            unscored=job.unscored,
             data_versions={
                 key: each.manifest.appends for key, each in by_section(job.dataset).items()
             },
-            init_step=None if record else step_of(job.recipe.init),
+            init_step=step_of(job.recipe.init and init_of(job.recipe)),
         )
-        if not job.run.is_finished():
-            job.run.record_code(dict(filter(None, (each.source() for each in job.recipe.plugins))))
+
+    def _record_start(self) -> None:
+        job = self._job
+        job.run.record_start(
+            job.experiment,
+            job.recipe,
+            job.code,
+            init=init_name(job.recipe),
+            scored_on=job.scored_on,
+        )
 
     def _open_records(self, step: int) -> list[Row]:
         job = self._job

@@ -10,10 +10,11 @@ from vitscale.console import counted, log
 from vitscale.distributed.group import Group
 from vitscale.errors import DamagedFileError, UserError, first_few
 from vitscale.storage.locations import Location
+from vitscale.training.best import NO_BEST
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job
 from vitscale.training.replicated import BUFFERS
-from vitscale.training.spike_baseline import unsettled
+from vitscale.training.spike_baseline import unsettled, unwatched
 from vitscale.training.steering import LENGTH_KEYS
 from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
@@ -73,10 +74,10 @@ class Loader:
                 state.set(AVERAGE, name, state.get(MODEL, name))
         state.restore_counters(description.progress)
 
-        fresh: dict[str, Any] = dict.fromkeys(("best_top1", "best_value", "best_step"))
-        fresh["spikes"] = []
+        baseline = unwatched(description.progress.spike_baseline)
+        fresh: dict[str, Any] = {**NO_BEST, "spikes": [], "spike_baseline": baseline}
         if job.parent.changes.keys() - {*LENGTH_KEYS, "train.lr"}:
-            fresh["spike_baseline"] = unsettled(description.progress.spike_baseline)
+            fresh["spike_baseline"] = unsettled(baseline)
         if job.parent.changes.keys() & {"dataset", "data.mix"}:
             fresh["damaged_samples"] = 0
         return description.progress.model_copy(update=fresh)
@@ -96,9 +97,9 @@ class Loader:
         if added := sorted(set(new) - set(old)):
             count = counted(len(added), "class", "classes")
             log.info("The head gains %s: %s", count, first_few(added))
-        if (lost := sorted(set(old) - set(new))) and self._group.world.is_leader:
+        if lost := sorted(set(old) - set(new)):
             count = counted(len(lost), "class", "classes")
-            log.warning("The head loses %s that the data lacks: %s", count, first_few(lost))
+            log.info("The head loses %s that the data lacks: %s", count, first_few(lost))
 
     def _check_names(
         self, folder: Location, description: Description, optional: tuple[str, ...] = ()

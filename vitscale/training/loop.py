@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.errors import Stopped
 from vitscale.runs.retention import is_milestone
+from vitscale.training.best import note_if_best
 from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
@@ -56,6 +57,8 @@ class Loop:
             validation = Validation(job, engine, self.state, world, workers)
             if not progress.step:
                 self.journal.record_start(validation.before_training(self.watchdog.feed))
+            elif validation.is_due(progress.step):
+                self._complete_validation(validation, progress)
             profiler = Profiler(job.run.root, train.profile * world.is_leader, device)
             stack.callback(profiler.close)
 
@@ -84,7 +87,12 @@ class Loop:
                     row = {"step": step, **steps.report(step, loss), **self._row(progress, lr)}
                     row["spikes"] = spikes.count
                     if validate:
-                        row |= validation.run(progress, partial(self._between_batches, last))
+                        # Only a step that is saved can be validated after a resume.
+                        may_stop = engine.step_was_applied and not last
+                        with suppress(Stopped):  # The request is found again below.
+                            row |= validation.run(step, partial(self._between_batches, may_stop))
+                        if engine.step_was_applied or last:
+                            note_if_best(progress, row, job)
                         news = self.group.gather(self._news(saved_at)).numpy()
                         stop_signal, _ = self._agree_on(news)
                         steps.meter.restart(step)
@@ -96,6 +104,7 @@ class Loop:
                 save_due |= is_milestone(step, job.steps, train)
                 # After a skipped step the weights are suspect: wait for one that works.
                 if save_due and (engine.step_was_applied or last):
+                    self.group.each(steps.check_state)
                     self.checkpoints.save(progress)
                     saved_step, saved_at, save_due = step, time.monotonic(), False
                 if stop_signal and saved_step == step and not last:
@@ -106,6 +115,15 @@ class Loop:
                     )
         self.watchdog.feed()
         self.checkpoints.save_final(progress)
+
+    def _complete_validation(self, validation: Validation, progress: Progress) -> None:
+        """Of the step that the run resumes from, if a stop cut it short."""
+        if self.group.lead(lambda: self.journal.lacks_scores(progress.step)):
+            scores = validation.run(progress.step, partial(self._between_batches, True))
+            note_if_best(progress, scores, self.job)
+            if progress.best_step == progress.step:
+                self.checkpoints.note_best(progress)
+            self.group.lead(lambda: self.journal.add_scores(scores))
 
     def _news(self, saved_at: float) -> list[float]:
         """What single ranks know: a signal, a save overdue by the clock, a failure to write."""
@@ -130,8 +148,7 @@ class Loop:
             "damaged_samples": progress.damaged_samples,
         }
 
-    def _between_batches(self, last: bool) -> None:
-        """Before the last step, a stop request cuts a validation short."""
+    def _between_batches(self, may_stop: bool) -> None:
         self.watchdog.feed()
-        if not last and self.group.gather([self.stop.signal]).any():
-            raise Stopped
+        if may_stop and self.group.gather([self.stop.signal]).any():
+            raise Stopped("Stopped during a validation. Run the same command to resume.")

@@ -168,6 +168,13 @@ def label_settings(recipe: Recipe) -> dict[str, object]:
     }
 
 
+def learns_labels(recipe: Recipe) -> bool:
+    """Built-in objectives are judged by name, since importing them would import torch."""
+    if recipe.plugin("objective"):
+        return objective_class(recipe).uses_labels
+    return recipe.train.objective == "supervised" or bool(recipe.objective.get("label_weight"))
+
+
 def objective_plugin(recipe: Recipe) -> Plugin:
     return Plugin("objective", recipe.train.objective, recipe.objective)
 

@@ -1,83 +1,151 @@
 """Finds the mistakes in a running objective that would otherwise pass in silence."""
 
-from collections.abc import Iterator
+import random
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from numbers import Number
+from types import FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from vitscale.console import log
 from vitscale.errors import UserError, first_few
 from vitscale.training.objective import Objective
-from vitscale.training.replicated import check_forms, forms, objective_state
+from vitscale.training.replicated import check_forms, forms, model_buffers, objective_state
 from vitscale.training.zero.engine import Engine
+from vitscale.weights.description import OBJECTIVE
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class ObjectiveWatch:
-    def __init__(self, objective: Objective, engine: Engine, is_leader: bool) -> None:
-        self._objective, self._engine, self._is_leader = objective, engine, is_leader
+    """Checks an objective after its first step and before each save, and so at no cost between."""
+
+    def __init__(self, objective: Objective, engine: Engine) -> None:
+        self._objective, self._engine = objective, engine
         self._name = type(objective).__name__
         self._forms, self._is_first_step = forms(objective_state(objective)), True
-        self._numbers = _numbers(objective) if is_leader else None
+        self._unsaved = self._summaries()
 
     def stepped(self, should_drop_patches: bool) -> None:
         """For after each step that was applied."""
-        if self._is_first_step:
-            self._is_first_step = False
-            check_forms(objective_state(self._objective), self._forms)
-            self._check_tensors()
-            if should_drop_patches and not self._engine.has_dropped_patches:
-                raise UserError(
-                    f"{self._name} ignores train.patch_drop. Pass keep=batch.keep to the model, "
-                    "or set train.patch_drop=0."
-                )
-        if self._numbers is not None and (now := _numbers(self._objective)) != self._numbers:
-            log.warning(
-                "%s changes %s, which a resume would lose. Keep it as a tensor in `saved`, or "
-                "compute it from batch.step.",
-                *(self._name, first_few(sorted(dict(now.items() ^ self._numbers.items())))),
+        if not self._is_first_step:
+            return
+        self._is_first_step = False
+        check_forms(objective_state(self._objective), self._forms)
+        self._check_gradients()
+        self.check_unsaved()
+        if should_drop_patches and not self._engine.has_dropped_patches:
+            raise UserError(
+                f"{self._name} ignores train.patch_drop. Pass keep=batch.keep to the model, "
+                "or set train.patch_drop=0."
             )
-            self._numbers = None
 
-    def _check_tensors(self) -> None:
-        objective, model = self._objective, self._engine.model
-        in_model = set(map(id, _tensors(model)))
-        held = {
-            name: [each for each in _tensors(value) if id(each) not in in_model]
-            for name, value in vars(objective).items()
+    def check_unsaved(self) -> None:
+        """What a checkpoint leaves out must be as it was, or a resume would not be this run."""
+        now = self._summaries()
+        for name in now.keys() - self._unsaved.keys():
+            if isinstance(getattr(type(self._objective), name, None), cached_property):
+                self._unsaved[name] = now[name]
+        changed = [n for n in sorted(now | self._unsaved) if now.get(n) != self._unsaved.get(n)]
+        if changed:
+            raise UserError(
+                f"{self._name} changes {first_few(changed)}, which checkpoints would leave out. "
+                "Make each a tensor or a module in build_model, and list it in the objective's "
+                "`saved`. What depends only on the step can be computed from batch.step."
+            )
+
+    def _summaries(self) -> dict[str, list[object]]:
+        """By attribute, the values that are not saved. The built-in objectives change none."""
+        if not self._objective.setup.recipe.plugins:
+            return {}
+        model, held = self._engine.model, self._held()
+        persistent = model_buffers(model)
+        for name, buffer in model.named_buffers():
+            if name.startswith(OBJECTIVE) and name not in persistent:
+                held[f"model.{name}"] = [buffer]
+        saved = set(map(_memory, objective_state(self._objective).values()))
+        summaries = {
+            name: [_summary(value) for value in values if _memory(value) not in saved]
+            for name, values in held.items()
+            if name not in self._objective.saved
         }
-        if untrained := [name for name in held if any(map(_has_gradient, held[name]))]:
+        return {name: summary for name, summary in summaries.items() if summary}
+
+    def _held(self) -> dict[str, list[Any]]:
+        """The values in each of the objective's attributes, other than the model's own."""
+        objective, model = self._objective, self._engine.model
+        of_classes = {
+            name: value
+            for kind in reversed(type(objective).__mro__)
+            for name, value in vars(kind).items()
+            if not name.startswith("__")
+        }
+        others = [objective, objective.setup, self._engine, *model.parameters(), *model.buffers()]
+        return {
+            name: list(_values(value, set(map(id, others)), numbers=True))
+            for name, value in (of_classes | vars(objective)).items()
+        }
+
+    def _check_gradients(self) -> None:
+        if untrained := [name for name, held in self._held().items() if any(map(_learns, held))]:
             raise UserError(
                 f"{self._name}'s {first_few(untrained)} gets gradients, but no optimizer sees it. "
                 "To train it, put it under model.objective in build_model. Otherwise call "
                 "requires_grad_(False) on it."
             )
-        declared = {*objective.saved, *objective.constant}
-        if self._is_leader and (lost := [n for n in held if held[n] and n not in declared]):
-            log.warning(
-                "%s holds tensors in %s, which checkpoints leave out. List each such attribute in "
-                "`saved`, or in `constant` if it never changes.",
-                *(self._name, first_few(lost)),
-            )
 
 
-def _numbers(objective: Objective) -> dict[str, object]:
-    return {
-        name: value.tobytes() if isinstance(value, np.ndarray) else repr(value)
-        for name, value in vars(objective).items()
-        if isinstance(value, Number | np.ndarray)
-    }
+def _memory(value: object) -> int | None:
+    """The same for all views of a tensor."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return value.untyped_storage().data_ptr()
+    return None
 
 
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
+def _learns(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf and value.grad is not None
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def _values(value: object, seen: set[int], numbers: bool) -> Iterator[object]:
+    """The tensors, arrays and generators in `value`, and `numbers` that no other object hides."""
+    if isinstance(value, Number):
+        if numbers:
+            yield value
+        return
+    if id(value) in seen or isinstance(value, type | ModuleType | FunctionType | cached_property):
+        return
+    seen.add(id(value))
+    parts: Any = ()
+    if isinstance(value, (Tensor, np.ndarray, *_GENERATORS)):
         yield value
     elif isinstance(value, nn.Module):
-        yield from (*value.parameters(), *value.buffers())
-    elif isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(each)
+        parts = [*value.parameters(), *value.buffers()]
+    elif isinstance(value, list | tuple | set | deque):
+        parts = value
+    elif isinstance(value, Mapping):
+        parts = value.values()
+    else:  # A writer or a timer may count whatever it likes.
+        parts, numbers = getattr(value, "__dict__", {}).values(), False
+    for part in list(parts):
+        yield from _values(part, seen, numbers)
+
+
+def _summary(value: Any) -> object:
+    """Differs, all but certainly, between different values."""
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    if isinstance(value, Tensor) and not value.is_meta:
+        dense = value.detach().to_dense().cpu().contiguous().flatten()
+        return tuple(value.shape), zlib.crc32(dense.view(torch.uint8).numpy().data)
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return repr(value.get_state())
+    return value.getstate() if isinstance(value, random.Random) else repr(value)

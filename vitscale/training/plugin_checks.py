@@ -7,9 +7,7 @@ import numpy as np
 import torch
 
 from vitscale.config.plugins import Plugin
-from vitscale.console import log
 from vitscale.data.transforms import checked_pixels
-from vitscale.distributed.world import World
 from vitscale.errors import UserError
 from vitscale.training.objective import Objective
 from vitscale.training.optim.trial import state_of
@@ -90,11 +88,11 @@ def _check_loss(plugin: Plugin, objective: Objective) -> None:
     if not losses.requires_grad:
         raise UserError(f"{plugin} returns a loss that has no gradient with respect to the logits.")
     is_like_softmax = torch.allclose(losses, shifted, rtol=1e-3, atol=1e-4)
-    if not (train.head_activation or is_like_softmax) and World.from_environment().is_leader:
-        log.warning(
-            "%s does not behave like a softmax loss, but predictions will use a softmax. Set "
-            "train.head_activation to softmax or sigmoid.",
-            plugin,
+    if not (train.head_activation or is_like_softmax):
+        raise UserError(
+            f"{plugin} does not behave like a softmax loss, so it is unclear what turns its logits "
+            "into probabilities. Add train.head_activation=sigmoid or "
+            "train.head_activation=softmax."
         )
 
 

@@ -1,13 +1,12 @@
 """Gives an objective's decoder or heads the tensors that its starting weights have for them."""
 
-from typing import Any
-
 from torch import nn
 
 from vitscale.config.schema import Recipe
 from vitscale.console import counted, log
 from vitscale.models.classifier import Classifier
 from vitscale.models.positions import Grid, interpolate_positions
+from vitscale.runs.init import init_of
 from vitscale.runs.loading import objective_tensors
 from vitscale.weights.description import MASK_TOKEN
 
@@ -16,13 +15,14 @@ def attach(model: Classifier, module: nn.Module, recipe: Recipe) -> Classifier:
     """Make `module` the model's `objective`, with its tensors from `init` if that has them."""
     model.objective = module
     if recipe.init:
-        _restore(module, recipe.init, recipe.objective)
+        _restore(module, recipe)
     return model
 
 
-def _restore(module: nn.Module, weights: str, settings: dict[str, Any]) -> None:
+def _restore(module: nn.Module, recipe: Recipe) -> None:
     """All of its tensors or none. Weights that another objective trained have other names."""
-    (stored, info), own = objective_tensors(weights), module.state_dict()
+    weights, settings = recipe.init, recipe.objective
+    (stored, info), own = objective_tensors(init_of(recipe)), module.state_dict()
     grid: Grid | None = getattr(getattr(module, "config", None), "grid", None)
     if grid and "pos_embed" in stored and info.architecture.kind == "vit":
         table, before = stored["pos_embed"], info.architecture.grid
@@ -36,7 +36,7 @@ def _restore(module: nn.Module, weights: str, settings: dict[str, Any]) -> None:
         module.load_state_dict(stored)
         log.info("Restored the objective's %s from %s", counted(len(own), "tensor"), weights)
     elif len(stored.keys() & own.keys()) > len(own) / 4:
-        log.warning(
+        log.info(
             "The objective's layers in %s have other sizes than the recipe's, so they start anew.",
             weights,
         )

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from vitscale.config.data_settings import DataSettings
-from vitscale.data.balance import BalancedOrder
+from vitscale.data.balance import BalancedOrder, with_negatives
 from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import Dataset, Shard
@@ -17,6 +19,8 @@ from vitscale.data.repeats import RepeatedOrder
 from vitscale.errors import UserError
 from vitscale.training.datasets import Mixed, check_labels, mixed_with
 
+TEST = "test"
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -25,6 +29,7 @@ class Sampling:
     seed: int
     uses_labels: bool  # Whether the objective does.
     indexes: HeldIndexes | None = None
+    unscored: tuple[int, ...] = ()  # Images of the holdout that have a copy among the others.
 
     @property
     def mixed(self) -> tuple[Mixed, ...]:
@@ -89,29 +94,29 @@ class Sampling:
 
     def training_reader(self) -> SplitReader | MixedReader:
         if not self.mixed:
-            return self._training_readers()[0]
+            return self.training_readers()[0]
         numbers = {name: number for number, name in enumerate(self.dataset.classes)}
         others = ([numbers[name] for name in each.dataset.classes] for each in self.mixed)
-        return MixedReader(self._training_readers(), [range(len(self.dataset.classes)), *others])
+        return MixedReader(self.training_readers(), [range(len(self.dataset.classes)), *others])
 
-    def validation_reader(self) -> SplitReader:
-        assert self.val_split
-        return SplitReader(self.dataset, self.val_split, self.cache, self._holdout, self.indexes)
-
-    def evaluator_reader(self) -> SplitReader:
-        if self.val_split:
-            return self.validation_reader()
-        if not self._held_out_split:
+    def held_out_reader(self) -> SplitReader:
+        if not (split := self.held_out_split):
             raise UserError(
                 f"eval.evaluator needs images to evaluate on, and {self.dataset.root} has no "
                 "held-out split. Set data.val_split or data.holdout."
             )
-        return SplitReader(self.dataset, self._held_out_split, only=self._holdout)
+        # The node has the shards and indexes only of what is validated on.
+        cache, indexes = (self.cache, self.indexes) if self.val_split else (None, None)
+        only: Any = self._parts[1] if self.settings.holdout else None
+        if self.unscored:
+            numbers = SplitReader(self.dataset, split, only=only).own_numbers()
+            only = np.flatnonzero(~np.isin(numbers, [-1, *self.unscored]))
+        return SplitReader(self.dataset, split, cache, only, indexes)
 
     @property
     def val_split(self) -> str | None:
         """The split that accuracy is measured on."""
-        return self._held_out_split if self.uses_labels else None
+        return self.held_out_split if self.uses_labels else None
 
     @property
     def shards(self) -> list[Shard]:
@@ -140,25 +145,18 @@ class Sampling:
             raise UserError(f"data.balance needs several classes, and {self.dataset.root} has one.")
         if self.uses_labels:
             check_labels(self.dataset)
-        if self.val_split:
-            validated = {shard.sha256 for shard in self.dataset.split(self.val_split).shards}
-            for each in self.mixed:
-                if any(shard.sha256 in validated for shard in each.split.shards):
-                    raise UserError(
-                        f"{each.section} would train on the images that the run validates on. "
-                        "Leave it out, or validate on another split."
-                    )
 
     def _balanced_order(self) -> Order:
         """Each dataset of a mix is balanced within itself, and so keeps its weight."""
         orders = []
-        for number, reader in enumerate(self._training_readers()):
+        for number, reader in enumerate(self.training_readers()):
             seed = generator(self.seed, "mix", number).getrandbits(63)
-            orders.append(BalancedOrder.of(*reader.labelled(), seed, self.settings.balance))
+            labelled = with_negatives(*reader.labelled(), len(reader))
+            orders.append(BalancedOrder.of(*labelled, seed, self.settings.balance))
         weights = whole_weights([share for *_, share in self.sources])
         return MixedOrder(tuple(orders), weights) if self.mixed else orders[0]
 
-    def _training_readers(self) -> list[SplitReader]:
+    def training_readers(self) -> list[SplitReader]:
         split = self.settings.train_split
         own = SplitReader(self.dataset, split, self.cache, self._parts[0], self.indexes)
         return [own] + [
@@ -175,13 +173,19 @@ class Sampling:
         return [trained for trained, _ in divided], [held for _, held in divided]
 
     @property
-    def _holdout(self) -> list[range] | None:
-        return self._parts[1] if self.settings.holdout else None
+    def held_out_split(self) -> str | None:
+        """The split that has the images to evaluate on."""
+        data = self.settings
+        if data.holdout or data.val_split:
+            return data.val_split or data.train_split
+        usual = self.dataset.held_out_split()
+        return None if usual == data.train_split else usual
 
     @property
-    def _held_out_split(self) -> str | None:
+    def falls_back_on_test(self) -> bool:
+        """Whether it is scored on the test split only for want of another."""
         data = self.settings
-        return data.train_split if data.holdout else data.val_split or self.dataset.held_out_split()
+        return self.held_out_split == TEST and not (data.holdout or data.val_split)
 
 
 def parts_of_train(samples: int, data: DataSettings) -> tuple[range, range]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,12 +22,14 @@ from vitscale.runs.folder import RunRecord
 from vitscale.runs.rollback import roll_back
 from vitscale.runs.tracking import STOPPED
 from vitscale.storage.locations import PATIENCE_VARIABLE
-from vitscale.training.best import forget_incomparable_best
+from vitscale.training.announcement import announce
+from vitscale.training.best import settle_best
 from vitscale.training.checkpoints import Checkpoints
 from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.memory import Footprint
 from vitscale.training.job import Job, Trainer
 from vitscale.training.journal import Journal
+from vitscale.training.leaks import check_for_leaks, holdout_copies
 from vitscale.training.loading import check_parent
 from vitscale.training.loop import Loop
 from vitscale.training.node_indexes import held_indexes
@@ -77,8 +80,12 @@ def train(
         job = fitted_to_devices(job, group)
         watchdog.feed(_START_SECONDS)
         _check_agreement(job, group)
-        if job.parent and not group.lead(job.run.holds_a_run):
-            check_parent(job, group)
+        group.lead(lambda: check_for_leaks(job))
+        if not group.lead(job.run.holds_a_run):
+            watchdog.feed(_START_SECONDS)
+            job = replace(job, unscored=group.lead(lambda: holdout_copies(job)))
+            if job.parent:
+                check_parent(job, group)
 
         journal = stack.enter_context(closing(Journal(job)))
         stack.callback(watchdog.close)  # Closing the journal has a time limit of its own.
@@ -91,8 +98,8 @@ def train(
 
         group.each(lambda: job.run.check_shared() if world.local_rank == 0 else None)
         if PATIENCE_VARIABLE not in os.environ:
-            # The stores have answered once, so a failure is now an outage and not a typing error.
-            os.environ[PATIENCE_VARIABLE] = str(timeout / 2)
+            # The stores have answered once, so even a refusal may pass, and is no typing error.
+            os.environ[PATIENCE_VARIABLE] = str(job.recipe.train.outage_seconds)
             stack.callback(os.environ.pop, PATIENCE_VARIABLE)
         job = replace(job, course=group.lead(lambda: RunRecord.read(job.run.root).course))
         job = stack.enter_context(with_node_data(job, group))
@@ -104,16 +111,14 @@ def train(
         progress = checkpoints.restore()
         group.lead(lambda: journal.settle_length(progress.step))
         checkpoints.reserve_memory()
-        forget_incomparable_best(progress, job)
+        progress = group.lead(partial(settle_best, progress, job))
 
         first_step = progress.step
-        journal.announce(progress.step, precision, group.device.type)
+        announce(job, progress.step, precision, group.device.type)
         group.lead(lambda: journal.start(progress.step))
         loop = Loop(job, engine, state, objective, group, checkpoints, journal, stop, watchdog)
         try:
-            if checkpoints.saved_step is None and (
-                job.parent or job.recipe.spikes.action == "rollback"
-            ):
+            if checkpoints.saved_step is None and (job.parent or job.recipe.spikes.may_roll_back):
                 checkpoints.save(progress)  # The parent may delete its own, and a spike come early.
             while spike := _until_rollback(loop, progress):
                 watchdog.feed(_START_SECONDS)
@@ -166,8 +171,7 @@ def _rolled_back(loop: Loop, spike: int) -> tuple[Loop, Progress]:
     group.each(loop.checkpoints.wait)
     group.lead(journal.before_write)
     course = group.lead(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
-    progress = loop.checkpoints.restore()
-    forget_incomparable_best(progress, job)
+    progress = group.lead(partial(settle_best, loop.checkpoints.restore(), job))
     group.lead(lambda: journal.rewind(progress.step))
     return replace(loop, job=replace(job, course=course)), progress
 

@@ -13,6 +13,8 @@ _LEARNING_STEPS = 20  # and only gross spikes until this many.
 _MEMORY_STEPS = 50
 # The least rise of the loss, over its highest mean so far, and the least factor of the norm.
 _ORDINARY, _GROSS = (0.05, 4), (2, 100)
+_RECENT_STEPS = 10
+_RECOVERED = 0.01  # A loss is back if it is within its noise, or this share of its highest mean.
 _PULL = 3  # In standard deviations: the most that one step counts for in the baseline.
 
 
@@ -37,6 +39,27 @@ def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
         new[f"{name}_variance"] = (1 - weight) * (variance + weight * change**2)
     new["highest_loss"] = max(baseline.get("highest_loss", 0), abs(new["loss"]))
     return new
+
+
+def with_ordinary_loss(baseline: Baseline, loss: float) -> Baseline:
+    """The level and noise of the last few steps. The baseline's own lag behind a falling loss."""
+    weight = 1 / _RECENT_STEPS
+    level = (1 - weight) * baseline.get("recent_loss", loss) + weight * loss
+    jump = loss - baseline.get("last_loss", loss)  # Unlike a deviation, it has little of the trend.
+    variance = (1 - weight) * baseline.get("recent_variance", 0) + weight * jump**2 / 2
+    return {**baseline, "recent_loss": level, "recent_variance": variance, "last_loss": loss}
+
+
+def watched(baseline: Baseline, step: int) -> Baseline:
+    """Notes a spike that begins at `step`, and the level that the loss must come back to."""
+    noise = baseline.get("recent_variance", baseline["loss_variance"]) ** 0.5
+    margin = max(noise, _RECOVERED * baseline["highest_loss"])
+    level = baseline.get("recent_loss", baseline["loss"]) + margin
+    return {**baseline, "watched_step": step, "watched_level": level}
+
+
+def unwatched(baseline: Baseline) -> Baseline:
+    return {name: value for name, value in baseline.items() if not name.startswith("watched_")}
 
 
 def unsettled(baseline: Baseline) -> Baseline:

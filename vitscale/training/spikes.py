@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
-from vitscale.training.spike_baseline import Baseline, is_spike, unsettled, updated
+from vitscale.training.spike_baseline import (
+    Baseline,
+    is_spike,
+    unsettled,
+    unwatched,
+    updated,
+    watched,
+    with_ordinary_loss,
+)
 from vitscale.training.zero.engine import Engine
 from vitscale.weights.description import Progress
 
@@ -25,7 +33,7 @@ class SpikeWatch:
     def __init__(self, job: Job, progress: Progress, engine: Engine, journal: Journal) -> None:
         self._progress, self._engine, self._journal = progress, engine, journal
         self._settings, self._rollbacks = job.recipe.spikes, job.course.rollbacks
-        self._phase_ends = {phase.steps.stop for phase in job.phases[:-1]}
+        self._phase_ends = [phase.steps.stop for phase in job.phases]
         self._tag()
         if self._settings.action == "skip":
             engine.decline_steps(self._is_spike)
@@ -41,9 +49,11 @@ class SpikeWatch:
         if math.isfinite(loss + norm):
             progress.spike_baseline = updated(baseline, loss, norm)
             if self._is_spike(loss, norm, baseline):
-                progress.spike_baseline["last_spike"] = step
+                progress.spike_baseline |= {"last_spike": step, "watched_votes": 0}
                 begins = step - baseline.get("last_spike", -math.inf) > _CALM_STEPS
-        if step in self._phase_ends:  # Other images give another loss.
+            else:
+                progress.spike_baseline = with_ordinary_loss(progress.spike_baseline, loss)
+        if step in self._phase_ends[:-1]:  # Other images give another loss.
             progress.spike_baseline = unsettled(progress.spike_baseline)
         if begins:
             self._answer(
@@ -51,6 +61,8 @@ class SpikeWatch:
                 f"{norm:.3g}, after about {baseline['loss']:.4g} and "
                 f"{math.exp(baseline['log_norm']):.3g}."
             )
+        if "watched_step" in progress.spike_baseline:
+            self._await_recovery(loss)
         return begins
 
     def _is_spike(self, loss: float, norm: float, baseline: Baseline | None = None) -> bool:
@@ -59,17 +71,37 @@ class SpikeWatch:
 
     def _answer(self, finding: str) -> None:
         action, progress = self._settings.action, self._progress
-        if action == "rollback" and len(self._rollbacks) < self._settings.max_rollbacks:
+        if self._settings.may_roll_back and len(self._rollbacks) >= self._settings.max_rollbacks:
+            answer = "The run has used up spikes.max_rollbacks, and goes on."
+        elif action == "rollback":
             self._journal.warn(finding)
             raise RollBack(progress.step)
-        answers = {
-            "warn": "The last checkpoint from before it is kept, for fork=.",
-            "skip": "Such steps are skipped.",
-            "rollback": "The run has used up spikes.max_rollbacks, and goes on.",
-        }
-        self._journal.warn(f"{finding} {answers[action]}")
+        elif action == "auto" and progress.step in self._rollbacks:
+            answer = "Other batches gave one at this step too, so the run goes on."
+        elif action == "auto":
+            answer = "The run will go back unless the loss recovers."
+            progress.spike_baseline = watched(progress.spike_baseline, progress.step)
+        elif action == "skip":
+            answer = "Such steps are skipped."
+        else:
+            answer = "The last checkpoint from before it is kept, for fork=."
+        self._journal.warn(f"{finding} {answer}")
         progress.spikes = [*progress.spikes, progress.step]
         self._tag()
+
+    def _await_recovery(self, loss: float) -> None:
+        """Judges when the spike is over, or its phase: by the later half of the steps since."""
+        progress = self._progress
+        step, state = progress.step, dict(progress.spike_baseline)
+        spike, latest = int(state["watched_step"]), int(state["last_spike"])
+        end = min(latest + _CALM_STEPS, *(end for end in self._phase_ends if end >= step))
+        if step > (latest + end) // 2:
+            state["watched_votes"] += 1 if loss <= state["watched_level"] else -1
+        progress.spike_baseline = state if step < end else unwatched(state)
+        has_recovered = end > latest and state["watched_votes"] >= 0
+        if step >= end and not has_recovered and self._settings.may_roll_back:
+            self._journal.warn(f"The loss has not recovered from the spike at step {spike}.")
+            raise RollBack(spike)
 
     def _tag(self) -> None:
         if steps := sorted([*self._progress.spikes, *self._rollbacks])[-100:]:

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from vitscale.config.code import code_digest
 from vitscale.config.keys import flatten
 from vitscale.config.plugins import SEAMS
 from vitscale.config.recipes import is_text_key
 from vitscale.config.schema import Recipe, RunSettings, TrainSettings
 from vitscale.console import log
-from vitscale.errors import UserError
+from vitscale.errors import UserError, first_few
 from vitscale.runs.folder import (
     DifferentExperimentError,
     RunFolder,
@@ -29,6 +31,7 @@ from vitscale.runs.retention import is_milestone, keep_for_good
 from vitscale.storage.locations import Location
 from vitscale.training import forks
 from vitscale.training.datasets import outdated
+from vitscale.training.objective import Objective
 from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.phases import phases
 
@@ -52,17 +55,38 @@ def with_lineage(job: Job) -> Job:
                 "A fork is a new run, so set run.dir to another folder. To resume this one, give "
                 f"it its own recipe, {job.run.config}."
             )
-        return replace(job, parent=parent, course=record.course)
+        return replace(job, parent=parent, course=record.course, unscored=record.unscored)
     if not wanted:
         return job
     point = forks.fork_point(wanted)
     course = forks.inherited_course(point, job.sampling.identity, job.recipe.train.batch_size)
     job = replace(job, course=course)
-    return replace(job, parent=forks.parent_of(point, job.run, job.experiment, job.model))
+    parent = forks.parent_of(point, job.run, job.experiment, job.model, job.code)
+    return replace(job, parent=parent)
 
 
 def check_resume(job: Job) -> RunRecord | None:
     """The record of an earlier start, if there was one and the job can go on from it."""
+    if record := _check_experiment(job):
+        _check_code(job, record)
+    return record
+
+
+def _check_code(job: Job, record: RunRecord) -> None:
+    changed = job.run.changed_modules(job.code)
+    if not changed or (digest := code_digest(job.recipe)) == job.recipe.run.accept_code:
+        return
+    refusal = (
+        f"The code in {first_few(changed)} has changed since {job.run.root} last used it, so it "
+        f"may compute something else.\nRestore it from {job.run.root / 'code'}, or choose another "
+        f"run.dir. If the change is meant for this run, add run.accept_code={digest}"
+    )
+    if command := fork_command(job, record.setting("train.steps")):
+        refusal += f"\nTo go on with it in a new run, fork this one:\n  {command}"
+    raise DifferentExperimentError(refusal)
+
+
+def _check_experiment(job: Job) -> RunRecord | None:
     try:
         return job.run.check(job.experiment)
     except DifferentExperimentError as error:
@@ -71,7 +95,12 @@ def check_resume(job: Job) -> RunRecord | None:
     if changes.keys() <= set(LENGTH_KEYS):
         shared, done = _shared_steps(job, record), _steps_done(job.run, record)
         is_saved = not job.run.is_finished() or done in whole_checkpoints(job.run.root)
-        if job.steps >= record.setting("train.steps") and shared >= done and is_saved:
+        if done and "train.steps" in changes and _may_read_length(job):
+            refusal += (
+                "\nThe objective may depend on the run's length. Return what does from its method "
+                "`schedule(step, steps)`, or None if nothing does."
+            )
+        elif job.steps >= record.setting("train.steps") and shared >= done and is_saved:
             return record
         if shared < done:
             refusal += (
@@ -104,8 +133,6 @@ def lengthen(job: Job, done: int) -> bool:
     run.amend(experiment=record.experiment | {key: now for key, (_, now) in changes.items()})
     for key, (then, now) in changes.items():
         log.info("%s changes from %s to %s, after step %d.", key, then, now, done)
-    if job.recipe.plugin("objective") and "train.steps" in changes:
-        log.warning("If your objective reads the run's length, its earlier steps had the old one.")
     return True
 
 
@@ -113,7 +140,7 @@ def fork_command(job: Job, at_most: int, more: Mapping[str, Any] | None = None) 
     """Forks the newest checkpoint up to that step that can be, with the job's recipe and `more`."""
     run, suffixes = job.run, (f"-fork{n if n > 1 else ''}" for n in itertools.count(1))
     free = next(url for s in suffixes if not Location(url := run.root.url + s).exists())
-    steps = (step for step in whole_checkpoints(run.root) if step <= at_most)
+    steps = (step for step in whole_checkpoints(run.root) if 0 < step <= at_most)
     folders = (checkpoint_folder(run.root, step).url for step in steps)
     source = next((folder for folder in folders if _can_fork(job, folder, free)), None)
     if source is None or not run.config.exists():
@@ -172,6 +199,13 @@ def _shared_steps(job: Job, record: RunRecord) -> int:
 
     pairs = zip(steps(old, old_steps), steps(job.recipe.train, job.steps), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _may_read_length(job: Job) -> bool:
+    """As `batch.steps` or `step.total`, in a user's objective that declares no schedule."""
+    if not job.recipe.plugin("objective") or type(job.objective).schedule is not Objective.schedule:
+        return False
+    return any(re.search(rb"\.(steps|total)\b", text) for text in job.code.values())
 
 
 def _steps_done(run: RunFolder, record: RunRecord) -> int:

@@ -52,7 +52,7 @@ class Steps:
     ) -> None:
         self._job, self._engine, self._group, self._device = job, engine, group, group.device
         self._objective = as_objective(objective, job.setup)
-        self._watch = ObjectiveWatch(self._objective, engine, group.world.is_leader)
+        self._watch = ObjectiveWatch(self._objective, engine)
         self._metrics, self._statistics = Means(), Means()
         self.meter = Meter(group, job.recipe.train.batch_size, DTYPES[engine.precision])
         world, self._first = group.world, steps_done + 1
@@ -90,6 +90,10 @@ class Steps:
         means = self._metrics.over_ranks(self._group.world.size)
         metrics = {f"train_{name}": mean.item() for name, mean in means.items()}
         return self.meter.read(step, loss, self._job.cost.flops(self._phase(step))) | metrics
+
+    def check_state(self) -> None:
+        """Refuses an objective that has changed something which a checkpoint would leave out."""
+        self._watch.check_unsaved()
 
     def close(self) -> None:
         self._batches.close()

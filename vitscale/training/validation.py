@@ -15,7 +15,7 @@ from vitscale.console import log
 from vitscale.data.reader import SplitReader
 from vitscale.data.workers import Workers
 from vitscale.distributed.world import World
-from vitscale.errors import Stopped, UserError, VitscaleError
+from vitscale.errors import UserError, VitscaleError
 from vitscale.evaluation.accuracy import assess
 from vitscale.evaluation.assessment import Assessment
 from vitscale.evaluation.doubts import collapse
@@ -24,15 +24,15 @@ from vitscale.evaluation.frozen import effective_rank
 from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.knn import score_knn
 from vitscale.evaluation.splits import spread
-from vitscale.training.best import note_if_best, validates_multi_label
+from vitscale.training.best import validates_multi_label
 from vitscale.training.job import Job
 from vitscale.training.outcomes import METRIC_NAME
 from vitscale.training.teachers import computing_in
 from vitscale.training.zero.engine import DTYPES, Engine
 from vitscale.training.zero.state import TrainingState
-from vitscale.weights.description import Progress
 
 _RANKED_IMAGES = 2048
+SCORE_KEYS = ("val_", "fewshot_", "knn_", "eval_", "effective_rank")  # How their names start.
 
 
 @dataclass
@@ -56,28 +56,23 @@ class Validation:
             return {}
         return dict(self._of_features(self._inference(between_batches), 0))
 
-    def run(self, progress: Progress, between_batches: Callable[[], None]) -> dict[str, float]:
-        """The metrics that are due. If `between_batches` raises Stopped, those finished by then."""
-        job, engine, row = self.job, self.engine, dict[str, float]()
+    def run(self, step: int, between_batches: Callable[[], None]) -> dict[str, float]:
+        """The metrics that are due. `between_batches` may raise Stopped."""
+        job, row = self.job, dict[str, float]()
         inference = self._inference(between_batches)
-        try:
-            if self._validates_at(progress.step):
-                found = self._assess(inference)
-                row |= _prefixed("val_", found)
-                self._warn_of_collapse(found, progress.step)
-                if job.recipe.train.average:
-                    with self.state.averaged():
-                        row |= _prefixed("val_average_", self._assess(inference))
-            if job.probe and self._probes_at(progress.step):
-                for shots, scores in score_fewshot(inference, job.probe).items():
-                    row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
-            row.update(self._of_features(inference, progress.step))
-            if (evaluator := job.recipe.plugin("evaluator")) and self._is_time(progress.step):
-                row |= _evaluated(evaluator, inference, job.sampling.evaluator_reader())
-        except Stopped:
-            pass  # The loop finds the request too, and saves.
-        if engine.step_was_applied:
-            note_if_best(progress, row, job)
+        if self._validates_at(step):
+            found = self._assess(inference)
+            row |= _prefixed("val_", found)
+            self._warn_of_collapse(found, step)
+            if job.recipe.train.average:
+                with self.state.averaged():
+                    row |= _prefixed("val_average_", self._assess(inference))
+        if job.probe and self._probes_at(step):
+            for shots, scores in score_fewshot(inference, job.probe).items():
+                row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
+        row.update(self._of_features(inference, step))
+        if (evaluator := job.recipe.plugin("evaluator")) and self._is_time(step):
+            row |= _evaluated(evaluator, inference, job.sampling.held_out_reader())
         return row
 
     def try_evaluator(self, between_batches: Callable[[], None]) -> None:
@@ -85,7 +80,7 @@ class Validation:
         if evaluator := self.job.recipe.plugin("evaluator"):
             inference, samples = (
                 self._inference(between_batches),
-                self.job.sampling.evaluator_reader(),
+                self.job.sampling.held_out_reader(),
             )
             try:
                 scores = _evaluated(evaluator, inference, samples)
@@ -94,7 +89,7 @@ class Validation:
             except Exception as error:
                 raise evaluator.failure("fails on the untrained model", error) from None
             best = self.job.recipe.train.best_metric
-            if best and best.startswith("eval_") and scores and best not in scores:
+            if best and best.startswith("eval_") and best not in scores:
                 refusal = UserError(
                     f"train.best_metric is {best}, but {evaluator} gives {', '.join(scores)}."
                 )
@@ -163,7 +158,6 @@ def _prefixed(prefix: str, found: Assessment) -> dict[str, float]:
 
 
 def _evaluated(evaluator: Plugin, inference: Inference, samples: SplitReader) -> dict[str, float]:
-    """A result that cannot be trusted is left out, and does not end the run."""
     with torch.no_grad():
         returned = evaluator(inference, samples)
     try:
@@ -178,9 +172,9 @@ def _evaluated(evaluator: Plugin, inference: Inference, samples: SplitReader) ->
         problem = "gives each rank another result. Add up the ranks' totals with inference.summed"
     else:
         return scores
-    if inference.world.is_leader:
-        log.warning("Nothing is logged for %s, which %s.", evaluator, problem)
-    return {}
+    refusal = UserError(f"{evaluator} {problem}.")
+    refusal.on_all_ranks = True
+    raise refusal
 
 
 def _are_close(one: dict[str, float], other: dict[str, float]) -> bool:

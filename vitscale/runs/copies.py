@@ -1,0 +1,70 @@
+"""Copies of weights that a run keeps beside its checkpoints, such as its best ones."""
+
+import hashlib
+from contextlib import suppress
+
+from vitscale.errors import DamagedFileError, UserError, first_few
+from vitscale.runs.folder import RunFolder, checkpoint_folder, delete_weights
+from vitscale.storage.locations import Location, MissingFileError
+from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
+
+_PREFIX = "weights-"
+
+
+def publish_best(run: RunFolder, progress: Progress) -> bool:
+    """Make best/ the weights that earned the best score of `progress`, or else remove it.
+
+    Returns whether it has them. Only for the holder of the lock.
+    """
+    names = run.best.entries().keys() - {Description.FILE}
+    if foreign := [name for name in names if not name.startswith((_PREFIX, "."))]:
+        raise UserError(
+            f"The run keeps its best weights in {run.best}, which holds {first_few(foreign)}. "
+            "Give that folder another name."
+        )
+    if step := progress.best_step:
+        checkpoint = checkpoint_folder(run.root, step)
+        with suppress(MissingFileError, DamagedFileError):
+            description = Description.read(checkpoint)
+            files = _scored_files(description, progress.best_metric)
+            copy_weights(checkpoint, description.model_copy(update={"files": files}), run.best)
+            return True
+        if (held := _described(run.best)) and held.progress.step == step:
+            return True  # Only the checkpoint has been lost.
+    delete_weights(run.best)
+    return False
+
+
+def copy_weights(source: Location, description: Description, target: Location) -> None:
+    """Replace `target` with the described files. At each moment it is whole, as old or as new."""
+    names = [f"{_PREFIX}{file.sha256[:12]}.safetensors" for file in description.files]
+    pairs = list(zip(description.files, names, strict=True))
+    files = [file.model_copy(update={"name": name}) for file, name in pairs]
+    copy = description.model_copy(update={"files": files})
+    if _described(target) != copy or not target.entries().keys() >= set(names):
+        for file, name in pairs:
+            data = (source / file.name).read()
+            if hashlib.sha256(data).hexdigest() != file.sha256:
+                raise DamagedFileError(
+                    f"{source / file.name} is damaged: its checksum has changed."
+                )
+            (target / name).write(data)
+        copy.write(target)
+    for name in target.entries().keys() - {*names, Description.FILE}:
+        (target / name).remove()
+
+
+def _scored_files(checkpoint: Description, metric: str) -> list[TensorFile]:
+    """A frozen parameter has no average. Of two tensors with one name, the later one is read."""
+    if not metric.startswith("val_average_"):
+        return checkpoint.weight_files
+    averages = [file for file in checkpoint.files if file.kind == AVERAGE]
+    averaged = {name for file in averages for name in file.tensors}
+    frozen = [file for file in checkpoint.weight_files if not averaged.issuperset(file.tensors)]
+    return frozen + [file.model_copy(update={"kind": MODEL}) for file in averages]
+
+
+def _described(folder: Location) -> Description | None:
+    with suppress(MissingFileError, DamagedFileError):
+        return Description.read(folder)
+    return None

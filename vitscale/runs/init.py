@@ -1,0 +1,48 @@
+"""Where a recipe's `init` is read from: the run's own copy, once it has one."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from vitscale.config.schema import Recipe
+from vitscale.console.redaction import redact
+from vitscale.errors import VitscaleError
+from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.runs.origin import Origin, origin_of
+from vitscale.storage.locations import Location
+from vitscale.weights.description import Description
+
+
+def init_name(recipe: Recipe) -> str | None:
+    """As a run records it."""
+    return redact(Location.of(recipe.init).url) if recipe.init else None
+
+
+def init_of(recipe: Recipe) -> str:
+    """The weights that the model is built from."""
+    assert recipe.init
+    return run.init.url if (run := _run_with_copy(recipe)) else recipe.init
+
+
+def starting_origin(recipe: Recipe, identify: Callable[[str], Origin] = origin_of) -> Origin:
+    """What `init` was when the run began. It may have gone or changed since.
+
+    A finished run is compared with what is there now, so as not to be taken for the result of that.
+    """
+    assert recipe.init
+    if not (run := _run_with_copy(recipe)):
+        return identify(recipe.init)
+    if run == RunFolder.of_recipe(recipe) and run.is_finished():
+        with suppress(VitscaleError):
+            return identify(recipe.init)
+    identity = RunRecord.read(run.root).setting("init").partition(", outputs")[0]
+    return Origin(Description.read(run.init).model, identity)
+
+
+def _run_with_copy(recipe: Recipe) -> RunFolder | None:
+    """The recipe's own, or the one that it forks."""
+    parent = RunFolder.of_fork(Location.of(recipe.fork)) if recipe.fork else None
+    for run in filter(None, (RunFolder.of_recipe(recipe), parent)):
+        record = run.record()
+        if record and record.init == init_name(recipe) and Description.is_in(run.init):
+            return run
+    return None

@@ -1,0 +1,44 @@
+"""The defaults that depend on the data. A run keeps those that it began with."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, TypeVar
+
+from vitscale.config.schema import Recipe
+from vitscale.config.setting import Section
+from vitscale.data.manifest import Dataset
+from vitscale.data.multi_label import is_multi_label
+from vitscale.runs.folder import RunFolder
+from vitscale.training.datasets import by_section
+from vitscale.training.objective import learns_labels
+
+S = TypeVar("S", bound=Section)
+
+
+def with_run_defaults(recipe: Recipe, dataset: Dataset) -> Recipe:
+    """The loss that the labels need, and the answer to loss spikes that the run began with."""
+    datasets = by_section(dataset).values()
+    multi_label = any(is_multi_label(each, recipe.eval.multi_label) for each in datasets)
+    loss = "sigmoid" if multi_label and learns_labels(recipe) else "softmax"
+    return with_defaults(recipe, {"train.loss": loss, "spikes.action": recipe.spikes.action})
+
+
+def with_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
+    """Each of those keys that is not stated gets that value, or the one that its run began with."""
+    record = run.record() if (run := RunFolder.of_recipe(recipe)) else None
+    for key, value in defaults.items():
+        if not is_stated(recipe, key):
+            recipe = _with_value(recipe, key, record.setting(key) if record else value)
+    return recipe
+
+
+def is_stated(recipe: Recipe, key: str) -> bool:
+    """Whether the recipe's files or the command give the key a value."""
+    *sections, name = key.split(".")
+    return name in reduce(getattr, sections, recipe).model_fields_set
+
+
+def _with_value(section: S, key: str, value: Any) -> S:
+    name, _, rest = key.partition(".")
+    new = _with_value(getattr(section, name), rest, value) if rest else value
+    return section.model_copy(update={name: new})
