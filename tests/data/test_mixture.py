@@ -101,7 +101,7 @@ def test_a_resume_keeps_the_mix_and_its_config_holds_it(cli, dataset, other):
         (["data.mix.lab.root=007"], "data.mix.lab.weight is missing"),
         (
             ["data.mix.a.root=Red", "data.mix.a.weight=1", "data.root=Red", "data.holdout=0.4"],
-            "validates on",
+            "1 copy of held-out",
         ),
         (["data.mix=lab"], "needs data.mix.NAME.root"),
         (["data.mix.lab=somewhere"], "needs data.mix.NAME.root"),

@@ -93,7 +93,8 @@ def test_a_multi_label_dataset_is_split_scored_and_listed_as_one(cli, tagged, tm
     assert min(counts) >= 20
     assert len(held) < 20 * len(counts)
 
-    said = cli("pretrain", *small(tagged, "run", "train.loss=sigmoid", *STEADY)).err
+    said = cli("pretrain", *small(tagged, "run", *STEADY)).err
+    assert load_model("run")[1].loss == "sigmoid"
     assert re.search(r"mAP [\d.]+%  macro F1", said)
     assert progress(tmp_path / "run")["best_value"] == max(
         row.get("val_map", 0) for row in metrics("run")
@@ -102,7 +103,8 @@ def test_a_multi_label_dataset_is_split_scored_and_listed_as_one(cli, tagged, tm
     assert all(re.search(rf"[%-]  {name}\n", lines) for name in ("photo", "r", "g", "b"))
     assert "exact match" in lines
     assert "exact match" not in cli("evaluate", "run", tagged, "--single-label").out
-    assert "train.loss=sigmoid" in cli("pretrain", *small(tagged, "soft", "train.steps=1")).err
+    train(small(tagged, "soft", "train.steps=1", "train.loss=softmax"))
+    assert plan(small(tagged, "soft", "train.steps=1")).model.loss == "softmax"  # As it began.
 
 
 def test_any_metric_chooses_the_best_checkpoint_and_a_resume_may_change_it(
@@ -117,8 +119,8 @@ def test_any_metric_chooses_the_best_checkpoint_and_a_resume_may_change_it(
     found = progress(tmp_path / "run")
     assert best["step"] < 24
     assert (found["best_step"], found["best_value"]) == (best["step"], best["val_ece"])
-    folder = tmp_path / f"run/checkpoints/step-{best['step']:08d}"
-    assert f"The best val_ece was {best['val_ece']:.2%}, in {folder}" in said
+    folder = tmp_path / "run/best"
+    assert f"The best val_ece was {best['val_ece']:.2%} at step {best['step']}, in {folder}" in said
     assert json.loads(cli("evaluate", folder, imbalanced, "--json").out)["ece"] == pytest.approx(
         best["val_ece"], abs=1e-6
     )

@@ -53,7 +53,7 @@ def test_a_holdout_is_scored_without_the_images_that_have_a_copy_in_training(cli
             files[f"{'ab'[number // 8]}/{number}-{side}.jpg"] = encode(image.resize((side, side)))
     words = small(sharded("photos", files), "run", "data.holdout=0.5", "train.steps=1")
     held = plan(words).validation_samples()
-    names = [Path(each["json"]["source"]).stem.split("-")[0] for each in samples("photos")]
+    names = [Path(each["json"]["source"]).stem.split("-")[0] for each in samples(Path("photos"))]
     kept, rest = names[-len(held) :], names[: -len(held)]
     leaked = tuple(number for number, name in enumerate(kept) if name in rest)
     assert leaked and holdout_copies(plan([*words, "data.subset=0.1"])) == leaked

@@ -104,7 +104,8 @@ class TrainSettings(Section):
     initialisation: Annotated[Literal["paper", "timm"], Word] = setting(
         "paper",
         "How a ViT's weights start if there is no `init`: as in the `paper` (the ViT's, or MAE's "
-        "with that objective), or as in `timm`, whose linear layers have a standard deviation of 0.02.",
+        "with that objective), or as in `timm`, whose linear layers have a standard deviation of "
+        "0.02.",
     )
     optimizer: OptimizerName = setting(
         "adamw", "A built-in optimizer, or your own as `module:name`."
