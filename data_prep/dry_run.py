@@ -14,7 +14,7 @@ SECONDS = 20  # A compressed archive may take hours to list.
 
 
 def describe_reading(job: ShardJob) -> str:
-    """Refuses and warns as `shard` would."""
+    """Stops where `shard` would on listing the source."""
     reading, deadline = Reading(job), time.monotonic() + SECONDS
     reading.source.makes_copies = False
     lines = [str(reading.source.given)]
@@ -38,7 +38,7 @@ def describe_reading(job: ShardJob) -> str:
     if reading.survey.has_labelled_shards:
         lines += _of_shards(reading, layout)
     else:
-        labelled = [piece for piece in reading.labelled if piece.labels]
+        labelled = [piece for piece in reading.labelled if piece.labels is not None]
         lines += _of_images(reading, layout, labelled or list(examples.values()))
     return "\n".join([*map(escaped, lines), "  Nothing was written."])
 
@@ -64,10 +64,11 @@ def _of_images(reading: Reading, layout: Layout, examples: list[Piece]) -> list[
         folder = folder_of(piece)
         split, name = layout.place(folder)
         split = split if piece.split is None else piece.split
-        if labels := piece.labels or ([name] if name else []):
-            shown.setdefault(split, f"{piece.name} is {', '.join(labels)}")
+        if piece.labels is not None or name:
+            labels = [str(name)] if piece.labels is None else piece.labels
+            shown.setdefault(split, f"{piece.name} is {', '.join(labels) or 'in no class'}")
             tars[split] += piece.kind == "tar"
-            images[split] += 1 if piece.labels else survey.images[folder]
+            images[split] += survey.images[folder] if piece.labels is None else 1
     for split in layout.split_names:
         amounts = [
             counted(n, unit) for n, unit in ((images[split], "image"), (tars[split], "tar")) if n

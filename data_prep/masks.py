@@ -12,7 +12,7 @@ import numpy as np
 from data_prep.ambiguity import AmbiguousError
 from data_prep.layout.pattern import Layout
 from data_prep.shard_job import ShardJob
-from data_prep.sources.selection import Selection, literal_pattern
+from data_prep.sources.selection import EVERYTHING, Selection, pattern_apart
 from vitscale.console import counted
 
 _FEW_VALUES = 8
@@ -53,7 +53,7 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
                 images[mask] = max(images.get(mask, file), file, key=partial(_likeness, mask))
     by_pattern = defaultdict(list)
     for mask, image in images.items():
-        by_pattern[_difference(mask, image)].append(mask)
+        by_pattern[pattern_apart(mask, image)].append(mask)
     # Where drawings are strewn among other images, as icons are, a pattern fits those as well.
     others = set(images.values())
     patterns = [p for p in by_pattern if not any(map(Selection([p]).picks, others))]
@@ -61,14 +61,17 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
     if len(paired) < max(2, len(sample) / 2):
         return
     example = min(paired)
-    without: dict[str, Any] = {"include": tuple(f"!{pattern}" for pattern in sorted(patterns))}
-    if not (job.labels or layout.unlabelled) and len(_classes(layout, images.values())) < 2:
+    without: dict[str, Any] = {"include": (*job.include, *(f"!{p}" for p in sorted(patterns)))}
+    if not (job.tables or layout.unlabelled) and len(_classes(layout, images.values())) < 2:
         without |= {"unlabelled": True, "layout": None}
     raise AmbiguousError(
         job,
         f"{counted(len(masks), 'file')} look like the masks of other images: {example} has only "
         f"flat regions, and is named after {images[example]}.",
-        {"To leave them out": without, "If they are images to train on": {"include": ("*",)}},
+        {
+            "To leave them out": without,
+            "If they are images to train on": {"include": (*job.include, EVERYTHING)},
+        },
     )
 
 
@@ -87,18 +90,6 @@ def _shortened_stems(mask: str) -> Iterator[str]:
 def _likeness(mask: str, image: str) -> tuple[int, int, str]:
     """Of several namesakes, a mask belongs to the one with the most folders in common."""
     return len(set(mask.split("/")).intersection(image.split("/"))), len(image), image
-
-
-def _difference(mask: str, image: str) -> str:
-    """A pattern for --include that fits the mask and not its image."""
-    own, other = PurePosixPath(mask), PurePosixPath(image)
-    if folders := [name for name in own.parent.parts if name not in other.parent.parts]:
-        return literal_pattern(folders[0])[1:] + "/*"
-    if own.stem == other.stem:
-        return f"*{own.suffix}"
-    if own.stem.startswith(other.stem):
-        return f"*{own.stem.removeprefix(other.stem).rstrip('0123456789_-')}*"
-    return f"{own.stem.removesuffix(other.stem)}*"
 
 
 def _are_stated_classes(job: ShardJob, layout: Layout, mask: str, image: str) -> bool:

@@ -9,6 +9,7 @@ from data_prep.layout.pattern import Layout
 from data_prep.masks import looks_like_mask, refuse_masks
 from data_prep.scaling import DeepImages, Scaling, choose_range
 from data_prep.shard_job import ShardJob
+from data_prep.sources.selection import EVERYTHING
 from vitscale.data.intensity import Intensity
 
 _LEAST_MASKS = 0.05  # Of the images. Fewer are taken for plain drawings.
@@ -39,6 +40,6 @@ def review_pixels(
     """The dataset's intensity range. Stops if that is in doubt, or if some `files` are masks."""
     masks = {file for survey in surveys for file in survey.masks}
     images = sum(survey.images for survey in surveys)
-    if not job.include and _LEAST_MASKS * images < len(masks) < images:
+    if EVERYTHING not in job.include and _LEAST_MASKS * images < len(masks) < images:
         refuse_masks(job, layout, masks, list(files))
     return choose_range(job, scaling, DeepImages.merged(survey.deep for survey in surveys))

@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 def sample_options(job: ShardJob) -> list[object]:
     """The options that `samples` depends on, beyond the piece and the layout."""
     return [
-        bool(job.labels),
+        bool(job.tables),
         job.label_columns,
         job.label_separator,
         job.include,
@@ -58,7 +58,7 @@ def samples(
         elif labelled_shards and labels and job.label_separator:
             cells = [label for label in labels if isinstance(label, str)]
             labels = [n for cell in cells for n in cut_cell(cell, job.label_separator)] or labels
-        elif folder_class and not (job.labels or labelled_shards):
+        elif folder_class and not (job.tables or labelled_shards):
             labels = [folder_class]
         if labels is None and isinstance(data, bytes):
             data = BadImageError("no class", "it has no class folder or label")

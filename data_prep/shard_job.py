@@ -74,6 +74,11 @@ class ShardJob(BaseModel, frozen=True):
         return Location.of(self.dataset)
 
     @property
+    def tables(self) -> list[str]:
+        """The patterns of --labels and --split-list."""
+        return [each for each in (self.labels, *self.split_lists) if each and each != NONE]
+
+    @property
     def work(self) -> Location:
         if self.scratch:
             return (

@@ -3,8 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from functools import lru_cache
 
 from data_prep.shard_job import TRAIN, VAL
+from vitscale.data.class_list import class_name
+from vitscale.data.images import IMAGE_NAME
 
 TEST = "test"
 HELD_OUT = "held out"  # A word, such as eval, that is used both for validation and for testing.
@@ -29,20 +32,23 @@ _PART = re.compile(
     r"|train|val|validation|test)[\W_]*\d+([\W_]*of[\W_]*\d+)?",
     re.IGNORECASE,
 )
-_BATCH = re.compile(
-    r"(.*[\W_])?(part|shard|batch|chunk|fold|split|train)([\W_]*\d+|[\W_]+[a-z]{1,2})"
-    r"|\d{4}[-_.]\d\d[-_.]\d\d.*",
-    re.IGNORECASE,
+# The words for how files are cut up, prepared and versioned.
+_HANDLING = re.compile(
+    r"(part|shard|batch|chunk|fold|vol|volume|archive|subset|upload|download|export|frame|input"
+    r"|output|scan|slice|tile|source|original|thumb|thumbnail|backup)(e?s)?|patches|of|public"
+    r"|private|orig|raw|resized|cropped|augmented|aug|(pre)?processed|colou?r|gr[ae]yscale"
+    r"|segmented|copy|full|px"
 )
-_INPUTS = re.compile(r"frames?|inputs?|scans?|slices?|tiles?|patches|originals?|raw|sources?")
-_MASK_FILE = re.compile(
-    r"(.+?)[-_. ](mask|gt|seg|segmentation|label|labels|anno|annotation|depth)([-_]?\d+)?\.\w+",
-    re.IGNORECASE,
+_DATE = re.compile(r"(19|20)\d\d([-_.]?)[01]\d\2[0-3]\d(\D.*)?")
+_NO_LABEL = re.compile(
+    r"no(t)?label+(s|ed)?|un(label+ed|sorted|classified|categori[sz]ed)|nan|null"
 )
-_VERSION = re.compile(
-    r"originals?|orig|raw|resized|cropped|augmented|aug|(pre)?processed|thumbnails?|thumbs|colou?r"
-    r"|gr[ae]yscale|segmented|backup|copy|full|\d+x\d+|\d+px"
-)
+
+
+def file_key(path: str) -> str:
+    """What a table's cell and the file that it names have in common."""
+    name = class_name(path).replace("\\", "/").rpartition("/")[2].casefold()
+    return name.rpartition(".")[0] if IMAGE_NAME.fullmatch(name) else name
 
 
 def words_of(name: str) -> list[str]:
@@ -86,57 +92,34 @@ def is_annotation_folder(name: str) -> bool:
     return any(map(_ANNOTATIONS.fullmatch, ["".join(words), *words]))
 
 
-def are_numbered_parts(names: Collection[str]) -> bool:
-    """Such as part_1 and part_2, into which a large download is cut."""
-    return len(names) > 1 and all(map(_PART.fullmatch, names))
+def is_generic(name: str) -> bool:
+    """Whether a name, such as fold_a, masks or a date, is about files and not what they show."""
+    words = [word for word in words_of(name) if len(word) > 1 and not word.isdecimal()]
+    forms = (_FILLER, _SPLIT, _ANNOTATIONS, _HANDLING)
+    is_handling = all(any(form.fullmatch(word) for form in forms) for word in words)
+    return bool(words and is_handling) or bool(
+        _DATE.fullmatch(name) or re.fullmatch(r"\d+x\d+", name)
+    )
+
+
+def means_no_label(name: str) -> bool:
+    return bool(_NO_LABEL.fullmatch("".join(words_of(name))))
+
+
+def is_same_split(one: str, other: str | None) -> bool:
+    return one == other or (one in VALIDATION and other in VALIDATION)
 
 
 def are_all_parts(names: Collection[str]) -> bool:
     """Numbered parts with none missing, as the sizes images_256 and images_512 are not."""
-    if not are_numbered_parts(names):
+    if len(names) < 2 or not all(map(_PART.fullmatch, names)):
         return False
     columns = zip(*(re.findall(r"\d+", name)[::-1] for name in names), strict=False)
     numbers = ({int(number) for number in column} for column in columns)
     return any(len(each) == len(names) == max(each) - min(each) + 1 for each in numbers)
 
 
-def are_batches(names: Collection[str]) -> bool:
-    """Such as fold_0, part_a, a date, or the first digits of a hash."""
-    if len(names) < 2:
-        return False
-    if all(re.fullmatch(r"[0-9a-f]{2,3}", name) for name in names):
-        are_mixed = all(
-            any(re.match(form, n) for n in names) for form in (r"\d+[a-f]", r"[a-f]+\d")
-        )
-        return are_mixed and len(set(map(len, names))) == 1
-    return are_numbered_parts(names) or all(map(_BATCH.fullmatch, names))
-
-
-def are_images_and_annotations(names: Collection[str]) -> bool:
-    """Such as frames and labels."""
-    annotations = [name for name in names if is_annotation_folder(name)]
-    others = [name for name in names if name not in annotations]
-    images = [name for name in others if is_image_folder(name) or _INPUTS.fullmatch(name.lower())]
-    return bool(annotations and images) and 2 * len(annotations + images) > len(names)
-
-
-def is_mask_of(file: str, neighbour: str) -> bool:
-    """As scan_mask.png is of scan.png."""
-    stem = neighbour.rpartition(".")[0]
-    match = _MASK_FILE.fullmatch(file) if file.startswith(stem) else None
-    return bool(match and match[1] == stem)
-
-
-def are_versions(names: Collection[str]) -> bool:
-    """Such as original and resized."""
-
-    def is_version(name: str) -> bool:
-        words = [word for word in words_of(name) if not _FILLER.fullmatch(word)]
-        return bool(_VERSION.fullmatch("".join(words) or name.lower())) or is_filler(name)
-
-    return len(names) > 1 and all(map(is_version, names))
-
-
+@lru_cache(maxsize=4096)
 def _split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
     found, rest = set(), []
     for word in words_of(name):

@@ -1,38 +1,27 @@
-"""Tells a cell with several labels, such as `red round`, from one like `red fox`."""
+"""Turns cells into labels, and tells one with several, such as `red round`, from `red fox`."""
 
 import ast
 import json
 import re
-from collections.abc import Collection
+import unicodedata
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from data_prep.ambiguity import Readings
-from data_prep.sources.webdatasets import hot_places, is_multi_hot
+from data_prep.ambiguity import AmbiguousError, Readings
+from data_prep.labels.tables import Row
+from data_prep.labels.values import SKIP, ValueMap, mapping, plain_number
+from data_prep.shard_job import NONE, ShardJob
+from data_prep.sources.webdatasets import MISSING, hot_places, is_multi_hot
+from data_prep.spelling import means_no_label
 from vitscale.console import log
-from vitscale.errors import first_few
+from vitscale.data.class_list import class_name
+from vitscale.errors import UserError, first_few
 
-NO_SEPARATOR = "none"
+NO_LABELS = "[]"  # A cell that says that its image shows none of the classes.
 _FEW_WORDS = 60
 _MAX_LIST_LENGTH = 1_000_000
 _KAGGLE_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv: the class, then boxes.
-
-
-def split_cells(
-    cells: Collection[str], classes: Collection[str], separator: str | None, title: str
-) -> dict[str, tuple[str, ...]]:
-    """The labels in each cell. `classes` are those that are known, and are never cut."""
-    lists = {cell: found for cell in cells if (found := _literal_list(cell)) is not None}
-    if is_multi_hot(list(lists.values())):
-        lists = {cell: list(hot_places(values) or ()) for cell, values in lists.items()}
-    plain = {cell: _KAGGLE_BOXES.sub(r"\1", cell) for cell in cells if cell not in lists}
-    known = set(classes)
-    if separator is None:
-        separator = _evident_separator(set(plain.values()) - known, known, title)
-    labels = {cell: tuple(map(str, values)) for cell, values in lists.items()}
-    for cell, text in plain.items():
-        labels[cell] = (text,) if text in known else cut_cell(text, separator)
-    return labels
+_PERHAPS_MISSING = ("NA", "None", "?", "-")
 
 
 class Separator(NamedTuple):
@@ -41,73 +30,169 @@ class Separator(NamedTuple):
     cells: list[str]  # Those that have it.
 
 
+class Cells:
+    """The labels in the cells of some tables. `classes` are the dataset's, if they are fixed."""
+
+    def __init__(self, job: ShardJob, title: str, classes: list[str] | None) -> None:
+        self._job, self._title, self._classes = job, title, classes or []
+        self._known, self._stated = set(self._classes), ValueMap(job)
+
+    def read(self, rows: list[Row]) -> list[Row]:
+        """The rows with a tuple of class names, or None, in place of each cell."""
+        files = {row.labels: row.path for row in reversed(rows) if isinstance(row.labels, str)}
+        parts = self._split(files)
+        found = {part: files[cell] for cell in parts for part in parts[cell]}
+        meanings = self._meanings(found)
+        labels: dict[str, tuple[str, ...] | None] = {}
+        for cell, each in parts.items():
+            meant = [meanings[part] for part in each]
+            is_missing = SKIP in meant or (bool(meant) and not any(meant))
+            labels[cell] = None if is_missing else tuple(x for x in meant if x and x != NO_LABELS)
+        rows = [
+            r._replace(labels=labels[r.labels]) if isinstance(r.labels, str) else r for r in rows
+        ]
+        is_multi_label = any(len(each or ()) > 1 for each in labels.values())
+        if is_multi_label and "" in files and "" not in self._stated:
+            raise AmbiguousError(
+                self._job,
+                f"{self._title} gives some images several labels, and an empty cell to others, "
+                f"such as {files['']}.",
+                {
+                    **mapping(self._job, "If they show none of the classes", {"": NO_LABELS}),
+                    **mapping(self._job, "If they are not labelled", {"": SKIP}),
+                },
+            )
+        names = self._class_names({label for row in rows for label in row.labels or ()})
+        return [r._replace(labels=r.labels and tuple(names[x] for x in r.labels)) for r in rows]
+
+    def _split(self, files: dict[str, str]) -> dict[str, tuple[str, ...]]:
+        """`files` has an image for each cell."""
+        whole = {c for c in files if c in self._known or c in self._stated or MISSING.fullmatch(c)}
+        lists = {c: each for c in files.keys() - whole if (each := _listed(c)) is not None}
+        for cell, values in lists.items():
+            if any(isinstance(value, list | dict) for value in values):
+                raise UserError(
+                    f"{self._title} has {cell[:100]} for {files[cell]}, which is no label and no "
+                    "list of labels. Name another column with --label-column."
+                )
+        if is_multi_hot([values for values in lists.values() if values]):
+            lists = {cell: list(hot_places(values) or ()) for cell, values in lists.items()}
+        plain = {cell: _KAGGLE_BOXES.sub(r"\1", cell) for cell in files.keys() - lists - whole}
+        separator = self._job.label_separator
+        if separator is None and (found := find_separator(set(plain.values()), self._known)):
+            if not found.is_evident:
+                examples = (f"{files.get(c, 'one')} is {c!r}" for c in found.cells)
+                evidence = f"The cells of {self._title} may hold several labels: "
+                readings = separator_readings(found.separator)
+                raise AmbiguousError(self._job, f"{evidence}{first_few(examples, 3)}.", readings)
+            separator = found.separator
+        return {
+            **{cell: (cell,) for cell in whole},
+            **{cell: tuple(map(str, values)) for cell, values in lists.items()},
+            **{cell: cut_cell(text, separator) or ("",) for cell, text in plain.items()},
+        }
+
+    def _meanings(self, files: dict[str, str]) -> dict[str, str]:
+        """The label that each value stands for, or "" if it is missing."""
+        job, stated = self._job, self._stated
+        unstated = sorted(v for v in files if v not in stated and v not in self._known)
+        meanings = {v: "" if MISSING.fullmatch(v) else plain_number(v) for v in unstated}
+        has_zero = any(plain_number(value) == "0" for value in files)
+        for value, label in meanings.items():
+            if label in _PERHAPS_MISSING or means_no_label(label) or (label == "-1" and has_zero):
+                raise AmbiguousError(
+                    job,
+                    f"{self._title} has {value} for {files[value]}, which may mean no label.",
+                    {
+                        **mapping(job, "To leave such images out", {value: SKIP}),
+                        **mapping(job, "If it is a class", {value: label}),
+                    },
+                )
+            if any(unicodedata.category(letter) == "Cc" for letter in label):
+                raise UserError(f"The label {label!r} in {self._title} has a control character.")
+        seen: dict[str, str] = {}
+        for label in sorted(set(meanings.values())):
+            if (twin := seen.setdefault(_likeness(label), label)) != label:
+                raise AmbiguousError(
+                    job,
+                    f"{self._title} has the labels {twin!r} and {label!r}.",
+                    {
+                        **mapping(job, "If they are one class", {twin: label}),
+                        **mapping(job, "If they are two", {twin: twin}),
+                    },
+                )
+        return {value: meanings.get(value, stated[value]) for value in files}
+
+    def _class_names(self, labels: set[str]) -> dict[str, str]:
+        """Numbers that are not the names of classes are positions in the list, as in val.txt."""
+        classes, numbers = self._classes, {int(label) for label in labels if label.isdecimal()}
+        if not (classes and 2 * len(numbers) > len(labels)) or self._known & labels:
+            return {label: class_name(label) for label in labels}
+        if min(numbers) != 0 or max(numbers) >= len(classes):
+            raise UserError(
+                f"The labels in {self._title} are the numbers {min(numbers)} to {max(numbers)}, "
+                f"and the dataset has {len(classes)} classes. Number them from 0, or write their "
+                "names."
+            )
+        log.info("Reading the numbers in %s as classes: 0 is %s.", self._title, classes[0])
+        return {x: classes[int(x)] if x.isdecimal() else x for x in labels}
+
+
 def find_separator(cells: set[str], known: set[str]) -> Separator | None:
-    separator, evidence, cut = _find_separator(cells, known)
-    return Separator(separator, evidence == "sure", cut) if cut else None
+    """The one that seems to stand between labels. `known` are the names of classes."""
+    for separator in "|;, ":
+        cut = {cell: cut_cell(cell, separator) for cell in sorted(cells) if separator in cell}
+        if not cut:
+            continue
+        parts, sizes = (
+            {part for each in cut.values() for part in each},
+            list(map(len, cut.values())),
+        )
+        are_numbers = all(map(str.isdecimal, parts))
+        may_be_fractions = are_numbers and separator == "," and set(sizes) == {2}
+        if separator == "|" or parts <= known or are_numbers:
+            return Separator(separator, not may_be_fractions, list(cut))
+        alone = (cells | known) - cut.keys()
+        if 2 * sum(alone.issuperset(each) for each in cut.values()) > len(cut):
+            return Separator(separator, separator != " ", list(cut))
+        # Names share words too, but in a fixed form. Lists have any number of the same few.
+        are_reused = len(cut) > len(parts) or 1.5 * len(parts) <= sum(sizes) <= _FEW_WORDS
+        if separator == ";" or (are_reused and (len(set(sizes)) > 1 or parts & alone)):
+            return Separator(separator, False, list(cut))
+    return None
 
 
 def separator_readings(separator: str) -> Readings:
     return {
         "If they hold several labels": {"label_separator": separator},
-        "If each is one label": {"label_separator": NO_SEPARATOR},
+        "If each is one label": {"label_separator": NONE},
     }
 
 
-def _evident_separator(cells: set[str], known: set[str], title: str) -> str:
-    separator, evidence, cut = _find_separator(cells, known)
-    if cut and evidence != "sure":
-        _warn(title, cut, separator, is_cut=evidence == "likely")
-    return NO_SEPARATOR if evidence == "possible" else separator
-
-
-def _find_separator(
-    cells: set[str], known: set[str]
-) -> tuple[str, Literal["sure", "likely", "possible"], list[str]]:
-    """With the strength of the evidence for it, and the cells that have it."""
-    for separator in "|;, ":
-        cut = {cell: cut_cell(cell, separator) for cell in sorted(cells) if separator in cell}
-        if not cut:
-            continue
-        parts = {part for each in cut.values() for part in each}
-        if separator == "|" or parts <= known or all(map(str.isdecimal, parts)):
-            return separator, "sure", list(cut)
-        alone = (cells | known) - cut.keys()
-        if 2 * sum(alone.issuperset(each) for each in cut.values()) > len(cut):
-            return separator, "likely", list(cut)
-        # Names share words too, but in a fixed form. Lists have any number of the same few.
-        sizes = list(map(len, cut.values()))
-        are_reused = len(cut) > len(parts) or 1.5 * len(parts) <= sum(sizes) <= _FEW_WORDS
-        if separator == ";" or (are_reused and (len(set(sizes)) > 1 or parts & alone)):
-            return separator, "possible", list(cut)
-    return NO_SEPARATOR, "sure", []
-
-
-def _warn(title: str, cells: list[str], separator: str, is_cut: bool) -> None:
-    log.warning(
-        "Cells of %s such as %s are each read as %s. Add --label-separator '%s' if they hold "
-        "several, or --label-separator none if not.",
-        *(
-            title,
-            first_few(map(repr, cells), 2),
-            "several labels" if is_cut else "one label",
-            separator,
-        ),
-    )
-
-
 def cut_cell(cell: str, separator: str | None) -> tuple[str, ...]:
-    if separator in (None, NO_SEPARATOR):
+    if separator in (None, NONE):
         return (cell,)
     return tuple(filter(None, map(str.strip, cell.split(separator))))
 
 
-def _literal_list(cell: str) -> list[object] | None:
-    """As JSON, pandas and NumPy write a list into a cell. NumPy puts no commas in it."""
-    if not (cell.startswith("[") and cell.endswith("]")) or len(cell) > _MAX_LIST_LENGTH:
+def _likeness(label: str) -> str:
+    """What two spellings of one label have in common, such as `Cat.` and `cat`, or 07 and 7."""
+    plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    return plain.lstrip("0") or "0" if plain.isdecimal() else " ".join(plain.split())
+
+
+def _listed(cell: str) -> list[object] | None:
+    """As JSON, Python and NumPy write a list into a cell, or an object with only a list in it."""
+    if cell[:1] + cell[-1:] not in ("[]", "{}", "()") or len(cell) > _MAX_LIST_LENGTH:
         return None
+    # NumPy puts no commas in it.
     text = cell if "," in cell else re.sub(r"(?<=['\d.])\s+(?=['\d])", ", ", cell)
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            if isinstance(values := parse(cell if parse is json.loads else text), list):
-                return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+            value = parse(cell if parse is json.loads else text)
+            if isinstance(value, dict):
+                value = next(iter(value.values())) if len(value) == 1 else [value]
+                return value if isinstance(value, list) else [{"": value}]
+            if isinstance(value, list | tuple | set):
+                return [int(v) if isinstance(v, float) and v.is_integer() else v for v in value]
     return None

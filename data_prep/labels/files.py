@@ -1,12 +1,16 @@
-"""Reads the files that --labels names: delimited text, JSON, JSON Lines and parquet."""
+"""Reads the files that --labels names: delimited text, workbooks, JSON, JSON Lines and parquet."""
 
 import io
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from data_prep.labels.tables import FILE_HEADINGS, Row, Table, file_key, plain_heading
+from data_prep.labels.columns import Columns
+from data_prep.labels.names import ImageNames
+from data_prep.labels.tables import FILE_HEADINGS, Row, Table, plain_heading
+from data_prep.labels.values import plain_number
+from data_prep.shard_job import NONE, ShardJob
 from data_prep.sources.parquet import class_names_by_column
 from data_prep.sources.webdatasets import as_labels
 from data_prep.spelling import split_word
@@ -14,6 +18,8 @@ from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["{[\]])')
+_XML_START = re.compile(r"\s*<(\?xml|!|\w+[^<>]*>\s*<)")
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 class LabelFile:
@@ -22,98 +28,143 @@ class LabelFile:
     def __init__(self, title: str, data: bytes) -> None:
         self.title, self._separator = title, ","
         self._json: Any = None
-        self.cells: list[list[str]] = []
+        self._cells: list[list[str]] = []
+        # What `rows` finds:
+        self.gives_labels = False  # If not, it only lists files.
+        self.label_column: str | None = None  # The name of the column of labels, if there is one.
         if data.startswith(b"PAR1"):
             self._json = _parquet_records(title, data)
-        elif (text := tables.decode(data, title)).strip() and (
-            _JSON_START.match(text) or ".json" in title[-6:].lower()
-        ):
+        elif data.startswith(_WORKBOOK_STARTS):
+            self._cells = _sheet_cells(title, data)
+        elif _XML_START.match(text := tables.decode(data, title)):
+            raise UserError(
+                f"{title} is XML, which is not read. Export the labels as CSV, as COCO's JSON or "
+                "as class folders, or give them to `vitscale.api.shard` as a DataFrame."
+            )
+        elif text.strip() and (_JSON_START.match(text) or ".json" in title[-6:].lower()):
             self._json = _parsed_json(title, text)
         else:
             self._separator = tables.find_separator(text, title)
-            self.cells = tables.cut_rows(text, self._separator, title)
-        if not (self._json or self.cells):
+            self._cells = tables.cut_rows(text, self._separator, title)
+        if not (self._json or self._cells):
             raise UserError(f"{title} is empty.")
 
     @property
     def column(self) -> list[str] | None:
         """Its lines, if it has only one column."""
-        if not self.cells or 2 * sum(sum(map(bool, r)) > 1 for r in self.cells) > len(self.cells):
+        cells = self._cells
+        if not cells or 2 * sum(sum(map(bool, row)) > 1 for row in cells) > len(cells):
             return None
-        return [next(filter(None, row)) for row in self.cells]
+        return [next(filter(None, row)) for row in cells]
 
-    def rows(self, images: Collection[str], columns: Sequence[str]) -> list[Row]:
-        """`images` has the `file_key` of each image of the source."""
+    def rows(self, job: ShardJob, names: ImageNames, has_labels: bool) -> list[Row]:
+        """Without `has_labels`, only its files and their splits are read."""
+        self._job, self._names, self._has_labels = job, names, has_labels
         if self._json is not None:
-            return self._json_rows(self._json, images, columns)
-        if column := self.column:
-            return [Row(line, None) for line in column]
+            return self._json_rows(self._json)
+        lines = self.column
         if self._separator == " ":  # Perhaps only the names of the files have spaces in them.
-            lines = [" ".join(row) for row in self.cells]
-            if 2 * sum(file_key(line) in images for line in lines) > len(lines):
-                return [Row(line, None) for line in lines]
-        return Table(self.title, self.cells, images, self._separator).rows(columns)
+            joined = [" ".join(row) for row in self._cells]
+            lines = joined if 2 * sum(line in names for line in joined) > len(joined) else lines
+        if lines and not any(row[0] in names and any(row[1:]) for row in self._cells):
+            return self._table_rows([[line] for line in lines])
+        return self._table_rows(self._cells)
 
-    def _json_rows(
-        self, content: Any, images: Collection[str], columns: Sequence[str]
-    ) -> list[Row]:
+    def _table_rows(self, cells: list[list[str]]) -> list[Row]:
+        table = Table(self.title, cells, self._names, self._separator)
+        if not table.rows:
+            return [Row(row[table.file]) for row in table.absent]
+        columns = Columns(self._job, table, self._has_labels)
+        self.gives_labels = columns.gives_labels
+        if len(columns.labels) == 1:
+            self.label_column = table.name(columns.labels[0])
+        return columns.rows()
+
+    def _json_rows(self, content: Any) -> list[Row]:
         def names_images(values: Any) -> bool:
-            return any(isinstance(v, str) and file_key(v) in images for v in values)
+            return any(isinstance(value, str) and value in self._names for value in values)
 
         if isinstance(content, list):
             if all(isinstance(entry, str) for entry in content):
-                return [Row(path, None) for path in content]
-            return Table(self.title, _as_cells(content), images).rows(columns)
+                return [Row(path) for path in content]
+            return self._table_rows(_as_cells(content))
         lists = {key: value for key, value in content.items() if isinstance(value, list)}
         if {"images", "annotations"} <= lists.keys():
-            return self._coco_rows(content, columns)
+            return self._coco_rows(content)
         if records := _records_of_columns(content):
-            return self._json_rows(records, images, columns)
+            return self._json_rows(records)
         maps = [v for v in content.values() if isinstance(v, dict) and names_images(v)]
         if len(maps) == 1 and not names_images(content):  # It has notes beside it.
-            return self._json_rows(maps[0], images, columns)
-        if any(map(names_images, lists.values())):
+            return self._json_rows(maps[0])
+        if any(map(names_images, lists.values())) and not names_images(content):
             if all(map(split_word, lists)):  # Each split's files.
-                return [Row(str(p), None, split) for split in lists for p in lists[split]]
-            return [Row(str(path), (name,)) for name, paths in lists.items() for path in paths]
+                return [Row(str(path), split=split) for split in lists for path in lists[split]]
+            self.gives_labels = True
+            return [Row(str(path), json.dumps([name])) for name in lists for path in lists[name]]
         if names_images(content):
             records = [
                 {"file": path, **(value if isinstance(value, dict) else {"label": value})}
                 for path, value in content.items()
             ]
-            return self._json_rows(records, images, columns)
+            return self._json_rows(records)
         if len(lists) == 1:
-            return self._json_rows(next(iter(lists.values())), images, columns)
+            return self._json_rows(next(iter(lists.values())))
         if lists and all(map(split_word, lists)):  # Each split's records.
-            found = {split: self._json_rows(lists[split], images, columns) for split in lists}
+            found = {split: self._json_rows(lists[split]) for split in lists}
             return [row._replace(split=split) for split in found for row in found[split]]
         raise UserError(
             f"No file of the source is named in {self.title}, whose keys are {first_few(content)}. "
             "JSON is read as COCO's, as a list of records, or as a map between files and labels."
         )
 
-    def _coco_rows(self, content: dict[str, Any], columns: Sequence[str]) -> list[Row]:
-        """`columns` may name another field of the categories, such as supercategory."""
-        field = columns[0] if columns else "name"
+    def _coco_rows(self, content: dict[str, Any]) -> list[Row]:
+        """--label-column may name another field of the categories, such as supercategory."""
+        field = self._job.label_columns[0] if self._job.label_columns else "name"
+        group = self._job.group_column
         try:
-            files = {image["id"]: image["file_name"] for image in content["images"]}
+            images = {image["id"]: image for image in content["images"]}
             names = {each["id"]: each[field] for each in content.get("categories", ())}
-            pairs = (
-                (files[each["image_id"]], each["category_id"]) for each in content["annotations"]
-            )
-            labels = [(file, names[n] if names else n) for file, n in dict.fromkeys(pairs)]
+            labels: dict[Any, set[Any]] = {number: set() for number in images}
+            for each in content["annotations"]:
+                category = each["category_id"]
+                labels[each["image_id"]].add(names[category] if names else category)
+            files = {number: str(image["file_name"]) for number, image in images.items()}
+            groups = {n: str(images[n][group]) for n in images if group not in (None, NONE)}
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{self.title} is read as COCO's JSON, but lacks {error}. It needs images with id "
                 f"and file_name, annotations with image_id and category_id, and categories with id "
                 f"and {field}."
             ) from None
-        if nameless := [file for file, label in labels if label is None or not str(label).strip()]:
+        if nameless := [files[n] for n in labels if labels[n] & {None, ""}]:
             raise UserError(
                 f"{self.title} gives {first_few(nameless, 3)} a category with no {field}. "
                 "Fill it in, or name another field with --label-column."
             )
-        return [Row(file, (str(label).strip(),)) for file, label in labels]
+        self.gives_labels = True
+        if not content["annotations"]:  # A test set, whose labels are withheld.
+            return [Row(file) for file in files.values()]
+        return [
+            Row(files[n], tuple(str(label).strip() for label in labels[n]), group=groups.get(n))
+            for n in images
+        ]
+
+
+def _sheet_cells(title: str, data: bytes) -> list[list[str]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    except CalamineError as error:
+        raise UserError(f"{title} is no workbook that can be read: {error}.") from None
+    if len(filled := [name for name in sheets if sheets[name]]) > 1:
+        raise UserError(
+            f"{title} has the sheets {first_few(filled)}. Save the one with the labels as a file "
+            "of its own."
+        )
+    rows = ([plain_number(str(cell).strip()) for cell in row] for n in filled for row in sheets[n])
+    return [row for row in rows if any(row)]
 
 
 def _parsed_json(title: str, text: str) -> Any:
@@ -158,7 +209,8 @@ def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
     for column, names in class_names_by_column(table.schema).items():
         for record in records:
             try:
-                record[column] = [names[int(n)] for n in as_labels(record.get(column)) or ()]
+                numbers = as_labels(record.get(column))
+                record[column] = numbers and [names[int(n)] for n in numbers]
             except (IndexError, ValueError):
                 raise UserError(
                     f"{title} has {record[column]!r} under {column}, where the number of one of "
@@ -168,29 +220,41 @@ def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
 
 
 def _as_cells(records: list[Any]) -> list[list[str]]:
-    """Objects give a row of headings too. The fields of the objects within one are columns."""
-
-    def fields(record: dict[str, Any]) -> dict[str, Any]:
-        inner: dict[str, Any] = {}
-        own = {}
-        for key, value in record.items():
-            if isinstance(value, dict):
-                inner |= fields(value)
-            elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
-                objects = list(map(fields, value))
-                names = dict.fromkeys(name for each in objects for name in each)
-                inner |= {name: [each[name] for each in objects if name in each] for name in names}
-            elif not isinstance(value, bytes):
-                own[key] = value
-        return inner | own
-
-    def cell(value: Any) -> str:
-        if isinstance(value, list):
-            return json.dumps(value, default=str) if value else ""
-        return "" if value is None else str(value).strip()
-
-    objects = [fields(record) for record in records if isinstance(record, dict)]
+    """Objects give a row of headings too. A field within one is a column such as data/image."""
+    objects = [_fields(record) for record in records if isinstance(record, dict)]
     headings = list(dict.fromkeys(key for each in objects for key in each))
-    rows: list[list[Any]] = [headings, *([each.get(key) for key in headings] for each in objects)]
+    # An empty list or a null may stand where other records have objects.
+    parents = {heading[:end] for heading in headings for end, c in enumerate(heading) if c == "/"}
+    headings = [heading for heading in headings if heading not in parents]
+    rows: list[list[Any]] = [
+        headings,
+        *([each.get(key, "") for key in headings] for each in objects),
+    ]
     rows += [record for record in records if isinstance(record, list)]
-    return [cells for row in rows if any(cells := list(map(cell, row)))]
+    return [cells for row in rows if any(cells := list(map(_cell, row)))]
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    """A field of the objects in a list has all their values."""
+    fields: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            fields |= {f"{key}/{name}": inner for name, inner in _fields(value).items()}
+        elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
+            for name, inner in _listed_fields(value):
+                fields.setdefault(f"{key}/{name}", []).extend(inner)
+        elif not isinstance(value, bytes):
+            fields[key] = value
+    return fields
+
+
+def _listed_fields(objects: list[dict[str, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    for each in objects:
+        for name, value in _fields(each).items():
+            yield name, value if isinstance(value, list) else [value]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, default=str)
+    return "NaN" if value is None else str(value).strip()

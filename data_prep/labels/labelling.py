@@ -1,157 +1,251 @@
-"""Finds the files that --labels names, and gives each image of the wanted splits its rows."""
+"""Gives each image what the files of --labels and --split-list say: labels, a split and a group."""
 
 import hashlib
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from pathlib import PurePosixPath
 
 from braceexpand import braceexpand
 
+from data_prep.ambiguity import AmbiguousError
+from data_prep.labels.cells import Cells
 from data_prep.labels.files import LabelFile
-from data_prep.labels.matching import LabelColumn, LabelTable, is_column_of_labels
-from data_prep.labels.tables import Row, file_key
-from data_prep.layout.pattern import Folder, Layout, chosen_splits, folder_of, named_splits
+from data_prep.labels.matching import LabelColumn, RowMatcher, is_column_of_labels
+from data_prep.labels.names import ImageNames
+from data_prep.labels.plausibility import check_table_labels
+from data_prep.labels.tables import Row
+from data_prep.layout.pattern import Layout, chosen_splits, folder_of, named_splits
 from data_prep.layout.survey import Survey
 from data_prep.shard_job import TRAIN, ShardJob
+from data_prep.sources.items import items
 from data_prep.sources.source import Piece, Source
-from data_prep.spelling import VALIDATION, split_word
+from data_prep.spelling import file_key, is_same_split, split_word
 from vitscale.console import log
-from vitscale.errors import UserError, first_few
+from vitscale.errors import UserError
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
 
-def label_files(job: ShardJob) -> dict[Location, bytes]:
-    """Those that --labels names by their paths. Otherwise it names files inside the source."""
-    if not job.labels or job.labels.startswith("*/"):
+def labels_key(job: ShardJob) -> list[tuple[str, str]]:
+    """The label files and split lists that lie outside the source, with their digests."""
+    found = (_outer_files(job, pattern) for pattern in job.tables)
+    return [(file.url, hashlib.sha256(each[file]).hexdigest()) for each in found for file in each]
+
+
+def _outer_files(job: ShardJob, pattern: str) -> dict[Location, bytes]:
+    """Those that a pattern names by their paths. Otherwise it names files inside the source."""
+    if pattern.startswith("*/"):
         return {}
     try:
-        found = Source(job.labels)
+        found = Source(pattern)
         files = [found.folder / name for name, _ in found.files(job.root)]
     except UserError:
-        if job.labels.startswith(("/", "~")) or "://" in job.labels:
+        if pattern.startswith(("/", "~")) or "://" in pattern:
             raise
         return {}
     if found.given.is_folder():
-        raise UserError(f"{found.given} is a folder. --labels takes a file, or a pattern.")
+        raise UserError(f"{found.given} is a folder, where a file or a pattern belongs.")
     if found.archive:
         files = [found.archive]
     return {file: tables.read_bytes(file) for file in files}
 
 
-def labels_key(job: ShardJob) -> list[tuple[str, str]]:
-    return [(file.url, hashlib.sha256(data).hexdigest()) for file, data in label_files(job).items()]
-
-
 class Labelling:
+    """Show it each piece with `add`, and then call `attach`."""
+
     def __init__(self, job: ShardJob, source: Source, classes: list[str] | None) -> None:
         """`classes` is the dataset's numbering, if it is already fixed."""
-        assert job.labels
         self._job, self._source, self._classes = job, source, classes
-        self._files = {file: LabelFile(str(file), data) for file, data in label_files(job).items()}
-        if not self._files:
-            log.info("Looking for %s inside the source.", job.labels)
-            source.table_names = list(braceexpand(job.labels.removeprefix("./")))
+        self._images: dict[str, Piece] = {}
+        self._names = ImageNames(())
+        self._folders: set[str] = set()  # Those that hold images, at any depth.
+        self._checksums: dict[str, int] = {}  # Of the images that cannot be read again.
+        self._files: dict[str, dict[Location, LabelFile]] = {}  # By the pattern that names them.
+        for pattern in job.tables:
+            found = _outer_files(job, pattern)
+            self._files[pattern] = {file: LabelFile(str(file), found[file]) for file in found}
+            if not found:
+                log.info("Looking for %s inside the source.", pattern)
+                source.table_names += braceexpand(pattern.removeprefix("./"))
 
-    def attach(self, pieces: list[Piece], survey: Survey) -> list[Piece]:
-        """For each piece, its namesake with labels. This also settles the survey's layout."""
-        job, images = self._job, [piece for piece in pieces if piece.kind == "image"]
-        if not images:
-            survey.find_layout(job.split, by_class=False)  # Says what the source holds instead.
-        for name, data in self._source.tables.items():
-            self._files[self._source.given / name] = LabelFile(
-                f"{name} in {self._source.given}", data
-            )
-        if not self._files:
-            raise UserError(f"--labels {job.labels} does not exist, here or inside the source.")
-        keys = {file_key(piece.name) for piece in images}
-        (place, first), *others = self._files.items()
-        if not others and first.column and is_column_of_labels(first.column, keys):
-            column = LabelColumn(place, first.column)
-            layout = survey.layout = survey.find_layout(job.split, by_class=False)
-            found = {
-                piece.name: piece._replace(labels=column.labels_of(piece.name))
-                for piece in images
-                if _is_candidate(layout, piece)
-            }
-            column.finish()
-        else:
-            found = self._matched(images, keys, survey)
-        for piece in found.values():
-            survey.add_labels(piece)
-        return [found.get(piece.name, piece) for piece in pieces]
+    @property
+    def file_names(self) -> set[str]:
+        return {place.name for files in self._files.values() for place in files}
 
-    def _matched(self, images: list[Piece], keys: set[str], survey: Survey) -> dict[str, Piece]:
+    @property
+    def lists_the_images(self) -> bool:
+        """Whether --labels is a list of the images to use, and gives them no labels."""
+        files = self._files.get(self._job.labels or "", {}).values()
+        return bool(files) and not any(file.gives_labels for file in files)
+
+    def add(self, piece: Piece, copy: bytes | None) -> None:
+        if piece.kind == "image":
+            self._images[piece.name] = piece
+            if copy is not None:
+                self._checksums[piece.name] = zlib.crc32(copy)
+
+    def attach(self, survey: Survey) -> tuple[Layout, dict[str, Piece]]:
+        """The layout, and by name the images that it has a place for."""
         job, whole = self._job, survey.find_layout(None, by_class=False)
-        rows = self._rows([f for f in survey.images if whole.locate(f).fit != "omitted"], keys)
-        spellings = named_splits(sorted({row.split for row in rows if row.split}))
+        self._find_inner_files()
+        self._names = ImageNames(self._images)
+        folders = (folder for folder in survey.images if whole.locate(folder).fit != "omitted")
+        self._folders = {"/".join(f[:depth]) for f in folders for depth in range(1, len(f) + 1)}
+        rows, column = self._label_rows()
+        lists = [
+            row
+            for pattern in job.tables[bool(job.labels) :]
+            for place, file in self._files[pattern].items()
+            for row in self._list_rows(place, file)
+        ]
         # Rows of several splits say which image is in which, whatever the folders say.
-        assigns = len(set(spellings.values())) > 1
-        if unusual := sorted(word for word in spellings if not split_word(word)):
-            log.warning(
-                "%s names the unusual split %s, which is kept apart.",
-                job.labels,
-                first_few(unusual),
-            )
-        is_list = any(row.labels is None for row in rows)
+        meant = set(named_splits({row.split for row in rows if row.split}).values())
+        assigns = bool(lists) or len(meant) > 1
         only = None if assigns else job.split
-        layout = survey.find_layout(only, by_class=False)
-        classes = self._class_folders(survey, rows) if is_list else layout
-        title = next(iter(self._files.values())).title if len(self._files) == 1 else job.labels
-        table = LabelTable(str(title), rows, self._classes, job.label_separator)
+        if len(meant) == 1 and TRAIN not in meant and not (assigns or job.split or whole.splits):
+            raise self._unclear_split(min(meant))
 
-        if only and len(spellings) == 1:
-            (meant,) = spellings.values()
-            present = named_splits(layout.splits or ()).values()
-            if not _is_same_split(meant, only) and any(_is_same_split(meant, s) for s in present):
-                log.warning("%s seems to be for %s, but is used for %s.", title, meant, only)
+        layout = (
+            survey.find_layout(only, by_class=False) if job.labels else survey.read_folders(only)
+        )
+        pieces = [piece for piece in self._images.values() if _is_candidate(layout, piece)]
+        if column:
+            pieces = [piece._replace(labels=column.labels_of(piece.name)) for piece in pieces]
+            column.finish()
+        elif job.labels:
+            pieces = self._labelled(pieces, rows, layout, whole, survey, len(meant) > 1)
+        else:
+            pieces = [_with_folder_class(piece, layout) for piece in pieces]
+        if lists:
+            pieces = self._listed(pieces, lists, layout)
+        if assigns:
+            pieces = self._in_listed_splits(pieces, layout)
+        else:
+            self._note_classless_splits(pieces, layout)
+        return layout, {piece.name: piece for piece in pieces}
 
-        elif not (job.split or layout.splits or assigns) and set(spellings.values()) - {TRAIN}:
-            (meant,) = set(spellings.values())
-            log.warning(
-                "%s seems to be for %s, but its images go into train. Add --split %s, or --split "
-                "train if that is right.",
-                *(title, meant, meant),
+    def _find_inner_files(self) -> None:
+        source = self._source
+        for pattern, files in self._files.items():
+            forms = list(braceexpand(pattern.removeprefix("./"))) if not files else []
+            for name, data in source.tables.items():
+                if any(map(PurePosixPath(name).match, forms)):
+                    files[source.given / name] = LabelFile(f"{name} in {source.given}", data)
+            if not files:
+                raise UserError(f"{pattern} does not exist, here or inside the source.")
+
+    def _label_rows(self) -> tuple[list[Row], LabelColumn | None]:
+        if not self._job.labels:
+            return [], None
+        files = self._files[self._job.labels]
+        (place, first), *others = files.items()
+        if not others and first.column and is_column_of_labels(first.column, self._names):
+            return [], LabelColumn(place, first.column)
+        rows = [row for place in files for row in self._rows(place, files[place], has_labels=True)]
+        if len({file.gives_labels for file in files.values()}) > 1:
+            bare = next(file.title for file in files.values() if not file.gives_labels)
+            raise UserError(f"{bare} has no labels, unlike the others. Give it with --split-list.")
+        return rows, None
+
+    def _list_rows(self, place: Location, file: LabelFile) -> list[Row]:
+        rows = self._rows(place, file, has_labels=False)
+        if not any(row.split for row in rows):
+            raise UserError(
+                f"{file.title} does not say which split it lists. Give it a name such as test.txt, "
+                "or a column of file names and one called split."
             )
+        return rows
 
-        candidates = [piece for piece in images if _is_candidate(layout, piece)]
-        homes = defaultdict(set)
-        for piece in candidates if layout.splits and spellings else ():
-            homes[file_key(piece.name)].add(layout.place(folder_of(piece))[0])
-        found = {}
-        for piece in candidates:
-            folder = folder_of(piece)
-            # Where names repeat between the splits' folders, a row is for its own split's.
-            own = layout.place(folder)[0] if len(homes.get(file_key(piece.name), ())) > 1 else None
-            fitting = [word for word, split in spellings.items() if _is_same_split(split, own)]
-            matched = table.rows_of(piece.name, fitting if own else None)
-            name = classes.place(folder)[1]
-            labels = {n for row in matched for n in ([name] if row.labels is None else row.labels)}
+    def _rows(self, place: Location, file: LabelFile, has_labels: bool) -> list[Row]:
+        """A table in a folder of the source is for that folder, and train.csv for that split."""
+        tops = (self._source.given, self._source.folder)
+        homes = (place.parent.url.removeprefix(f"{top.url}/") for top in tops)
+        scope = next((f"{home}/" for home in homes if home in self._folders), "")
+        split = split_word(PurePosixPath(place.name).stem)
+        rows = file.rows(self._job, self._names, has_labels)
+        return [row._replace(scope=scope, split=row.split or split) for row in rows]
+
+    def _labelled(
+        self,
+        pieces: list[Piece],
+        rows: list[Row],
+        layout: Layout,
+        whole: Layout,
+        survey: Survey,
+        assigns: bool,
+    ) -> list[Piece]:
+        files = list(self._files[str(self._job.labels)].values())
+        title = files[0].title if len(files) == 1 else str(self._job.labels)
+        rows = Cells(self._job, title, self._classes).read(rows)
+        matches = self._matches(title, pieces, rows, whole)
+        classes = None if files[0].gives_labels else self._class_folders(survey, rows)
+        spellings = named_splits({row.split for row in rows if row.split})
+        labelled = []
+        for piece, matched in zip(pieces, matches, strict=True):
             splits = {spellings[row.split] for row in matched if row.split and assigns}
             if len(splits) > 1:
                 raise UserError(f"{title} puts {piece.name} into {' and '.join(sorted(splits))}.")
-            found[piece.name] = piece._replace(
-                labels=tuple(sorted(filter(None, labels))), split=min(splits, default=None)
+            said = [row.labels for row in matched if row.labels is not None]
+            piece = piece._replace(
+                labels=tuple(sorted({name for each in said for name in each})) if said else None,
+                split=min(splits, default=None),
+                group=min((row.group for row in matched if row.group), default=None),
             )
-        table.finish(elsewhere=keys if len(candidates) < len(images) else ())
-        if is_list:
-            layout.levels = classes.levels if classes.splits == layout.splits else layout.levels
-        survey.layout = layout
-        return self._in_listed_splits(found, layout) if assigns else self._checked(found, layout)
+            labelled.append(_with_folder_class(piece, classes) if classes and matched else piece)
+        if classes and classes.splits == layout.splits:
+            layout.levels = classes.levels
+        if not (classes or self._classes):
+            sets = Counter(piece.labels for piece in labelled if piece.labels is not None)
+            check_table_labels(self._job, title, files[0].label_column, sets)
+        return labelled
 
-    def _rows(self, folders: list[Folder], keys: set[str]) -> list[Row]:
-        """A table in a folder of the source is for that folder, and train.csv for that split."""
-        above = {"/".join(folder[:depth]) for folder in folders for depth in range(len(folder) + 1)}
-        source = self._source.given if self._source.tables else self._source.folder
-        rows = []
-        for place, file in self._files.items():
-            home = place.parent.url.removeprefix(f"{source.url}/")
-            scope = f"{home}/" if home in above and home else ""
-            split = split_word(PurePosixPath(place.name).stem)
-            rows += [
-                row._replace(scope=scope, split=row.split or split)
-                for row in file.rows(keys, self._job.label_columns)
-            ]
-        return rows
+    def _listed(self, pieces: list[Piece], lists: list[Row], whole: Layout) -> list[Piece]:
+        """Beside a list of the training images, an image that no list names is left out."""
+        spellings = named_splits({row.split for row in lists if row.split})
+        matches = self._matches("--split-list", pieces, lists, whole)
+        listed = []
+        for piece, matched in zip(pieces, matches, strict=True):
+            splits = {spellings[row.split] for row in matched if row.split}
+            if len(held_out := splits - {TRAIN}) > 1:
+                raise UserError(
+                    f"The lists put {piece.name} into {' and '.join(sorted(held_out))}."
+                )
+            is_in_train = (piece.split or whole.place(folder_of(piece))[0]) == TRAIN
+            if splits:
+                piece = piece._replace(split=min(held_out, default=TRAIN))
+            elif is_in_train and TRAIN in spellings.values():
+                piece = piece._replace(labels=None)
+            listed.append(piece)
+        return listed
+
+    def _matches(
+        self, title: str, pieces: list[Piece], rows: list[Row], whole: Layout
+    ) -> list[list[Row]]:
+        """Each piece's rows. Where a name is in several splits' folders, a row is for its own's."""
+        spellings = named_splits({row.split for row in rows if row.split})
+        homes = defaultdict(set)
+        for piece in self._images.values() if whole.splits and spellings else ():
+            homes[file_key(piece.name)].add(whole.place(folder_of(piece))[0])
+        matcher = RowMatcher(self._job, title, rows, self._names, self._are_copies)
+        matches = []
+        for piece in pieces:
+            fitting = None
+            if homes and len(homes[file_key(piece.name)]) > 1:
+                own = whole.place(folder_of(piece))[0]
+                fitting = [word for word, split in spellings.items() if is_same_split(split, own)]
+            matches.append(matcher.rows_of(piece.name, fitting))
+        matcher.finish(is_partial=len(pieces) < len(self._images))
+        return matches
+
+    def _are_copies(self, one: str, other: str) -> bool:
+        first, second = self._images[one], self._images[other]
+        return first.size == second.size and self._checksum(first) == self._checksum(second)
+
+    def _checksum(self, piece: Piece) -> int:
+        if piece.name not in self._checksums:
+            data = next(items(self._source, piece, None)).data
+            self._checksums[piece.name] = zlib.crc32(data) if isinstance(data, bytes) else 0
+        return self._checksums[piece.name]
 
     def _class_folders(self, survey: Survey, rows: list[Row]) -> Layout:
         layout = survey.find_layout(None, by_class=True)
@@ -163,35 +257,42 @@ class Labelling:
             )
         return layout
 
-    def _in_listed_splits(self, found: dict[str, Piece], layout: Layout) -> dict[str, Piece]:
-        for name, piece in found.items():
-            if piece.labels and piece.split is None:
-                found[name] = piece._replace(split=layout.place(folder_of(piece))[0])
-        listed = {piece.split: piece.split for piece in found.values() if piece.split}
-        only = self._job.split
-        chosen = (
-            dict.fromkeys(listed, only)
-            if only and len(listed) == 1
-            else chosen_splits(listed, only)
+    def _unclear_split(self, split: str) -> AmbiguousError:
+        return AmbiguousError(
+            self._job,
+            f"{self._job.labels} seems to list the images of {split}.",
+            {"If it does": {"split": split}, "To train on them": {"split": TRAIN}},
         )
-        layout.listed_splits = sorted(set(filter(None, chosen.values())))
-        # An image that no row names is accounted for in the first split.
-        return {
-            name: piece._replace(
-                split=chosen[piece.split] or "" if piece.split else layout.split_names[0]
-            )
-            for name, piece in found.items()
-        }
 
-    def _checked(self, found: dict[str, Piece], layout: Layout) -> dict[str, Piece]:
-        labelled = {layout.place(folder_of(piece))[0] for piece in found.values() if piece.labels}
+    def _in_listed_splits(self, pieces: list[Piece], layout: Layout) -> list[Piece]:
+        """The pieces with their splits as --split picks them."""
+        splits = [
+            None if piece.labels is None else piece.split or layout.place(folder_of(piece))[0]
+            for piece in pieces
+        ]
+        listed, only = {split: split for split in splits if split}, self._job.split
+        if not listed:
+            return pieces
+        is_renamed = only and len(listed) == 1 and not self._job.split_lists
+        chosen = dict.fromkeys(listed, only) if is_renamed else chosen_splits(listed, only)
+        layout.listed_splits = sorted(set(filter(None, chosen.values())))
+        # An image that has no label is accounted for in the first split.
+        return [
+            piece._replace(split=chosen[split] or "" if split else layout.split_names[0])
+            for piece, split in zip(pieces, splits, strict=True)
+        ]
+
+    def _note_classless_splits(self, pieces: list[Piece], layout: Layout) -> None:
+        folders = {folder_of(piece) for piece in pieces if piece.labels is not None}
+        labelled = {layout.place(folder)[0] for folder in folders}
         if labelled and layout.split_names[0] not in labelled:
-            raise UserError(
-                f"{self._job.labels} names no image of {layout.split_names[0]}. Shard that split "
-                f"without this file, and then add --split {min(map(str, labelled))}."
+            split = min(map(str, labelled))
+            raise AmbiguousError(
+                self._job,
+                f"{self._job.labels} names no image of {layout.split_names[0]}.",
+                {f"To write only {split}": {"split": split}},
             )
         layout.classless = [split for split in layout.split_names if split not in labelled]
-        return found
 
 
 def _is_candidate(layout: Layout, piece: Piece) -> bool:
@@ -201,5 +302,6 @@ def _is_candidate(layout: Layout, piece: Piece) -> bool:
     )
 
 
-def _is_same_split(one: str, other: str | None) -> bool:
-    return one == other or (one in VALIDATION and other in VALIDATION)
+def _with_folder_class(piece: Piece, layout: Layout) -> Piece:
+    name = layout.place(folder_of(piece))[1]
+    return piece._replace(labels=(name,) if name else None)

@@ -1,68 +1,47 @@
-"""--labels: the classes of files that are not in class folders."""
+"""Matches the rows of label files to a source's images."""
 
 import io
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import cast
+from collections.abc import Callable, Collection
 
-from data_prep.labels.cells import split_cells
-from data_prep.labels.files import LabelFile
-from data_prep.labels.tables import LABEL_HEADINGS, Row, Table, file_key, plain_heading
+from data_prep.ambiguity import AmbiguousError
+from data_prep.labels.names import ImageNames
+from data_prep.labels.tables import LABEL_HEADINGS, Row, plain_heading
+from data_prep.shard_job import ShardJob
+from data_prep.sources.selection import Selection, pattern_apart
 from vitscale.console import counted, log
 from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
 from vitscale.errors import UserError, first_few
-from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
 
-def read_labels(where: str, classes: list[str] | None) -> "LabelTable | LabelColumn":
-    """One file, read without the source. `classes` is the dataset's numbering, if it is fixed."""
-    file = Location.of(where)
-    content = LabelFile(str(file), tables.read_bytes(file))
-    if content.column and is_column_of_labels(content.column, ()):
-        return LabelColumn(file, content.column)
-    return LabelTable(file, content.rows((), ()), classes)
-
-
-def is_column_of_labels(lines: list[str], images: Collection[str]) -> bool:
+def is_column_of_labels(lines: list[str], names: ImageNames) -> bool:
     """As opposed to a list of files. Labels repeat, even if they are numbers that name images."""
     if IMAGE_NAME.fullmatch(lines[-1]):
         return False
-    return 2 * len({line for line in lines if file_key(line) in images}) <= len(lines)
+    return 2 * len({line for line in lines if line in names}) <= len(lines)
 
 
-class LabelTable:
-    """Rows of a file and a label. A file may be named without its folder or its extension."""
+class RowMatcher:
+    """Finds an image's rows. They may name it without its folder or its extension."""
 
     def __init__(
         self,
-        file: Location | str,
-        rows: Sequence[Row] | list[list[str]],
-        classes: list[str] | None,
-        separator: str | None = None,
+        job: ShardJob,
+        title: str,
+        rows: list[Row],
+        names: ImageNames,
+        are_copies: Callable[[str, str], bool],
     ) -> None:
-        """`rows` may also be a table's cells. `separator` is between the labels in one cell."""
-        self._file, self._classes_are_listed = str(file), bool(classes)
-        if rows and not isinstance(rows[0], Row):
-            rows = Table(self._file, cast(list[list[str]], rows), ()).rows()
-        rows = cast(Sequence[Row], rows)
-        cells = {row.labels for row in rows if isinstance(row.labels, str)}
-        parts = split_cells(cells, classes or (), separator, self._file)
-        labels = [parts[row.labels] if isinstance(row.labels, str) else row.labels for row in rows]
-        names = self._named([label for each in labels for label in each or ()], classes)
-        self._rows = [
-            row._replace(labels=None if each is None else tuple(names[label] for label in each))
-            for row, each in zip(rows, labels, strict=True)
-        ]
-        self._paths = [class_name(row.path).replace("\\", "/").removeprefix("./") for row in rows]
+        """A row may name several files only if they `are_copies`."""
+        self._job, self._title, self._rows = job, title, rows
+        self._names, self._are_copies = names, are_copies
+        paths = (class_name(names.resolve(row.path)) for row in rows)
+        self._paths = [path.replace("\\", "/").removeprefix("./") for path in paths]
         self._by_ending: dict[int, dict[str, list[int]]] = {}
         self._used: dict[int, str] = {}
-
-    def labels_of(self, name: str) -> tuple[str, ...]:
-        return tuple(sorted({label for row in self.rows_of(name) for label in row.labels or ()}))
 
     def rows_of(self, name: str, splits: Collection[str] | None = None) -> list[Row]:
         """`splits`, if given, rules out the rows of other splits that have no folder in them."""
@@ -78,41 +57,45 @@ class LabelTable:
         # Letter case counts only where it tells rows apart.
         rows = {n for n in near if any(_same_ending(self._paths[n], f) for f in forms)} or near
         for number in rows:
-            if self._used.setdefault(number, path) != path:
-                raise UserError(
-                    f"{self._paths[number]} in {self._file} could mean {self._used[number]} or "
-                    f"{path}. Write each file's path within the source, or narrow the source with "
-                    "--split or --layout."
-                )
+            other = self._used.setdefault(number, name)
+            if other != name and not self._are_copies(other, name):
+                raise self._two_files(self._paths[number], other, name)
         return [self._rows[number] for number in sorted(rows)]
 
-    def finish(self, elsewhere: Collection[str] = ()) -> None:
-        """`elsewhere` has the `file_key` of images that exist, perhaps in other splits."""
+    def finish(self, is_partial: bool) -> None:
+        """`is_partial` says that only some of the source's images have been asked for."""
         if not self._paths:
-            raise UserError(f"{self._file} has no row with both a file and a label.")
+            raise UserError(f"{self._title} has no row with both a file and a label.")
         if not self._used:
-            where = " in the wanted split" if elsewhere else ""
+            where = " in the wanted split" if is_partial else ""
             raise UserError(
-                f"No file of the source{where} is named in {self._file}, which has "
+                f"No file of the source{where} is named in {self._title}, which has "
                 f"{first_few(self._paths)}. It needs a column of file names and a column of labels."
             )
-        if not self._classes_are_listed:
-            labels = {label for row in self._used for label in self._rows[row].labels or ()}
-            _refuse_near_twins(self._file, labels)
-        # Rows above the first that names a file may be a title or headings.
-        titles = min(*self._used, 2)
         absent = [
             path
             for row, path in enumerate(self._paths)
-            if row not in self._used
-            and (row >= titles or IMAGE_NAME.fullmatch(path))
-            and file_key(path) not in elsewhere
+            if row not in self._used and not (is_partial and path in self._names)
         ]
-        if absent:
+        if absent and not self._job.include:
             files = counted(len(absent), "file")
             log.warning(
-                "%s names %s that the source lacks: %s", self._file, files, first_few(absent)
+                "%s names %s that the source lacks: %s", self._title, files, first_few(absent)
             )
+
+    def _two_files(self, cell: str, one: str, other: str) -> AmbiguousError:
+        readings = {}
+        for wanted, unwanted in ((one, other), (other, one)):
+            pattern = f"!{pattern_apart(unwanted, wanted)}"
+            if not Selection([pattern]).picks(wanted):
+                pattern = pattern_apart(wanted, unwanted)
+            readings[f"To read files like {wanted}"] = {"include": (*self._job.include, pattern)}
+        return AmbiguousError(
+            self._job,
+            f"{cell} in {self._title} could mean {one} or {other}. If both are wanted, write each "
+            "file's path within the source.",
+            readings,
+        )
 
     def _rows_like(self, name: str) -> list[int]:
         """The rows whose path ends in `name`, or is an ending of it, in any letter case."""
@@ -124,20 +107,6 @@ class LabelTable:
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         return [row for ending in endings for row in self._by_ending[len(parts)].get(ending, ())]
 
-    def _named(self, labels: list[str], classes: list[str] | None) -> dict[str, str]:
-        """Numbers that are not the names of classes are positions in the list, as in val.txt."""
-        numbers = {int(label) for label in labels if label.isdecimal()}
-        numeric = 2 * sum(map(str.isdecimal, labels)) > len(labels)
-        if not (classes and numeric) or set(classes) & set(labels):
-            return {label: class_name(label) for label in set(labels)}
-        if min(numbers) != 0 or max(numbers) >= len(classes):
-            raise UserError(
-                f"The labels in {self._file} are the numbers {min(numbers)} to {max(numbers)}, and "
-                f"the dataset has {len(classes)} classes. Number them from 0, or write their names."
-            )
-        log.info("Reading the numbers in %s as classes: 0 is %s.", self._file, classes[0])
-        return {x: classes[int(x)] if x.isdecimal() else x for x in set(labels)}
-
 
 class LabelColumn:
     """ImageNet's validation labels: line n is for the file whose name ends in the number n."""
@@ -148,10 +117,10 @@ class LabelColumn:
             lines = lines[1:]
         self._labels = _devkit_synsets(file, lines) if all(map(str.isdecimal, lines)) else lines
 
-    def labels_of(self, name: str) -> tuple[str, ...]:
+    def labels_of(self, name: str) -> tuple[str, ...] | None:
         match = re.search(r"(\d+)\.\w+$", name)
         if not (match and IMAGE_NAME.fullmatch(name)):
-            return ()
+            return None
         if (number := int(match[1])) in self._seen or not 0 < number <= len(self._labels):
             raise self._mismatch(f"{name} does not fit")
         self._seen.add(number)
@@ -166,20 +135,6 @@ class LabelColumn:
             f"{self._file} has one column, so its {len(self._labels):,} labels should be for files "
             f"numbered from 1, but {problem}. Add a column of file names."
         )
-
-
-def _refuse_near_twins(file: str, labels: set[str]) -> None:
-    """`Cat` beside `cat` is nearly always a slip, but `A` beside `a` is not."""
-    seen: dict[str, str] = {}
-    for label in sorted(labels):
-        if any(unicodedata.category(letter) == "Cc" for letter in label):
-            raise UserError(f"The label {label!r} in {file} has a control character in it.")
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if seen.setdefault(plain, label) != label:
-            raise UserError(
-                f"{file} has the labels {seen[plain]!r} and {label!r}. Spell them alike, or if "
-                "they are two classes, list the classes with --classes."
-            )
 
 
 def _same_ending(a: str, b: str) -> bool:

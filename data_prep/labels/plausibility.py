@@ -6,43 +6,87 @@ from collections.abc import Collection
 
 from data_prep.ambiguity import AmbiguousError
 from data_prep.labels.cells import find_separator, separator_readings
+from data_prep.labels.tables import LABEL_HEADINGS, plain_heading
+from data_prep.layout.class_folders import are_nearly_all_single, warn_of_one_class
 from data_prep.shard_job import ShardJob
+from data_prep.spelling import split_spellings
 from vitscale.console import log
-from vitscale.data.class_list import WORDNET_ID
 from vitscale.errors import UserError, first_few
 
 _FRACTION = re.compile(r"[-+]?(\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
-_FEWEST_SINGLES = 5
+_FEW_NUMBERS = 10
+_UNLABELLED = {
+    "unlabelled": True,
+    **dict.fromkeys(("labels", "label_separator", "present_column", "group_column")),
+    **dict.fromkeys(("label_columns", "value_maps"), ()),
+}
 
 
-def refuse_measurements(labels: Collection[str], title: str) -> None:
+def _refuse_measurements(job: ShardJob, labels: Collection[str], title: str) -> None:
     fractions = sorted(label for label in labels if _FRACTION.fullmatch(label))
     numbers = len(fractions) + sum(label.lstrip("-").isdecimal() for label in labels)
     if fractions and 2 * numbers > len(labels):
-        raise UserError(
+        raise AmbiguousError(
+            job,
             f"The labels of {title}, such as {first_few(fractions, 3)}, are measurements and not "
-            "classes.\nName another column with --label-column, or if each value is a class, list "
-            "them in a file for --classes."
+            "classes. Another column can be named with --label-column.",
+            {
+                "To store the images without labels": _UNLABELLED,
+                "If each value is a class, list them in a file": {"classes": "FILE"},
+            },
         )
 
 
-def are_nearly_all_single(counts: Counter[str]) -> bool:
-    """Whether nearly every image has a class of its own, as with ids and captions."""
-    singles = [name for name, count in counts.items() if count == 1]
-    is_most = len(singles) >= max(_FEWEST_SINGLES, 0.9 * len(counts))
-    return is_most and not all(map(WORDNET_ID.match, singles))
+def check_table_labels(
+    job: ShardJob, title: str, column: str | None, images: Counter[tuple[str, ...]]
+) -> None:
+    """`images` counts those with each set of labels. `column` holds them, if only one does."""
+    counts: Counter[str] = Counter()
+    for labels, count in images.items():
+        counts.update(dict.fromkeys(labels, count))
+    if len(images) == 1 < len(counts) and images.total() > 1:
+        raise UserError(
+            f"{title} gives every image the same labels, {first_few(counts)}. If a column says "
+            "which of them apply, name it with --present-column. It must hold 0 and 1."
+        )
+    if column is None:
+        return
+    _refuse_measurements(job, counts, title)
+    if job.label_columns:
+        return
+    if are_nearly_all_single(counts):
+        problem = "give nearly every image a class of its own"
+    elif len(split_spellings(counts)) == len(counts) > 1:
+        problem = "look like splits"
+    elif _may_be_quantities(counts, column) and max(map(len, images)) == 1:
+        problem = "may be quantities"
+    else:
+        return
+    raise AmbiguousError(
+        job,
+        f"The labels in column {column} of {title}, {first_few(sorted(counts))}, {problem}.",
+        {
+            "If they are the classes": {"label_columns": (column,)},
+            "If the images have none": _UNLABELLED,
+        },
+    )
 
 
-def warn_of_one_class(counts: Counter[str]) -> None:
-    if len(counts) == 1:
-        log.warning("Every training image has the same class, %s.", first_few(counts))
+def _may_be_quantities(labels: Collection[str], column: str) -> bool:
+    """Many whole numbers are classes if the heading says so, or else if they count up."""
+    if len(labels) <= _FEW_NUMBERS or not all(re.fullmatch(r"-?\d{1,18}", x) for x in labels):
+        return False
+    numbers, heading = sorted(map(int, labels)), plain_heading(column)
+    if heading == "target" or heading.isdecimal():
+        return numbers[0] not in (0, 1) or numbers[-1] - numbers[0] >= len(numbers)
+    return heading not in LABEL_HEADINGS
 
 
 def check_shard_labels(job: ShardJob, counts: Counter[str]) -> None:
     """For shards, whose labels are known only once they are read. `counts` is of train."""
     if job.unlabelled:
         return
-    refuse_measurements(counts, job.source)
+    _refuse_measurements(job, counts, job.source)
     if job.label_separator is None and (found := find_separator(set(counts), set())):
         evidence = f"Labels of {job.source} such as {first_few(map(repr, found.cells), 2)}"
         raise AmbiguousError(

@@ -27,8 +27,12 @@ SPLIT, CLASS, ANY = "SPLIT", "CLASS", "*"
 _MANY = 10  # Beside so many other folders, one called train or test is a class.
 
 
-class _UnclearError(UserError):
-    """The top folders may or may not be splits."""
+class UnclearSplitsError(UserError):
+    """The folders within the pattern `above` may or may not be splits."""
+
+    def __init__(self, names: list[str], above: Folder) -> None:
+        super().__init__(f"It is unclear whether the folders {first_few(names)} are splits.")
+        self.above = above
 
 
 class Place(NamedTuple):
@@ -103,19 +107,6 @@ class Layout(BaseModel):
                 f"The images are in {first_few(examples, 3)}."
             )
         return layout
-
-    @classmethod
-    def of_unlabelled(cls, folders: Collection[Folder], only: str | None) -> "Layout":
-        try:
-            layout = cls.of_folders(folders, only, by_class=False)
-        except _UnclearError:
-            if not only:
-                raise UserError(
-                    "One of the folders is called train. To take them all, add --split train; "
-                    "otherwise shard each split's folder by itself."
-                ) from None
-            layout = cls(only=only, levels=())
-        return layout.model_copy(update={"unlabelled": True})
 
     @classmethod
     def of_shards(cls, folders: Collection[Folder], only: str | None) -> "Layout":
@@ -246,13 +237,7 @@ def _split_folders(
         is_class = others > 1 and not within
     if is_class or (len(found) == len(names) and len(stems) == 1):
         return None
-    classes = (CLASS,) * by_class
-    raise _UnclearError(
-        f"It is unclear whether the folders {first_few(names)} are splits or classes.\n"
-        f"Add {layout_option(*above, SPLIT, *classes)} if they are splits, or "
-        f"{layout_option(*above, *classes)} if not. Or shard each split's folder by itself, with "
-        "--split."
-    )
+    raise UnclearSplitsError(names, above)
 
 
 def _folder_beside_annotations(names: list[str]) -> str | None:

@@ -1,7 +1,6 @@
 """The files of a source that are no images, and what they suggest about it."""
 
 import re
-import shlex
 from collections import Counter, defaultdict
 
 from data_prep import spelling
@@ -9,14 +8,12 @@ from data_prep.layout.pattern import Folder, folder_of
 from data_prep.shard_job import TRAIN
 from data_prep.sources.formats import unread_format
 from data_prep.sources.source import Piece
-from vitscale.storage.locations import Location
 
 _TABLE = re.compile(
-    r".*\.[ct]sv|.*(label|metadata|class|annot|train|val|test|truth).*\.(txt|jsonl?|parquet)",
+    r".*\.([ct]sv|xlsx?)"
+    r"|.*(label|metadata|class|annot|train|val|test|truth).*\.(txt|jsonl?|parquet)",
     re.IGNORECASE,
 )
-_LIST_FOLDERS = ("meta", "annotations", "labels", "splits", "lists")
-_HELD_OUT_WORDS = {"test", "testing", "val", "valid", "validation"}
 _MAX_NOTED = 50  # In each folder. More are annotations of single images.
 
 
@@ -34,8 +31,8 @@ class SideFiles:
             self._noted.append(piece)
 
     @property
-    def paths(self) -> list[str]:
-        return [piece.name for piece in self._noted]
+    def pieces(self) -> list[Piece]:
+        return self._noted
 
     def unread_format(self) -> str | None:
         """A sentence on the commonest kind of file that may hold images and is not read."""
@@ -53,25 +50,15 @@ class SideFiles:
         tables = [
             piece.name
             for piece in self._noted
-            if _TABLE.fullmatch(piece.name.rpartition("/")[2])
-            and self._counts[folder_of(piece)] <= _MAX_NOTED
+            if _TABLE.fullmatch(piece.name.rpartition("/")[2]) and self.is_rare(piece.name)
         ]
         names = {table.rpartition("/")[2] for table in tables}
         if not split and len(tables) > len(names) == 1:
-            return shlex.quote(f"*/{names.pop()}")
+            return f"*/{names.pop()}"
         if split or len(tables) > 1:
             tables = [table for table in tables if spelling.split_word(table) == (split or TRAIN)]
-        return shlex.quote(tables[0]) if len(tables) == 1 else None
+        return tables[0] if len(tables) == 1 else None
 
-    def held_out_lists(self, source: Location) -> list[str]:
-        """Many datasets keep all images in one folder, and list the held-out ones beside it."""
-        paths = [p.name for p in self._noted if self._counts[folder_of(p)] <= _MAX_NOTED]
-        if source.is_local and spelling.is_image_folder(source.name):
-            beside = (source.parent / name for name in _LIST_FOLDERS)
-            paths += [str(f / name) for f in beside if f.is_folder() for name in f.entries()]
-        return [
-            path
-            for path in paths
-            if path.endswith((".txt", ".csv", ".json", ".mat"))
-            and _HELD_OUT_WORDS.intersection(spelling.words_of(path.rpartition("/")[2]))
-        ]
+    def is_rare(self, path: str) -> bool:
+        """Whether the file is one of only a few in its folder that are no images."""
+        return self._counts[tuple(path.split("/")[:-1])] <= _MAX_NOTED

@@ -1,37 +1,54 @@
-"""Notes what a source holds as it is listed, and refuses layouts that could be misread."""
+"""Notes what a source holds as it is listed, and stops where its layout could be misread."""
 
 import re
+from array import array
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
 
-from data_prep.layout.doubts import ClassFolders, warn_of_class_sizes, warn_of_odd_labels
-from data_prep.layout.pattern import Folder, Layout, folder_of, layout_option
+import numpy as np
+
+from data_prep import spelling
+from data_prep.ambiguity import AmbiguousError, Readings, shard_command
+from data_prep.layout.class_folders import ClassFolders, are_numbered_shards, warn_of_one_class
+from data_prep.layout.pattern import (
+    ANY,
+    CLASS,
+    SPLIT,
+    Folder,
+    Layout,
+    UnclearSplitsError,
+    folder_of,
+    named_splits,
+)
 from data_prep.layout.side_files import SideFiles
-from data_prep.shard_job import ShardJob
-from data_prep.sources.source import LABELLED_KINDS, Piece, as_labelled
-from data_prep.spelling import is_mask_of
+from data_prep.layout.split_lists import check_split_lists, stem_checksum
+from data_prep.shard_job import TRAIN, ShardJob
+from data_prep.sources.selection import EVERYTHING, literal_pattern
+from data_prep.sources.source import LABELLED_KINDS, Piece, Source, as_labelled
 from vitscale.console import counted, log
 from vitscale.data.images import HEIC_REMEDY, reads_heic
 from vitscale.data.manifest import UNLABELLED
 from vitscale.errors import UserError, first_few
-from vitscale.storage.locations import Location
+
+_FIRST_SHARD = re.compile(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$")
+_LABEL_TABLE = re.compile(r"(?i)(label|metadata|annotation)[^/]*\.(.sv|jsonl?)$|\.parquet$")
 
 
 class Survey:
-    def __init__(self, job: ShardJob) -> None:
-        self._job, self._source = job, Location.of(job.source)
+    def __init__(self, job: ShardJob, source: Source, known_classes: list[str] | None) -> None:
+        """A folder that is named after one of the `known_classes` is in no doubt."""
+        self._job, self._source, self._known = job, source, set(known_classes or ())
         self.has_labelled_shards = False
-        self.layout: Layout | None = None  # Set early if the labels need it.
-        self.known_classes: list[str] | None = None  # A folder with such a name is in no doubt.
         self.images: Counter[Folder] = Counter()
         self.tars: dict[Folder, Piece] = {}
-        self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
-        self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
         self.shards: dict[str, Piece] = {}
         self.others = SideFiles()
-        self._labels: dict[tuple[Folder, str | None], Counter[str]] = defaultdict(Counter)
+        self._stems: dict[Folder, array[int]] = defaultdict(lambda: array("I"))  # Their CRC-32s.
+        self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
+        self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
+        self._labelled: Counter[tuple[Folder, str | None, tuple[str, ...]]] = Counter()
         self._heic = 0
-        self._last_image = ""
-        self._masks: Counter[Folder] = Counter()  # Files that follow the image that they annotate.
 
     def add(self, piece: Piece) -> None:
         self.has_labelled_shards |= piece.kind in LABELLED_KINDS
@@ -42,203 +59,284 @@ class Survey:
             self._archives[folder_of(piece)] = piece.name
         elif piece.kind == "image":
             self.images[folder := folder_of(piece)] += 1
+            stem, _, extension = piece.name.rpartition("/")[2].casefold().rpartition(".")
+            self._stems[folder].append(stem_checksum(stem or extension))
+            self._heic += extension in ("heic", "heif")
             if piece.packed_in:
-                self._archives[tuple(piece.packed_in.split("/"))] = f"The archive {piece.packed_in}"
+                self._archives[tuple(piece.packed_in.split("/"))] = piece.home
             else:
                 self._loose.add(folder)
-            self._heic += piece.name[-5:].lower() in (".heic", ".heif")
-            if is_mask_of(piece.name, self._last_image):
-                self._masks[folder] += 1
-            self._last_image = piece.name
-            self.add_labels(piece)
         elif piece.kind == "other":
-            # Notes and lists, as in a meta/ folder, say nothing of where the classes are.
             self.others.add(piece)
 
-    def add_labels(self, piece: Piece) -> None:
-        if piece.labels:
-            self._labels[folder_of(piece), piece.split].update(piece.labels)
+    def add_labelled(self, pieces: Iterable[Piece]) -> None:
+        """The images as label files and split lists leave them."""
+        self._stems.clear()
+        for piece in (piece for piece in pieces if piece.labels is not None):
+            self._labelled[folder := folder_of(piece), piece.split, piece.labels or ()] += 1
+            if piece.split in (None, TRAIN):
+                self._stems[folder].append(stem_checksum(spelling.file_key(piece.name)))
 
     def find_layout(self, only: str | None, by_class: bool) -> Layout:
-        folders = {*self.images, *self.tars}
+        job, folders = self._job, {*self.images, *self.tars}
         if not folders:
             if format := self.others.unread_format():
-                raise UserError(f"{self._source} holds no image files.\n{format}")
-            raise self._no_classes()
-        if self._job.layout is not None:
-            return Layout.of_pattern(self._job.layout, folders, only)
-        return Layout.of_folders(folders, only, by_class)
+                raise UserError(f"{self._source.given} holds no image files.\n{format}")
+            picked = f" that --include {first_few(job.include)} picks" if job.include else ""
+            raise UserError(f"{self._source.given} has no class folders and no images{picked}.")
+        if job.layout is not None:
+            return Layout.of_pattern(job.layout, folders, only)
+        try:
+            return Layout.of_folders(folders, only, by_class)
+        except UnclearSplitsError as error:
+            if job.unlabelled and job.split:
+                return Layout(only=only, levels=())
+            classes = (CLASS,) * by_class
+            readings = {
+                "If they are splits": _layout(*error.above, SPLIT, *classes),
+                "If they are not": _layout(*error.above, *classes),
+            }
+            raise AmbiguousError(job, str(error), readings) from None
 
-    def conclude(self) -> tuple[Layout, dict[str, set[str]]]:
-        """The layout, and each split's classes if they are known before its images are read."""
-        if self.has_labelled_shards:
-            return self._of_shards(), {}
+    def read_folders(self, only: str | None) -> Layout:
+        """The layout of a source whose folders give the classes, or that has none."""
         job, folders = self._job, {*self.images, *self.tars}
-        if job.unlabelled and folders and job.layout is None:
-            layout = Layout.of_unlabelled(folders, job.split)
-        else:
-            layout = self.layout or self.find_layout(job.split, by_class=not job.labels)
+        layout = self.find_layout(only, by_class=not job.unlabelled)
         layout.unlabelled = job.unlabelled or self._is_bare(folders)
-        if not (job.labels or layout.unlabelled):
-            self._check_class_folders(layout)
-        counts = self.class_counts(layout)
-        first = counts[layout.split_names[0]]
-        if not first:
-            raise self._no_classes()
-        if job.labels and not self.known_classes:
-            warn_of_class_sizes(first, "If that is wrong, name the labels with --label-column.")
-            warn_of_odd_labels(first, job.labels)
-        elif len(first) > 1 and not (self.known_classes or self.tars or job.layout):
-            warn_of_class_sizes(first, self._remedy())
-        self._warn_of_what_is_left_out(layout)
-        return layout, {split: set(names) for split, names in counts.items()}
+        counts = self._folder_counts(layout)
+        first, *held_out = layout.split_names
+        if not counts[first]:
+            evidence = f"{self._source.given} has no class folders with images in them."
+            readings = {**self._without_class_folders()}
+            if job.layout is None and len(folders) > 1:
+                readings["If the top folders are the classes"] = _layout(*layout.wrappers, CLASS)
+            raise AmbiguousError(job, evidence, readings)
+        # Tiny-ImageNet has val/images, and others test/unknown.
+        classes = {*counts[first], *self._known}
+        layout.classless = [
+            s for s in held_out if len(counts[s]) < 2 and not classes & {*counts[s]}
+        ]
+        if job.layout is None:
+            if not (layout.unlabelled or self._known & counts[first].keys()):
+                self._check_class_folders(layout, counts[first])
+            self._check_left_out(layout)
+        return layout
+
+    def conclude(self, layout: Layout) -> dict[str, set[str]]:
+        """Each split's classes. Stops if held-out images would go into train, or some be lost."""
+        job, counts = self._job, self.class_counts(layout)
+        if not (first := counts[layout.split_names[0]]):
+            raise UserError(f"{job.labels} gives no image of {layout.split_names[0]} a label.")
+        if job.layout is None and not layout.listed_splits:
+            self._check_held_out_folders(layout)
+        self._check_unread_files()
+        if not (layout.unlabelled or self._known or job.layout):
+            warn_of_one_class(first)
+        for split in layout.classless:
+            table = self.others.label_file(split) or "FILE"
+            command = shard_command(job.model_copy(update={"split": split, "labels": table}))
+            log.warning(
+                "The images of %s have no classes, and are left out. To add them: %s",
+                split,
+                command,
+            )
+        return {split: set(names) for split, names in counts.items()}
+
+    def check_split_lists(self, layout: Layout, read: Collection[str]) -> None:
+        """Stop if a file lists training images for another split. The job reads those in `read`."""
+        texts = self._source.side_texts()
+        texts = {path: texts[path] for path in texts if self.others.is_rare(path)}
+        texts = {path: texts[path] for path in texts if path.rpartition("/")[2] not in read}
+        stems = [self._stems[folder] for folder in self._training_folders(layout)] if texts else []
+        if any(stems):
+            splits = [*layout.split_names, *named_splits(layout.splits or ()).values()]
+            check_split_lists(self._job, texts, np.concatenate(stems), splits)
 
     def class_counts(self, layout: Layout) -> dict[str, Counter[str]]:
         """By split. A tar counts as one image."""
+        if not self._job.tables:
+            return self._folder_counts(layout)
         counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
-        if self._job.labels:
-            for (folder, listed), labels in self._labels.items():
-                if split := layout.place(folder)[0] if listed is None else listed:
-                    counts[split].update(labels)
-            return counts
-        for folder, count in (self.images + Counter(self.tars.keys())).items():
-            split, name = layout.place(folder)
-            if split and name:
-                counts[split][name] += count
+        for (folder, listed, labels), count in self._labelled.items():
+            if split := layout.place(folder)[0] if listed is None else listed:
+                counts[split].update(dict.fromkeys(labels, count))
         return counts
 
-    def _check_class_folders(self, layout: Layout) -> None:
-        classes: dict[str, dict[str, set[Folder]]] = defaultdict(lambda: defaultdict(set))
-        for folder in (*self.images, *self.tars):
-            split, name, below, _ = layout.locate(folder)
-            if split and name:
-                classes[split][name].add(below)
-        first, *held_out = layout.split_names
-        if not classes[first]:
-            return
-        # Tiny-ImageNet has val/images, and others test/unknown.
-        layout.classless = [
-            split
-            for split in held_out
-            if len(classes[split]) < 2
-            and classes[split].keys().isdisjoint(classes[first])
-            and classes[split].keys().isdisjoint(self.known_classes or ())
-        ]
-        if self._job.layout is not None or classes[first].keys() & set(self.known_classes or ()):
-            return
-        folders = ClassFolders(layout, classes[first], self._remedy())
-        packed = {layout.place(folder)[1]: name for folder, name in self._archives.items()}
-        if packed.keys() >= classes[first].keys() and not self._loose:
-            folders.check_tars(any(tar.note == "samples" for tar in self.tars.values()))
-        unpacked = {name for _, name in map(layout.place, self._loose) if name}
-        if unpacked and (odd := [packed[name] for name in packed if name and name not in unpacked]):
+    def layout_of_shards(self) -> Layout:
+        job, shards, source = self._job, self.shards.values(), self._source.given
+        if job.tables:
             raise UserError(
-                f"{odd[0]} would become a class, but looks like an archive of many. Move it "
-                "away, or shard it by itself."
+                f"{source} carries its own labels. Leave out --labels and --split-list."
             )
-        if self._masks.total() > max(1, self.images.total() / 100):
-            log.warning(
-                "Files in %s are named like the masks of other images, but are taken as samples. "
-                "To leave them out, list the others with --labels; to keep them, add %s.",
-                first_few(("/".join(folder) for folder in self._masks), 3),
-                layout_option(*layout.pattern),
-            )
-        folders.check({path.rpartition("/")[2] for path in self.others.paths})
-
-    def _is_bare(self, folders: set[Folder]) -> bool:
-        """Whether the images lie in no folder, with nothing to say that they have classes."""
-        job, existing = self._job, self._job.existing()
-        if folders != {()} or job.labels or job.classes:
-            return False
-        if existing is None:
-            log.warning(
-                "%s has no class folders, so the dataset will have no labels, and serve only "
-                "masked patch prediction. If there is a label file, add --labels %s.",
-                *(self._source, self.others.label_file() or "FILE"),
-            )
-        return existing is None or existing.classes == [UNLABELLED]
-
-    def _of_shards(self) -> Layout:
-        job, shards = self._job, self.shards.values()
-        if job.labels:
-            raise UserError(f"{self._source} carries its own labels. Leave out --labels.")
         if job.layout is not None:
             raise UserError("--layout is for folders. Pick shards with a pattern: 'FOLDER/*.tar'.")
         if not job.unlabelled and all(s.kind == "parquet" and s.note for s in shards):
             raise UserError(next(iter(shards)).note)
         if folders := sorted("/".join(folder) for folder in self.images if folder):
             raise UserError(
-                f"{self._source} holds labelled shards, and also images in {first_few(folders)}. "
-                "Move one kind away, or name the shards with a pattern such as 'FOLDER/*.tar'."
+                f"{source} holds labelled shards, and also images in {first_few(folders)}. "
+                "Pick one kind with --include, as in --include '*.tar'."
             )
         # A repository on the hub may hold several versions, each with its own train-00000.
-        firsts = [s for s in shards if re.search(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$", s.name)]
+        firsts = (shard for shard in shards if _FIRST_SHARD.search(shard.name))
         homes = {(folder_of(shard), shard.name.rpartition("/")[0]) for shard in firsts}
-        if len(homes) > len({split for split, _ in homes}):
-            log.warning(
-                "The shards in %s are merged, and may be versions of one dataset. To take one, "
-                "give its folder as the source.",
-                first_few(sorted({home or "." for _, home in homes})),
-            )
+        if len(homes) > len({split for split, _ in homes}) and not job.include:
+            names = sorted({home for _, home in homes if home})
+            readings = {f"To take {n}": {"include": (literal_pattern(n),)} for n in names[:5]}
+            evidence = f"The shards in {first_few(names)} may be versions of one dataset."
+            raise AmbiguousError(job, evidence, {**readings, "To merge them": self._all_files()})
         layout = Layout.of_shards({folder_of(shard) for shard in shards}, job.split)
         return layout.model_copy(update={"unlabelled": job.unlabelled})
 
-    def _warn_of_what_is_left_out(self, layout: Layout) -> None:
-        job, left = self._job, Counter[str]()
-        for folder, count in self.images.items():
+    def _folder_counts(self, layout: Layout) -> dict[str, Counter[str]]:
+        counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
+        for folder, count in (self.images + Counter(self.tars.keys())).items():
             split, name = layout.place(folder)
-            if split and not name and split not in layout.classless and not job.labels:
-                left["/".join(folder) or "."] += count
-        if job.layout is None and left.total() > max(1, self.images.total() / 100):
-            log.warning(
-                "%s in %s are left out, as the source is read with %s. Add that to the command if "
-                "it is right, or else another pattern.",
-                *(
-                    counted(left.total(), "image"),
-                    first_few(left, 3),
-                    layout_option(*layout.pattern),
-                ),
+            if split and name:
+                counts[split][name] += count
+        return counts
+
+    def _is_bare(self, folders: set[Folder]) -> bool:
+        """Whether the images lie in no folder, with nothing to say that they have classes."""
+        existing = self._job.existing()
+        if folders != {()} or self._job.classes:
+            return False
+        if existing is None and not self.others.label_file():
+            log.info(
+                "%s has no class folders, so its images are stored without labels. If a file has "
+                "their labels, give it with --labels.",
+                self._source.given,
             )
-        if layout.classless:
-            tables = {split: self.others.label_file(split) for split in layout.classless}
-            split = max(reversed(tables), key=lambda split: bool(tables[split]))
-            log.warning(
-                "The images of %s have no classes, and are left out. To add a split, run this "
-                "command again with --split %s --labels %s.",
-                *(" and ".join(layout.classless), split, tables[split] or "FILE"),
+            return True
+        return existing is not None and existing.classes == [UNLABELLED]
+
+    def _check_class_folders(self, layout: Layout, counts: Counter[str]) -> None:
+        packed = {layout.place(folder)[1]: name for folder, name in self._archives.items()}
+        unpacked = {name for _, name in map(layout.place, self._loose) if name}
+        if unpacked and (odd := [packed[name] for name in packed if name and name not in unpacked]):
+            raise AmbiguousError(
+                self._job,
+                f"An archive beside the class folders would become a class: {odd[0]}.",
+                {
+                    "To leave it out": self._leaving_out(odd),
+                    "If it is one": _layout(*layout.pattern),
+                },
+            )
+        have_side_files = any(tar.note == "samples" for tar in self.tars.values())
+        is_packed = packed.keys() >= counts.keys() and not self._loose
+        # Downloaders number their folders, and put a table of the labels beside them.
+        is_padded = all(re.fullmatch(r"0\d+", name) for name in counts)
+        beside = (p.name for p in self.others.pieces if folder_of(p) == layout.wrappers)
+        has_table = any(map(_LABEL_TABLE.search, beside))
+        are_shards = (is_packed and are_numbered_shards(counts, have_side_files)) or (
+            is_padded and has_table
+        )
+        folders = ClassFolders(self._job, layout, {*self.images, *self.tars})
+        folders.check_contents()
+        sizes = Counter[str]() if self.tars else counts
+        folders.check_names(sizes, are_shards, self._without_class_folders())
+
+    def _check_left_out(self, layout: Layout) -> None:
+        """Every image has a place, but for annotations and the odd illustration."""
+        left, placed = Counter[Folder](), set[Folder]()
+        for folder, count in self.images.items():
+            split, name, _, fit = layout.locate(folder)
+            if fit == "omitted" and any(map(spelling.is_annotation_folder, folder)):
+                log.info("Leaving out the annotations in %s.", "/".join(folder))
+            elif fit == "fits" and (
+                name or layout.unlabelled or not split or split in layout.classless
+            ):
+                placed.update(folder[:depth] for depth in range(len(folder) + 1))
+            else:
+                left[folder] = count
+        if left.total() <= max(1, self.images.total() / 100):
+            return
+        starts = (folder[:depth] for folder in left for depth in range(len(folder) + 1))
+        tops = sorted({"/".join(top) for top in starts if top not in placed and top[:-1] in placed})
+        readings: dict[str, Any] = {"To leave them out": _layout(*layout.pattern)}
+        if tops and SPLIT in layout.pattern:
+            readings["To leave them out"] = self._leaving_out(tops)
+            readings["If they are splits too"] = _layout(*layout.pattern)
+        elif SPLIT not in layout.pattern:
+            readings["To take all images, without labels"] = {"unlabelled": True, **_layout()}
+        where = first_few(("/".join(folder) or "the top folder" for folder in left), 3)
+        evidence = (
+            f"{counted(left.total(), 'image')} in {where} lie outside the layout "
+            f"{'/'.join(layout.pattern)}, which the others have."
+        )
+        raise AmbiguousError(self._job, evidence, readings)
+
+    def _check_held_out_folders(self, layout: Layout) -> None:
+        """No training image lies in a folder that is named after a held-out split."""
+        job, children = self._job, defaultdict(set)
+        for folder in self._training_folders(layout):
+            # With --split, the user has said what a folder around all the images is.
+            for depth in range(len(layout.wrappers) if job.split else 0, len(folder)):
+                children[folder[:depth]].add(folder[depth])
+        for parent, names in sorted(children.items()):
+            splits = spelling.split_spellings(names - self._known)
+            held_out = sorted(name for name, split in splits.items() if split != TRAIN)
+            if not held_out or "invalid" in map(str.lower, names):
+                continue
+            path, depth = "/".join([*parent, held_out[0]]), len(parent)
+            readings: dict[str, Any] = {}
+            is_level = TRAIN in splits.values() or (len(names) == 1 and parent not in self.images)
+            if is_level and SPLIT not in layout.pattern and CLASS not in layout.pattern[depth:][:1]:
+                above = (*layout.pattern[:depth], *[ANY] * (depth - len(layout.pattern)))
+                below = layout.pattern[depth + 1 :]
+                readings["If it is a split"] = _layout(*above, SPLIT, *below)
+            patterns = (f"!{literal_pattern(name)[1:]}" for name in held_out)
+            readings["To leave it out"] = {"include": (*job.include, *patterns)}
+            readings["To train on it"] = _layout(*layout.pattern)
+            evidence = f"{path} is named like a held-out split, but its images would go into train."
+            raise AmbiguousError(job, evidence, readings)
+
+    def _check_unread_files(self) -> None:
+        """No images are passed over or read twice."""
+        job = self._job
+        if self._heic and not reads_heic():
+            evidence = f"The source has {counted(self._heic, 'HEIC file')}. {HEIC_REMEDY}"
+            without = {"include": (*job.include, "!*.hei[cf]")}
+            raise AmbiguousError(job, evidence, {"To leave them out": without})
+        if zips := [p.name for p in self.others.pieces if self._source.is_unopened_zip(p)]:
+            raise AmbiguousError(
+                job,
+                f"{first_few(zips)} lies beside unpacked images, and holds others. Unpack it too.",
+                {"To leave it out": self._leaving_out(zips)},
             )
         above = {folder[:depth] for folder in self._loose for depth in range(1, len(folder))}
-        if twice := sorted("/".join(folder) for folder in self._archives if folder in above):
-            log.warning(
-                "Both the folder %s and an archive of its name are read. If one is a copy of the "
-                "other, move it out of the source.",
-                first_few(twice),
-            )
-        if zips := [path for path in self.others.paths if path.lower().endswith(".zip")]:
-            log.warning(
-                "%s lies beside unpacked images, and is not opened. If its images are others, "
-                "unpack it too.",
-                first_few(zips),
-            )
-        if self._heic and not reads_heic():
-            log.warning("%s will be rejected. %s", counted(self._heic, "file"), HEIC_REMEDY)
-        is_one_split = layout.splits is None and not (job.labels or job.split or layout.unlabelled)
-        if is_one_split and (lists := self.others.held_out_lists(self._source)):
-            log.warning(
-                "All images go into train, though %s may list held-out ones. To keep them apart, "
-                "give each split's list with --labels and --split; otherwise add --split train.",
-                first_few(lists, 3),
+        twice = sorted(name for folder, name in self._archives.items() if folder in above)
+        if twice and not self._source.archive and EVERYTHING not in job.include:
+            raise AmbiguousError(
+                job,
+                f"The source has both {first_few(twice)} and a folder of that name.",
+                {
+                    "If the folder is its copy": self._leaving_out(twice),
+                    "To read both": self._all_files(),
+                },
             )
 
-    def _no_classes(self) -> UserError:
-        return UserError(
-            f"{self._source} has no class folders with images in them.\n"
-            f"The layout is SOURCE/CLASS/IMAGE or SOURCE/SPLIT/CLASS/IMAGE, or as in --layout.\n"
-            f"{self._remedy()}"
-        )
+    def _training_folders(self, layout: Layout) -> set[Folder]:
+        if self._job.tables:
+            placed = (
+                (f, split or layout.place(f)[0]) for f, split, _ in self._labelled if split != ""
+            )
+            return {folder for folder, split in placed if split == TRAIN}
+        places = {folder: layout.place(folder) for folder in (*self.images, *self.tars)}
+        return {folder for folder, (split, name) in places.items() if name and split == TRAIN}
 
-    def _remedy(self) -> str:
-        return (
-            f"To give the classes in a file, add --labels {self.others.label_file() or 'FILE'}; "
-            "if the images have none, add --unlabelled."
-        )
+    def _without_class_folders(self) -> Readings:
+        return {
+            "If a file has the labels": {"labels": self.others.label_file() or "FILE"},
+            "If the images have none": {"unlabelled": True, "classes": None},
+        }
+
+    def _leaving_out(self, paths: Iterable[str]) -> dict[str, Any]:
+        return {"include": (*self._job.include, *(f"!{literal_pattern(path)}" for path in paths))}
+
+    def _all_files(self) -> dict[str, Any]:
+        return {"include": (*self._job.include, EVERYTHING)}
+
+
+def _layout(*levels: str) -> dict[str, Any]:
+    return {"layout": "/".join(levels) or "."}

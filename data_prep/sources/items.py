@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from data_prep.sources.archives import TAR_SUFFIX, tar_members
-from data_prep.sources.parquet import ParquetImages
 from data_prep.sources.source import Piece, Source, is_litter
 from data_prep.sources.webdatasets import Label, webdataset_records
 from vitscale.data.images import BadImageError, check_file_size
@@ -42,8 +41,7 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
                 data = _limited(record.image.size, record.data.__bytes__)
                 yield Item(f"{piece.name}/{record.image.name}", labels, data, record.group)
     elif piece.kind == "parquet":
-        table = ParquetImages(home.open(), title, source.label_columns, source.group_column)
-        for row in table.rows(piece.start):
+        for row in source.parquet_table(piece).rows(piece.start):
             yield Item(f"{piece.name}/{row.name}", row.labels, row.image, row.group)
     elif piece.kind == "unsafe name":
         yield Item(piece.name, None, BadImageError("unsafe name", "it leads out of the archive"))

@@ -4,10 +4,13 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vitscale.errors import UserError
+
+EVERYTHING = "*"  # It changes no selection, and states that all files of it are wanted.
 
 
 class Selection:
@@ -17,7 +20,7 @@ class Selection:
     """
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._wanted = _compiled(p for p in patterns if not p.startswith("!"))
+        self._wanted = _compiled(p for p in patterns if p != EVERYTHING and not p.startswith("!"))
         self._unwanted = _compiled(p[1:] for p in patterns if p.startswith("!"))
 
     def picks(self, name: str, archive: str = "") -> bool:
@@ -33,12 +36,24 @@ def literal_pattern(path: str) -> str:
     return "/" + re.sub("[{}]", "?", glob.escape(path))
 
 
+def pattern_apart(path: str, namesake: str) -> str:
+    """A pattern for what sets a file apart from its namesake: a folder, an extension or a word."""
+    own, other = PurePosixPath(path), PurePosixPath(namesake)
+    if folders := [name for name in own.parent.parts if name not in other.parent.parts]:
+        return f"{literal_pattern(folders[0])[1:]}/*"
+    if own.stem == other.stem:
+        return f"*{own.suffix}"
+    if own.stem.startswith(other.stem):
+        return f"*{own.stem.removeprefix(other.stem).rstrip('0123456789_-')}*"
+    return f"{own.stem.removesuffix(other.stem)}*"
+
+
 def _compiled(patterns: Iterable[str]) -> re.Pattern[str] | None:
     forms = []
     for pattern in patterns:
         try:
             expanded = list(braceexpand(pattern, escape=False))
-        except UnbalancedBracesError:
+        except ValueError:
             raise UserError(f"The braces of --include {pattern} do not match.") from None
         for each in expanded:
             path = re.sub(r"^\./", "/", each).replace("**/", "*").rstrip("/")

@@ -184,10 +184,12 @@ def test_lossy_formats_are_stored_as_jpeg(format, options, extension):
     assert np.abs(np.asarray(Image.open(io.BytesIO(checked.data)), int) - original).mean() < 4
 
 
-def test_without_the_extra_heic_files_are_rejected_with_the_remedy(cli, tmp_path, monkeypatch):
+def test_without_the_extra_heic_files_stop_the_job(cli, tmp_path, monkeypatch):
     for module in ("vitscale.data.images", "data_prep.layout.survey"):
         monkeypatch.setattr(f"{module}.reads_heic", lambda: False)
     source = source_of(tmp_path, "float")
     write_files(source, {"half/1.HEIC": b"\0\0\0\x18ftypheic" + bytes(99)})
-    assert "vitscale[heic]" in cli("shard", source, "out", "--workers=1").err
-    assert rejects(tmp_path / "out") == {"half/1.HEIC": "unreadable"}
+    said = cli("shard", source, "out", "--workers=1", expect=2).err
+    assert "vitscale[heic]" in said
+    cli(*advised(said, "--include"))
+    assert len(samples(tmp_path / "out")) == 2

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -12,7 +13,8 @@ import pytest
 from tests.support.archives import tar_of, zip_of
 from tests.support.pictures import write_files
 from tests.support.runs import CHECKOUT
-from tests.support.sources import classes_by_file, images_at, summary, trees_under
+from tests.support.sources import advised, classes_by_file, images_at, summary, trees_under
+from vitscale import api
 
 FILES = images_at("a1.jpg", "a2.jpg", "a3.jpg")
 SINGLE = {"a1.jpg": "oak", "a2.jpg": "elm", "a3.jpg": "oak"}
@@ -31,6 +33,22 @@ def parquet(columns, features=None):
     about = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
     pyarrow.parquet.write_table(pyarrow.table(columns, metadata=about), file := io.BytesIO())
     return file.getvalue()
+
+
+def workbook(rows):
+    """The least that Excel opens: one sheet, with its text in its cells."""
+    cells = ("".join(f'<c t="inlineStr"><is><t>{c}</t></is></c>' for c in row) for row in rows)
+    sheet = "".join(f"<row>{row}</row>" for row in cells)
+    links = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    link = '<Relationships><Relationship Id="r" Type="{}/{}" Target="{}"/></Relationships>'
+    parts = {
+        "_rels/.rels": link.format(links, "officeDocument", "xl/workbook.xml"),
+        "xl/_rels/workbook.xml.rels": link.format(links, "worksheet", "worksheets/1.xml"),
+        "xl/workbook.xml": f'<workbook xmlns:r="{links}"><sheets><sheet name="a" r:id="r"/>'
+        "</sheets></workbook>",
+        "xl/worksheets/1.xml": f"<worksheet><sheetData>{sheet}</sheetData></worksheet>",
+    }
+    return zip_of({name: text.encode() for name, text in parts.items()})
 
 
 SHAPES = {
@@ -58,6 +76,27 @@ SHAPES = {
         "Id,Target\na1,3\na2,7\na3,3 7",
         {"a1.jpg": "3", "a2.jpg": "7", "a3.jpg": "3+7"},
     ),
+    "semicolons in a cell": ("file,label\na1,oak\na2,elm\na3,oak;elm", SEVERAL),
+    "an unquoted list": ("file,label\na1,oak\na2,elm\na3,oak,elm", SEVERAL),
+    "an object in a cell": (
+        'file\tlabel\na1\toak\na2\telm\na3\t{"choices": ["oak", "elm"]}',
+        SEVERAL,
+    ),
+    "a space after the last heading": (
+        "3\n5_oak elm \na1.jpg 1 -1\na2.jpg -1  1\na3.jpg 1 -1",
+        SINGLE | dict.fromkeys(("a1.jpg", "a3.jpg"), "5_oak"),
+    ),
+    "two spellings of a number": (
+        "file,label\na1,1\na2,0.0\na3,1.0",
+        dict(zip(FILES, "101", strict=True)),
+    ),
+    "NaN": ("file,label\na1,oak\na2,elm\na3,NaN", {"a1.jpg": "oak", "a2.jpg": "elm"}),
+    "URLs": (
+        "image,label\n/files/?d=a%31.jpg,oak\nhttp://x/a2.jpg?sig=1,elm\n/up/0badf00d-a3.jpg,oak",
+        SINGLE,
+    ),
+    "UTF-16": ("file\tlabel\r\na1\toak\r\na2\telm\r\na3\toak".encode("utf-16"), SINGLE),
+    "a workbook": (workbook([["file", "label"], *SINGLE.items()]), SINGLE),
     "JSON Lines": ("\n".join(map(json.dumps, RECORDS)), SINGLE),
     "JSON records": (json.dumps(RECORDS, indent=1), SINGLE),
     "JSON by file": (json.dumps({f: x.split("+") for f, x in SEVERAL.items()}), SEVERAL),
@@ -98,66 +137,118 @@ def test_shapes_of_label_files(cli, tmp_path, kind):
     assert classes_by_file(tmp_path / "out") == {"train": expected}
 
 
-@pytest.mark.parametrize(
-    ("table", "code", "words", "option", "expected"),
-    [
-        ("a1,oak\na2,elm\na3,oak elm", 0, "read as several", "--label-separator ' '", SEVERAL),
-        ("a1,oak\na2,elm\na3,oak;elm", 0, "read as several", "--label-separator ';'", SEVERAL),
-        (
-            "a1,oak tall\na2,elm tall old\na3,oak old",
-            0,
-            "read as one",
-            "--label-separator none",
-            {"a1.jpg": "oak tall", "a2.jpg": "elm tall old", "a3.jpg": "oak old"},
-        ),
-        (
-            "image,dx,sex\na1,oak,m\na2,elm,f\na3,oak,f",
-            2,
-            "which column",
-            "--label-column dx",
-            SINGLE,
-        ),
-        ("a1 oak 7\na2 elm 7\na3 oak 8", 0, "column 2 is taken", "--label-column 2", SINGLE),
-        (
-            "a1 5 1\na2 6 1\na3 5 2",
-            0,
-            "column 2 is taken",
-            "--label-column 2",
-            {"a1.jpg": "5", "a2.jpg": "6", "a3.jpg": "5"},
-        ),
-        (
-            "file,oak,elm,age,site\na1,1,0,9,x\na2,0,1,8,b\na3,1,1,7,c",
-            *(2, "which column", "--label-column oak --label-column elm", SEVERAL),
-        ),
-    ],
-)
-def test_a_doubtful_table_is_settled_by_an_option(
-    cli, tmp_path, table, code, words, option, expected
-):
-    assert words in shard(cli, tmp_path, table, "--dry-run", expect=code).err
-    assert "Warning" not in shard(cli, tmp_path, table, *shlex.split(option)).err
-    assert classes_by_file(tmp_path / "out") == {"train": expected}
+FIRST_TWO = {"a1.jpg": "oak", "a2.jpg": "elm"}
+VERIFIED = "id,LabelName,Confidence\na1,oak,1\na1,elm,0\na2,oak,0\na2,elm,1\na3,oak,1\na3,elm,1"
+UNCERTAIN = "file,oak,elm\na1,1.0,0.0\na2,,1.0\na3,1.0,-1.0"
+# The table, what is said, the advised command's mark, and what that gives.
+AMBIGUOUS = {
+    "spaces": ("a1,oak\na2,elm\na3,oak elm", "a3 is 'oak elm'", "' '", SEVERAL),
+    "reused words": (
+        *("a1,oak tall\na2,elm tall old\na3,oak old", "several labels", "separator none"),
+        {"a1.jpg": "oak tall", "a2.jpg": "elm tall old", "a3.jpg": "oak old"},
+    ),
+    "two columns": ("image,dx,sex\na1,oak,m\na2,elm,f\na3,oak,f", "| a1     oak  m", "dx", SINGLE),
+    "a rival column": ("file,label,kind\na1,u,oak\na2,v,elm\na3,w,oak", "kind", "kind", SINGLE),
+    "a number after a word": ("a1 oak 7\na2 elm 7\na3 oak 8", "which col", "column 2", SINGLE),
+    "classes beside notes": (
+        *("file,oak,elm,age,site\na1,1,0,9,u\na2,0,1,8,b\na3,1,1,7,c", "which col"),
+        *("--label-column oak --label-column elm", SEVERAL),
+    ),
+    "weights after the classes": (
+        *("file,oak,elm,score_weight\na1,1,0,1\na2,0,1,1\na3,1,0,0", "score_weight"),
+        *("--label-column oak --label-column elm", SINGLE),
+    ),
+    "a flag after a whole set": (
+        *("file,ash,elm,oak,sharp\na1,0,0,1,1\na2,0,1,0,1\na3,1,0,0,0", "ash, elm, oak:"),
+        *("--label-column oak", SINGLE | {"a3.jpg": "ash"}),
+    ),
+    "uncertain as yes": (UNCERTAIN, "has -1.0, blank", "-1=yes", SEVERAL),
+    "uncertain as no": (UNCERTAIN, "for a3 under elm", "-1=no", SINGLE),
+    "uncertain left out": (UNCERTAIN, "-1.0", "-1=skip", FIRST_TWO),
+    "no answer": ("file,oak,elm\na1,1,0\na2,0,1\na3,n/a,1", "n/a", "=skip", FIRST_TWO),
+    "verified absent": (VERIFIED, "Confidence", "--present-column Confidence", SEVERAL),
+    "-1 beside 0": ("a1,0\na2,1\na3,-1", "no label", "=skip", {"a1.jpg": "0", "a2.jpg": "1"}),
+    "NA": ("a1,oak\na2,elm\na3,NA", "no label", "NA=NA", SINGLE | {"a3.jpg": "NA"}),
+    "two spellings": ("a1,oak\na2,elm\na3,Oak", "'Oak' and 'oak'", "Oak=oak", SINGLE),
+    "numbered splits": (
+        "file,label,split\na1,oak,0\na2,elm,0\na3,oak,1",
+        "split",
+        "0=train",
+        FIRST_TWO,
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("table", "words"),
-    [
-        ("file,oak,elm\na1,1,0\na2,0,1\na3,0,0", "no class for 1 file"),
-        ("a1,oak\na2,elm\na3,NaN", "has the label NaN"),
-        ("a1,0\na2,1\na3,-1", "has the label -1"),
-        ("a1,0.25\na2,0.5\na3,0.25", "look like measurements"),
-        ("file,label\na1,train\na2,train\na3,test", "look like splits"),
-    ],
-)
-def test_labels_that_may_be_no_classes_are_warned_of(cli, tmp_path, table, words):
-    assert re.search(f"Warning: .*{words}", shard(cli, tmp_path, table, "--dry-run").err)
+@pytest.mark.parametrize("kind", AMBIGUOUS)
+def test_an_ambiguous_table_stops_with_a_command_that_settles_it(cli, tmp_path, kind):
+    table, words, mark, expected = AMBIGUOUS[kind]
+    said = shard(cli, tmp_path, table, expect=2).err
+    assert words in said
+    assert not (tmp_path / "out").exists()
+    assert "Warning" not in cli(*advised(said, mark)).err
+    assert classes_by_file(tmp_path / "out")["train"] == expected
 
 
-def test_a_held_out_list_does_not_become_train_in_silence(cli, tmp_path):
+def test_naming_the_labels_does_not_make_absent_ones_present(cli, tmp_path):
+    said = shard(cli, tmp_path, VERIFIED, "--label-column=LabelName", expect=2).err
+    assert "differ in Confidence" in said
+
+
+def test_a_models_guesses_do_not_replace_the_annotations(cli, tmp_path):
+    def result(labels):
+        return [{"result": [{"value": {"choices": labels.split("+")}}]}]
+
+    tasks = [
+        {"data": {"image": file}, "annotations": result(labels), "predictions": result("ash")}
+        for file, labels in SEVERAL.items()
+    ]
+    said = shard(cli, tmp_path, json.dumps(tasks), "--label-column=choices", expect=2).err
+    column = "annotations/result/value/choices"
+    assert f"{column}, predictions/" in said
+    shard(cli, tmp_path, json.dumps(tasks), f"--label-column={column}")
+    assert classes_by_file(tmp_path / "out") == {"train": SEVERAL}
+
+
+def test_ids_without_their_zeros_name_each_of_some_identical_copies(cli, tmp_path):
+    files = images_at("001.jpg", "002.jpg")
+    copies = under("Part", files) | under("part", files)
+    shard(cli, tmp_path, "id,label\n1,oak\n2.0,elm", files=copies)
+    assert summary(tmp_path / "out") == {"train": "elm oak"}
+
+
+def test_a_count_of_the_rows_is_not_the_id_of_an_image(cli, tmp_path):
+    files = images_at("001.jpg", "002.jpg")
+    shard(cli, tmp_path, "2\noak elm \n001.jpg 1 -1\n002.jpg -1 1", files=files)
+    assert classes_by_file(tmp_path / "out") == {"train": {"001.jpg": "oak", "002.jpg": "elm"}}
+
+
+def test_quantities_and_shared_lesions_stop_the_job(cli, tmp_path):
+    files = images_at(*(f"x{n}.jpg" for n in range(24)))
+    ages = "file,age\n" + "".join(f"x{n},{20 + n // 2}\n" for n in range(24))
+    assert "may be quantities" in shard(cli, tmp_path, ages, files=files, expect=2).err
+    lesions = "file,lesion_id,label\n" + "".join(f"x{n},L{n // 3},{n // 12}\n" for n in range(24))
+    said = shard(cli, tmp_path, lesions, "--val-per-class=3", files=files, expect=2).err
+    cli(*advised(said, "--group-column lesion_id"))
+
+
+def test_a_held_out_list_does_not_become_train(cli, tmp_path):
     write_files(tmp_path / "source", trees_under("images") | {"test.txt": b"elm/0\noak/0"})
-    command = ("shard", "source", "out", "--labels=test.txt", "--dry-run")
-    assert "Add --split test" in cli(*command).err
-    assert "Warning" not in cli(*command, "--split=test").err
+    said = cli("shard", "source", "out", "--labels=test.txt", expect=2).err
+    cli(*advised(said, "--split test"))
+    assert summary(tmp_path / "out") == {"test": "elm oak"}
+
+
+def test_lists_of_the_splits_beside_a_table_of_the_labels(cli, tmp_path):
+    files = FILES | {"train_val_list.txt": b"a1.jpg\na2.jpg", "test_list.txt": b"a3.jpg"}
+    said = shard(cli, tmp_path, json.dumps(SINGLE), files=files, expect=2).err
+    cli(*advised(said, "test_list.txt"))
+    assert classes_by_file(tmp_path / "out") == {"train": FIRST_TWO, "test": {"a3.jpg": "oak"}}
+
+
+def test_python_takes_a_dataframe(tmp_path):
+    frame = pandas.DataFrame({"labels": [["oak"], None, ["oak", "elm"]]}, index=list(FILES))
+    api.shard(write_files(tmp_path / "source", FILES), "out", labels=frame, workers=1, quiet=True)
+    assert classes_by_file(tmp_path / "out") == {"train": {"a1.jpg": "oak", "a3.jpg": "elm+oak"}}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +264,10 @@ def test_a_held_out_list_does_not_become_train_in_silence(cli, tmp_path):
             json.dumps(COCO | {"categories": [{"id": 5, "name": "oak"}, {"id": 1, "name": None}]}),
             "a category with no name",
         ),
-        ("file,oak,elm\na1,1,0\na2,0,1\na3,n/a,1\na1,1,0\na2,0,1", "'n/a' for a3 under oak"),
+        ("a1,0.25\na2,0.5\na3,0.25", "are measurements"),
+        ("file,label\na1,train\na2,train\na3,test", "look like splits"),
+        ("file,label,age\na1,oak,3\na2,elm,4\na3,oak,elm,5", "more cells than"),
+        ('<?xml version="1.0"?>\n<image name="a1.jpg"/>', "is XML"),
         ("file,label,split\na1,oak,train\na1,oak,test\na2,elm,train", "into test and train"),
     ],
 )

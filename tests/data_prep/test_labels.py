@@ -5,6 +5,7 @@ from scipy.io import savemat
 from tests.support.archives import tar_of
 from tests.support.pictures import encode, picture, write_files
 from tests.support.shards import labelled, rejects
+from tests.support.sources import advised
 from vitscale.data.class_list import read_class_list
 
 LABELS = ["n00000020", "n00000010", "n00000030", "n00000010", "n00000020"]
@@ -92,10 +93,10 @@ def test_several_labels_no_label_and_no_file(cli, tmp_path):
         ("", "is empty"),
         ("file,label\n", "no row with both"),
         (table("{file}"), "no labels beside them"),
-        (TABLES["csv"].replace("n00000010", "N00000010.", 1), "Spell them alike"),
+        (TABLES["csv"].replace("n00000010", "N00000010.", 1), "If they are one class"),
         (TABLES["csv"].replace("n00000030", "n00000030\0"), "control character"),
         ("a.jpg,cat\nb.jpg,dog\n", "No file of the source"),
-        (table("{file},{label},checked"), "Name it with --label-column"),
+        (table("{file},{label},{stem}x"), "--label-column 2"),
         (table("{label}") + "n00000010\n", "the source has 5 such files"),
         ("\n".join(LABELS[:4]), "00000005.JPEG does not fit"),
     ],
@@ -106,8 +107,11 @@ def test_tables_that_cannot_be_trusted(cli, tmp_path, text, message):
 
 
 def test_a_name_that_fits_two_files_is_ambiguous(cli, tmp_path):
-    write_files(tmp_path / "flat/again", FILES)
-    assert "could mean" in shard(cli, tmp_path, TABLES["csv"], expect=2).err
+    write_files(tmp_path / "flat/again", {name: data + b"more" for name, data in FILES.items()})
+    said = shard(cli, tmp_path, TABLES["csv"], expect=2).err
+    assert "could mean" in said
+    cli(*advised(said, "!again"))
+    assert labelled(tmp_path / "out") == EXPECTED
 
 
 @pytest.mark.parametrize(

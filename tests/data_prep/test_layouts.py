@@ -13,7 +13,7 @@ from data_prep.sources import source
 from tests.support.archives import class_tars, parquet_of, tar_of, zip_of
 from tests.support.pictures import write_files
 from tests.support.shards import checksums, rejects
-from tests.support.sources import images_at, summary, trees_under
+from tests.support.sources import advised, images_at, summary, trees_under
 
 TREES = "elm elm oak oak"
 
@@ -69,6 +69,9 @@ EVIDENT = {
         {"ILSVRC2012_img_train.tar": tar_of(class_tars(flat_trees("a")))},
         "train",
     ),
+    "masks beside the images": (trees_under("images", "masks"), "train"),
+    "a zip that has been unpacked": (flat_trees("a") | {"a.zip": zip_of(flat_trees("a"))}, "train"),
+    "notes that list no image": (flat_trees("a") | {"test_notes.txt": b"It works."}, "train"),
     "bzip2 at a low level": ({"a.tbz2": bz2.compress(tar_of(flat_trees("a")), 1)}, "train"),
 }
 
@@ -103,155 +106,238 @@ def test_classes_that_only_resemble_something_else(cli, tmp_path, paths, classes
     assert set(summary(tmp_path / "out")["train"].split()) == set(classes.split())
 
 
-# The source, the exit code, what is said, which of the suggested options is right, and the result.
-DOUBTFUL = {
+UNLABELLED = "unlabelled unlabelled"
+LISTS = {"meta/train.txt": b"elm/0\noak/0", "meta/test.txt": b"elm/1\noak/1"}
+HALVES = {"train": "elm oak", "test": "elm oak"}
+# The source, the options given, what is said, the advised command's mark, and what that gives.
+AMBIGUOUS = {
     "flat splits": (
         images_at("train/", "valid/", "test/")
         | {
             f"{s}/metadata.csv": b"file_name,label\n0.jpg,oak\n1.jpg,elm"
             for s in ("train", "valid", "test")
         },
-        (2, "look like splits", "--labels '*/metadata.csv'"),
+        ("", "name splits", "--labels '*/metadata.csv'"),
         dict.fromkeys(("train", "valid", "test"), "elm oak"),
     ),
     "flat splits, spelled otherwise": (
         images_at("train_images/", "test_images/"),
-        (2, "look like splits", "--unlabelled"),
-        dict.fromkeys(("train", "test"), "unlabelled unlabelled"),
+        ("", "name splits", "--unlabelled"),
+        dict.fromkeys(("train", "test"), UNLABELLED),
     ),
     "train and eval": (
         trees_under("train", "eval"),
-        (2, "splits or classes", "--layout SPLIT/CLASS"),
+        ("", "are splits", "SPLIT/CLASS"),
         {"train": TREES, "val": TREES},
+    ),
+    "only a test folder": (trees_under("test"), ("", "held-out", "SPLIT/CLASS"), {"test": TREES}),
+    "splits of each product": (
+        images_at(
+            "nut/train/good/0.jpg", "nut/test/bent/0.jpg", "bolt/train/0.jpg", "bolt/test/0.jpg"
+        ),
+        ("--unlabelled", "held-out split", "*/SPLIT"),
+        dict.fromkeys(("train", "test"), UNLABELLED),
     ),
     "one folder": (
         images_at("jpg/"),
-        (2, "the only class", "--unlabelled"),
-        {"train": "unlabelled unlabelled"},
+        ("", "kinds of files", "--unlabelled"),
+        {"train": UNLABELLED},
     ),
-    "one class": (images_at("oak/"), (0, "the only class", "--layout CLASS"), {"train": "oak oak"}),
     "numbered tars": (
         {f"0000{n}.tar": tar_with_captions(n) for n in range(2)},
-        (2, "numbered shards", "--unlabelled"),
-        {"train": "unlabelled unlabelled"},
+        ("", "batches", "--unlabelled"),
+        {"train": UNLABELLED},
+    ),
+    "some of many tars": (
+        {f"sa_0000{n}.tar": tar_of(images_at(f"{n}.jpg")) for n in (20, 97)},
+        ("", "batches", "--unlabelled"),
+        {"train": UNLABELLED},
     ),
     "numbered folders beside a table": (
         images_at("000/a.jpg", "000/b.jpg", "001/c.jpg", "001/d.jpg")
         | {"labels.csv": b"file,label\na.jpg,oak\nb.jpg,elm\nc.jpg,oak\nd.jpg,elm"},
-        (0, "numbers of shards", "--labels labels.csv"),
+        ("", "batches", "--labels labels.csv"),
         {"train": TREES},
     ),
-    "numbered folders": (
-        images_at("00000/0.jpg", "01000/1.jpg"),
-        (0, "numbers of shards", "--unlabelled"),
-        {"train": "unlabelled unlabelled"},
+    "loose images beside a table": (
+        images_at("a.jpg", "b.jpg") | {"trees.csv": b"file,label\na.jpg,oak\nb.jpg,elm"},
+        ("", "no class folders", "--labels trees.csv"),
+        {"train": "elm oak"},
     ),
     "versions": (
         trees_under("color", "grayscale"),
-        (0, "copies of one dataset", "--layout color/CLASS"),
+        ("", "holds the folders elm, oak", "color/CLASS"),
         {"train": TREES},
     ),
     "versions that are wrapped": (
         trees_under("amazon/images", "webcam/images"),
-        (0, "copies of one dataset", "--layout amazon/images/CLASS"),
+        ("", "holds the folders", "amazon/images/CLASS"),
         {"train": TREES},
     ),
     "sizes, which are no parts": (
         trees_under("images_256", "images_512"),
-        (0, "copies of one dataset", "--layout images_256/CLASS"),
+        ("", "holds the folders", "images_256/CLASS"),
         {"train": TREES},
     ),
     "splits in another language": (
         trees_under("lernen", "pruefen"),
-        (0, "If they are splits", "--layout SPLIT/CLASS"),
+        ("", "in lernen, pruefen", "SPLIT/CLASS"),
         {"lernen": TREES, "pruefen": TREES},
     ),
     "masks within each class": (
         images_at("elm/images/", "elm/masks/", "oak/images/", "oak/masks/"),
-        (0, "beside their annotations", "--layout CLASS/images"),
+        ("", "images, masks", "CLASS/images"),
         {"train": TREES},
     ),
     "groups of classes": (
         images_at("broad/elm/", "tall/oak/"),
-        (0, "only folders", "--layout '*/CLASS'"),
+        ("", "For the classes elm, oak", "*/CLASS"),
         {"train": TREES},
     ),
     "versions with splits": (
         trees_under("fold1/train", "fold1/val", "fold2/train", "fold2/val"),
-        (2, "splits of their own", "--layout fold1/SPLIT/CLASS"),
+        ("", "folders train, val", "fold1/SPLIT/CLASS"),
         {"train": TREES, "val": TREES},
     ),
     "a copy inside": (
         flat_trees("a") | trees_under("trees"),
-        (2, "a copy of the dataset", "--layout trees/CLASS"),
+        ("", "trees holds", "!/trees"),
         {"train": TREES},
     ),
-    "masks": (
-        trees_under("images", "masks"),
-        (0, "4 images in masks/elm, masks/oak are left out", "--layout images/CLASS"),
-        {"train": TREES},
-    ),
+    **{
+        f"a folder called {name}": (
+            flat_trees("a") | images_at(f"{name}/"),
+            ("", name, name),
+            {"train": TREES},
+        )
+        for name in ("oak - Copy", "no_label", "Unlabeled", "test")
+    },
     "flat masks": (
         images_at("images/", "masks/"),
-        (2, "no class folders", "--unlabelled"),
-        {"train": "unlabelled unlabelled"},
+        ("", "no class folders", "--unlabelled"),
+        {"train": UNLABELLED},
     ),
     "a class for each image": (
-        images_at(*(f"scan{n}/0.jpg" for n in range(6))),
-        (0, "a class of its own", "--unlabelled"),
+        images_at(*(f"tree{n}/0.jpg" for n in range(6))),
+        ("", "just one image", "--unlabelled"),
         {"train": " ".join(["unlabelled"] * 6)},
+    ),
+    "images beside the splits": (
+        trees_under("train", "val", "again/train"),
+        ("", "4 images in again/train/elm", "!/again"),
+        {"train": TREES, "val": TREES},
+    ),
+    "an archive beside its folder": (
+        trees_under("train", "val") | {"val.tar": tar_of(trees_under("val"))},
+        ("", "both val.tar", "!/val.tar"),
+        {"train": TREES, "val": TREES},
+    ),
+    "a zip of further images": (
+        flat_trees("a") | {"more.zip": zip_of(images_at("elm/7.jpg"))},
+        ("", "more.zip lies beside", "!/more.zip"),
+        {"train": TREES},
+    ),
+    "versions on the hub": (
+        {
+            f"{v}/train-00000.parquet": parquet_of([(d, 0)], ["oak"])
+            for v, d in images_at("big", "small").items()
+        },
+        ("", "big, small may be versions", "/big"),
+        {"train": "oak"},
+    ),
+    "lists of the splits": (
+        trees_under("images") | LISTS,
+        ("", "meta/test.txt", "test.txt"),
+        HALVES,
+    ),
+    "lists, and --split": (
+        trees_under("images") | LISTS,
+        ("--split train", "meta/test.txt", "test.txt"),
+        {"train": "elm oak"},
+    ),
+    "lists, and no labels": (
+        trees_under("images") | LISTS,
+        ("--unlabelled", "meta/test.txt", "test.txt"),
+        dict.fromkeys(("train", "test"), UNLABELLED),
+    ),
+    "lists that are to be ignored": (
+        trees_under("images") | LISTS,
+        ("", "meta/test.txt", "--split-list none"),
+        {"train": TREES},
+    ),
+    "a list of some of train": (
+        trees_under("train")
+        | images_at("test/elm/5.jpg", "test/oak/5.jpg")
+        | {"val.txt": b"elm/1.jpg"},
+        ("", "val.txt", "val.txt"),
+        {"train": "elm oak oak", "val": "elm", "test": "elm oak"},
+    ),
+    "a column of splits": (
+        flat_trees("a")
+        | {"about.csv": b"file,fold\nelm/0,train\noak/0,train\nelm/1,test\noak/1,test"},
+        ("", "about.csv", "about.csv"),
+        HALVES,
     ),
 }
 
 
-@pytest.mark.parametrize("kind", DOUBTFUL)
-def test_a_doubt_names_the_option_that_settles_it(cli, tmp_path, kind):
-    files, (code, words, option), expected = DOUBTFUL[kind]
-    said = shard(cli, tmp_path, files, "--dry-run", expect=code).err
+@pytest.mark.parametrize("kind", AMBIGUOUS)
+def test_an_ambiguous_source_stops_with_a_command_that_settles_it(cli, tmp_path, kind):
+    files, (options, words, mark), expected = AMBIGUOUS[kind]
+    said = shard(cli, tmp_path, files, *shlex.split(options), expect=2).err
     assert words in said
-    assert option in said
     assert not (tmp_path / "out").exists()
-    said = shard(cli, tmp_path, None, *shlex.split(option)).err
-    assert "Warning" not in said or kind == "flat masks"
+    assert "Warning" not in cli(*advised(said, mark)).err
     assert summary(tmp_path / "out") == expected
 
 
 @pytest.mark.parametrize(
-    ("files", "words"),
+    "names",
     [
-        (images_at("elm/", "oak/", "test/"), "The class test is named like a split"),
-        (images_at("elm/", "oak/", "oak - Copy/"), "oak - Copy looks like a copy"),
-        (
-            trees_under("train", "val") | {"val.tar": tar_of(trees_under("val"))},
-            "Both the folder val",
-        ),
-        (images_at("original/", "resized/"), "versions of the same images"),
-        (images_at("Training/", "PublicTest/", "PrivateTest/"), "all named like splits"),
-        (images_at("fold_a/", "fold_b/"), "shards or batches"),
-        (images_at("0a/", "3f/", "f7/"), "shards or batches"),
-        (images_at("frames/", "labels/"), "images beside other material"),
-        (
-            images_at("elm/1.jpg", "elm/1_mask.png", "oak/2.jpg", "oak/2_mask.png"),
-            "named like the masks of other images",
-        ),
-        (
-            {f"sa_0000{n}.tar": tar_of(images_at(f"{n}.jpg")) for n in (20, 97)},
-            "some of many numbered shards",
-        ),
-        (trees_under("images") | {"meta/test.txt": b"oak/0"}, "meta/test.txt may list held-out"),
-        (trees_under("train", "val", "again/train"), "4 images in again/train/elm"),
-        (flat_trees("a") | {"more.zip": zip_of(flat_trees("b"))}, "more.zip lies beside"),
-        (
-            {
-                f"{v}/train-00000.parquet": parquet_of([(d, 0)], ["oak"])
-                for v, d in images_at("big", "small").items()
-            },
-            "big, small are merged",
-        ),
+        "original resized",
+        "Training PublicTest PrivateTest",
+        "part_000 part_001 part_002",
+        "fold_a fold_b",
+        "0a 3f f7",
+        "00000 01000",
+        "2024-05-01 2024-05-02",
+        "frames labels",
     ],
 )
-def test_other_doubts(cli, tmp_path, files, words):
-    assert re.search(f"Warning: .*{words}", shard(cli, tmp_path, files).err)
+def test_names_that_are_about_files_are_classes_only_if_that_is_stated(cli, tmp_path, names):
+    files = images_at(*(f"{name}/" for name in names.split()))
+    said = shard(cli, tmp_path, files, "--dry-run", expect=2).err
+    assert (
+        ", ".join(sorted(names.split())) in cli(*advised(said, "--layout CLASS"), "--dry-run").out
+    )
+
+
+@pytest.mark.parametrize(
+    "path", ["{c}/patient{p:03}_{n}.jpg", "{c}/{p}_{side}.jpg", "{c}/x{p}y/{n}.jpg"]
+)
+def test_paths_that_show_a_shared_subject_stop_a_holdout(cli, tmp_path, path):
+    fields = [
+        {"c": ("elm", "oak")[p % 2], "p": p, "n": n, "side": ("left", "right")[n]}
+        for p in range(8)
+        for n in range(2)
+    ]
+    files = images_at(*(path.format(**each) for each in fields))
+    options = ("--val-per-class=2", "--layout=CLASS", "--dry-run")
+    command = advised(shard(cli, tmp_path, files, *options, expect=2).err, "--group-pattern")
+    pattern = command[command.index("--group-pattern") + 1]
+    subjects = {(re.search(pattern, path.format(**each))[1], each["p"]) for each in fields}
+    assert len(subjects) == len(dict(subjects)) == 8
+    cli(*command, "--dry-run")
+    shard(cli, tmp_path, None, *options, "--group-column=none")
+    assert (
+        "fits no path" in shard(cli, tmp_path, None, *options, "--group-pattern=(zz)", expect=2).err
+    )
+
+
+@pytest.mark.parametrize("path", ["n0000000{c}/n0000000{c}_{n}.JPEG", "{c}/IMG_2024010{n}_{c}.jpg"])
+def test_ordinary_names_show_no_subject(cli, tmp_path, path):
+    files = images_at(*(path.format(c=c, n=n) for c in range(5) for n in range(5)))
+    shard(cli, tmp_path, files, "--val-per-class=2", "--dry-run")
 
 
 @pytest.mark.parametrize(
@@ -345,5 +431,7 @@ def test_a_class_list_may_have_the_folders_whole_names(cli, tmp_path):
     names = ["n00000002-elm", "n00000001-oak"]
     (tmp_path / "classes.txt").write_text("\n".join(names))
     shard(cli, tmp_path, images_at(*(f"{name}/" for name in names)), "--classes=classes.txt")
-    said = shard(cli, tmp_path, None, "--classes=classes.txt", "--split=val").out
+    files = images_at(*(f"{name}/7.jpg" for name in names))
+    write_files(tmp_path / "later", files)
+    said = cli("shard", "later", "out", "--classes=classes.txt", "--split=val", "--workers=1").out
     assert f"2 classes: {', '.join(names)}" in said

@@ -184,7 +184,7 @@ def test_other_files_are_named_for_what_they_are(cli, tmp_path, name, data, mess
     assert message in cli("shard", name, "out", expect=2).err
 
 
-def test_a_flat_archive_warns_that_it_has_no_labels(cli, tmp_path):
+def test_a_flat_archive_says_that_it_has_no_labels(cli, tmp_path):
     (tmp_path / "flat.tar").write_bytes(tar_of({"1.jpg": encode(picture(0))}))
     assert "--labels" in cli("shard", "flat.tar", "out", "--workers=1").err
     assert Dataset.open("out").classes == ["unlabelled"]
@@ -231,8 +231,11 @@ DOTTED = {
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (lambda _: under("train", FILES) | under("eval", FILES), "splits or classes"),
-        (lambda _: FILES | {"backup.tar.gz": tar_of(FILES, "gz")}, "archive of many"),
+        (lambda _: under("train", FILES) | under("eval", FILES), "are splits"),
+        (
+            lambda _: FILES | {"backup.tar.gz": tar_of(FILES, "gz")},
+            "archive beside the class folders",
+        ),
         (lambda shard: FILES | {"0.tar": shard}, "and also images in blue"),
         (lambda shard: {"train-0.tar": shard, "eval-0.tar": shard}, "and some are not"),
         (lambda _: {"0.tar": tar_of(DOTTED)}, "keys cannot have dots"),

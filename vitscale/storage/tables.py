@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import statistics
 from collections import Counter
 
@@ -23,8 +24,9 @@ def read_bytes(file: Location) -> bytes:
 
 
 def decode(data: bytes, title: str) -> str:
+    """UTF-8, or the UTF-16 that Excel calls Unicode Text."""
     try:
-        return data.decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise UserError(f"{title} is not UTF-8 text. Save it as CSV UTF-8.") from None
 
@@ -32,12 +34,6 @@ def decode(data: bytes, title: str) -> str:
 def read_text(file: Location) -> str:
     check_size(file.size(), str(file))
     return decode(file.read(), str(file))
-
-
-def read_rows(file: Location) -> list[list[str]]:
-    """The rows that are not blank, as trimmed cells, cut at the separator that most rows have."""
-    text = read_text(file)
-    return cut_rows(text, find_separator(text, str(file)), str(file))
 
 
 def find_separator(text: str, title: str) -> str:
@@ -57,6 +53,8 @@ def find_separator(text: str, title: str) -> str:
 def cut_rows(text: str, separator: str, title: str) -> list[list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
-        return [cells for row in reader if any(cells := [cell.strip() for cell in row])]
+        rows = [cells for row in reader if any(cells := [cell.strip() for cell in row])]
     except csv.Error as error:
         raise UserError(f"{title}, line {reader.line_num}: {error}.") from None
+    # A space at the end of a line begins no further cell.
+    return [row[:-1] if separator == " " and not row[-1] else row for row in rows]

@@ -1,0 +1,106 @@
+"""Stops --val-per-class where images evidently share a patient, a lesion or a slide."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from data_prep.ambiguity import AmbiguousError
+from data_prep.shard_job import NONE, ShardJob
+from data_prep.sources.webdatasets import MISSING
+from data_prep.spelling import words_of
+from vitscale.console import counted
+from vitscale.errors import UserError, first_few
+
+_SUBJECTS = (
+    "patient|subject|participant|person|lesion|slide|wsi|case|study|series|scan|exam|specimen|donor"
+    "|video|scene|sequence|session|group"
+)
+_LABEL_WORDS = {"label", "class", "category", "target"}
+_NAMED_PATTERN = rf"(?i)(?<![a-z])((?:{_SUBJECTS}|sub|pid)[-_ ]?[a-z]?\d+)"
+_PATTERNS = (
+    r"(?:^|/)(TCGA-\w\w-\w{4})",
+    r"(?:^|/)((?:[^\d/]*[-_])?(?!(?:19|20)\d{6})[A-Za-z]*\d[^-_./]*)[-_][^/]+$",  # 17_left.jpg
+    r"^(.*)/",  # A folder within a class.
+)
+_FEWEST_IDS = 4
+
+
+def check_group_columns(job: ShardJob, title: str, columns: Mapping[str, Sequence[str]]) -> None:
+    """`columns` are those that are not read, each with a cell for every image."""
+    if not _is_needed(job):
+        return
+    found = {}
+    for heading, cells in columns.items():
+        counts = Counter(cell for cell in cells if cell and not MISSING.fullmatch(cell))
+        if 1 < len(counts) < counts.total() and _names_subjects(heading, counts):
+            found[heading] = counts
+    if found:
+        fewest_first = sorted(found, key=lambda heading: len(found[heading]))
+        value, count = found[fewest_first[0]].most_common(1)[0]
+        raise _stop(
+            job,
+            f"In {title}, {counted(count, 'image')} share the {fewest_first[0]} {value}.",
+            {f"To keep each {name} on one side": {"group_column": name} for name in fewest_first},
+        )
+
+
+def check_group_paths(job: ShardJob, classes: Mapping[str, object]) -> None:
+    """`classes` has the class of each of some training images, by its path."""
+    if (
+        job.group_pattern
+        and classes
+        and not any(map(re.compile(job.group_pattern).search, classes))
+    ):
+        raise UserError(
+            f"--group-pattern {job.group_pattern!r} fits no path, such as {first_few(classes, 3)}."
+        )
+    if not _is_needed(job):
+        return
+    for pattern in (_NAMED_PATTERN, *_PATTERNS):
+        search = re.compile(pattern).search
+        groups = {path: found[1] for path in classes if (found := search(path))}
+        counts = Counter(groups.values())
+        shared = {path: group for path, group in groups.items() if counts[group] > 1}
+        # A name that all images of a class have, or no other, is that of the class.
+        per_class = Counter(name for _, name in {(g, classes[path]) for path, g in groups.items()})
+        divides_classes = 2 * sum(count > 1 for count in per_class.values()) > len(per_class)
+        is_common = 4 * len(shared) > len(classes) and len(counts) > max(len(per_class), 3)
+        if shared and divides_classes and (is_common or pattern == _NAMED_PATTERN):
+            group = next(iter(shared.values()))
+            example = first_few((path for path in shared if shared[path] == group), 2)
+            raise _stop(
+                job,
+                f"The paths {example} share {group}, which may be a patient or another subject.",
+                {"To keep each such group on one side": {"group_pattern": _plain(pattern, group)}},
+            )
+
+
+def _is_needed(job: ShardJob) -> bool:
+    return bool(job.val_per_class) and not (job.group_column or job.group_pattern)
+
+
+def _names_subjects(heading: str, counts: Counter[str]) -> bool:
+    """By its heading, or else by values such as P017."""
+    words = words_of(heading)
+    if _LABEL_WORDS.intersection(words):
+        return False
+    if words and re.fullmatch(rf"({_SUBJECTS})s?(u?id|no|nr|number|name|code)?", "".join(words)):
+        return True
+    are_ids = all(re.fullmatch(r"(?=.*\d)[A-Za-z][\w.-]*", value) for value in counts)
+    is_id = bool(words) and words[-1] in ("id", "uid", "pid")
+    return (are_ids or is_id) and len(counts) >= _FEWEST_IDS
+
+
+def _plain(pattern: str, group: str) -> str:
+    """The pattern of named subjects, cut down to the name that this source uses."""
+    if pattern != _NAMED_PATTERN:
+        return pattern
+    return rf"(?i)({group.rstrip('0123456789')}\d+)"
+
+
+def _stop(job: ShardJob, evidence: str, readings: dict[str, dict[str, str]]) -> AmbiguousError:
+    return AmbiguousError(
+        job,
+        f"{evidence} --val-per-class would put some of them into train and some into val.",
+        {**readings, "If the images are independent": {"group_column": NONE}},
+    )
