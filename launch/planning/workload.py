@@ -12,6 +12,7 @@ from vitscale.config.schema import Recipe
 from vitscale.console import log
 from vitscale.distributed.hardware import GPU
 from vitscale.models.config import Architecture
+from vitscale.runs.init import starting_origin
 from vitscale.runs.lineage import Course
 from vitscale.runs.origin import origin_of
 from vitscale.training.cost.layout import Layout
@@ -132,7 +133,7 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
         data = f"{title} (assumed)"
         samples, classes = samples or usual_samples, classes or usual_classes
     count = len(parts_of_train(samples, recipe.data)[0]) + mixed_in
-    source = origin_of(recipe.init).info if recipe.init else None
+    source = starting_origin(recipe).info if recipe.init else None
     if source:
         recipe, _ = finetuning.sized_recipe(recipe, source.architecture, count)
     if stage_of(recipe) is PRETRAIN:

@@ -95,12 +95,12 @@ def test_a_multi_label_dataset_is_split_scored_and_listed_as_one(cli, tagged, tm
 
     said = cli("pretrain", *small(tagged, "run", *STEADY)).err
     assert load_model("run")[1].loss == "sigmoid"
-    assert re.search(r"mAP [\d.]+%  macro F1", said)
+    assert re.search(r"mAP [\d.]+% \(.*\)  macro F1", said)
     assert progress(tmp_path / "run")["best_value"] == max(
         row.get("val_map", 0) for row in metrics("run")
     )
     lines = cli("evaluate", "run", tagged).out
-    assert all(re.search(rf"[%-]  {name}\n", lines) for name in ("photo", "r", "g", "b"))
+    assert all(re.search(rf"[%)-] +{name}\n", lines) for name in ("photo", "r", "g", "b"))
     assert "exact match" in lines
     assert "exact match" not in cli("evaluate", "run", tagged, "--single-label").out
     train(small(tagged, "soft", "train.steps=1", "train.loss=softmax"))
@@ -120,7 +120,8 @@ def test_any_metric_chooses_the_best_checkpoint_and_a_resume_may_change_it(
     assert best["step"] < 24
     assert (found["best_step"], found["best_value"]) == (best["step"], best["val_ece"])
     folder = tmp_path / "run/best"
-    assert f"The best val_ece was {best['val_ece']:.2%} at step {best['step']}, in {folder}" in said
+    assert f"The best val_ece was {best['val_ece']:.2%} ({best['val_ece_low']:.2%} to " in said
+    assert f"at step {best['step']}, in {folder}" in said
     assert json.loads(cli("evaluate", folder, imbalanced, "--json").out)["ece"] == pytest.approx(
         best["val_ece"], abs=1e-6
     )

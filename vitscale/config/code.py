@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from vitscale.config.schema import Recipe
@@ -77,7 +78,10 @@ def _file_of(module: str) -> Path | None:
     top, *inner = module.split(".")
     if top in _FOUNDATIONS or top in sys.stdlib_module_names or top == "__main__":
         return None
-    if (spec := importlib.util.find_spec(top)) is None:
+    spec = None
+    with suppress(ValueError):  # A module that was made in memory.
+        spec = importlib.util.find_spec(top)
+    if spec is None:
         return None
     candidates = [] if inner else [Path(spec.origin or "")]
     for folder in spec.submodule_search_locations or ():

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from vitscale.config.schema import Recipe
 from vitscale.console.redaction import redact
-from vitscale.errors import VitscaleError
-from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.errors import UserError, VitscaleError
+from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, whole_checkpoints
 from vitscale.runs.origin import Origin, origin_of
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
@@ -30,12 +30,47 @@ def starting_origin(recipe: Recipe, identify: Callable[[str], Origin] = origin_o
     """
     assert recipe.init
     if not (run := _run_with_copy(recipe)):
-        return identify(recipe.init)
+        try:
+            return identify(recipe.init)
+        except UserError:
+            if not (checkpoint := _stand_in(recipe)):
+                raise
+            return _as_recorded(RunFolder.around(checkpoint), checkpoint)
     if run == RunFolder.of_recipe(recipe) and run.is_finished():
         with suppress(VitscaleError):
             return identify(recipe.init)
+    return _as_recorded(run, run.init)
+
+
+def keep_copy_of_init(recipe: Recipe) -> None:
+    """Only for the holder of the run's lock."""
+    from vitscale.runs.loading import store_weights  # It imports torch.
+
+    run = RunFolder.of_recipe(recipe)
+    assert run
+    try:
+        store_weights(init_of(recipe), run.init)
+    except UserError:
+        if not (checkpoint := _stand_in(recipe)):
+            raise
+        store_weights(checkpoint.url, run.init)
+
+
+def _as_recorded(run: RunFolder, weights: Location) -> Origin:
     identity = RunRecord.read(run.root).setting("init").partition(", outputs")[0]
-    return Origin(Description.read(run.init).model, identity)
+    return Origin(Description.read(weights).model, identity)
+
+
+def _stand_in(recipe: Recipe) -> Location | None:
+    """For a run that an earlier release began, and so has no copy: its newest checkpoint.
+
+    That gives the model its shape. A user's objective might also keep the starting values.
+    """
+    run = RunFolder.of_recipe(recipe)
+    if not run or recipe.plugin("objective") or not (step := next(whole_checkpoints(run.root), 0)):
+        return None
+    is_same = run.config.exists() and init_name(run.recipe()) == init_name(recipe)
+    return checkpoint_folder(run.root, step) if is_same else None
 
 
 def _run_with_copy(recipe: Recipe) -> RunFolder | None:

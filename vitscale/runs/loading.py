@@ -17,13 +17,19 @@ from vitscale.weights.tensors import TensorBuffer
 
 
 def load_model(
-    weights: str | PathLike[str] | Location, resolution: object = None, classes: str | None = None
+    weights: str | PathLike[str] | Location,
+    resolution: object = None,
+    classes: str | None = None,
+    needs_pixels: bool = True,
 ) -> tuple[Classifier, ModelInfo]:
     """In fp32, on the CPU and in evaluation mode, with its classes and preprocessing.
 
-    `classes` is a file that names the outputs.
+    `classes` is a file that names the outputs. Without `needs_pixels`, foreign weights load even
+    if their pixel scale is unknown.
     """
-    model, info = _as_stored(weights.url if isinstance(weights, Location) else fspath(weights))
+    model, info = _as_stored(
+        weights.url if isinstance(weights, Location) else fspath(weights), needs_pixels
+    )
     info = info.at(resolution).renamed(classes)
     old, new = model.config.resolution, info.architecture.resolution
     if old != new:
@@ -31,9 +37,9 @@ def load_model(
     return with_resolution(model, new), info
 
 
-def _as_stored(where: str) -> tuple[Classifier, ModelInfo]:
+def _as_stored(where: str, needs_pixels: bool) -> tuple[Classifier, ModelInfo]:
     if is_foreign(where):
-        return import_weights(where)[:2]
+        return import_weights(where, needs_pixels=needs_pixels)[:2]
     return read_model(*locate_weights(where))
 
 

@@ -9,10 +9,10 @@ from vitscale.console import counted, duration, log, progress
 from vitscale.data.demand import cache_doubt
 from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
+from vitscale.evaluation.intervals import logged_interval, shown
 from vitscale.runs.copies import publish_best
 from vitscale.runs.folder import checkpoint_folder
-from vitscale.runs.init import init_name, init_of
-from vitscale.runs.loading import store_weights
+from vitscale.runs.init import init_name, init_of, keep_copy_of_init
 from vitscale.runs.lock import RunLock
 from vitscale.runs.metrics import MetricsFile, Row
 from vitscale.runs.origin import step_of
@@ -62,7 +62,7 @@ class Journal:
                 publish_best(job.run, reached)
             return True
         if job.recipe.init and not Description.is_in(job.run.init):
-            store_weights(init_of(job.recipe), job.run.init)
+            keep_copy_of_init(job.recipe)
         return False
 
     def settle_length(self, step: int) -> None:
@@ -88,9 +88,10 @@ class Journal:
 
     def announce_best(self, reached: Progress) -> None:
         job, step = self._job, reached.best_step
-        if self._lock and step and job.recipe.train.keep_best:
-            value = metric_logged_as(reached.best_metric).form.format(reached.best_value)
-            metric, folder = reached.best_metric, job.run.best
+        if self._metrics and step and job.recipe.train.keep_best:
+            metric, folder, rows = reached.best_metric, job.run.best, self._metrics.rows
+            row = next((row for row in rows if row["step"] == step), {})
+            value = _shown(row | {metric: reached.best_value}, metric)
             log.info("The best %s was %s at step %d, in %s", metric, value, step, folder)
 
     def warn(self, message: str) -> None:
@@ -232,11 +233,7 @@ class Journal:
         scores |= {key: key for key in row if key.startswith("eval_")}
         if best := self._job.recipe.train.best_metric:
             scores.setdefault(best, best)
-        return "".join(
-            f"  {name} {metric_logged_as(key).form.format(row[key])}"
-            for key, name in scores.items()
-            if key in row
-        )
+        return "".join(f"  {name} {_shown(row, key)}" for key, name in scores.items() if key in row)
 
     def _watch_loader(self, share_waited: float) -> None:
         now = time.monotonic()
@@ -249,6 +246,10 @@ class Journal:
                 "more cores (data.workers), shards made with --short-side, or data.cache_dir.",
                 100 * share_waited,
             )
+
+
+def _shown(row: Row, key: str) -> str:
+    return shown(row[key], logged_interval(row, key), metric_logged_as(key).form)
 
 
 def _results_are_whole(job: Job) -> bool:

@@ -22,7 +22,9 @@ from vitscale.evaluation.doubts import collapse
 from vitscale.evaluation.fewshot.scoring import score_fewshot
 from vitscale.evaluation.frozen import effective_rank
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.intervals import logged, of_accuracy
 from vitscale.evaluation.knn import score_knn
+from vitscale.evaluation.metric_intervals import intervals
 from vitscale.evaluation.splits import spread
 from vitscale.training.best import validates_multi_label
 from vitscale.training.job import Job
@@ -69,7 +71,8 @@ class Validation:
                     row |= _prefixed("val_average_", self._assess(inference))
         if job.probe and self._probes_at(step):
             for shots, scores in score_fewshot(inference, job.probe).items():
-                row |= {f"fewshot_{shots}": scores.mean, f"fewshot_{shots}_std": scores.std}
+                row |= logged(f"fewshot_{shots}", scores.mean, scores.interval)
+                row[f"fewshot_{shots}_std"] = scores.std
         row.update(self._of_features(inference, step))
         if (evaluator := job.recipe.plugin("evaluator")) and self._is_time(step):
             row |= _evaluated(evaluator, inference, job.sampling.held_out_reader())
@@ -110,10 +113,9 @@ class Validation:
     def _of_features(self, inference: Inference, step: int) -> Iterator[tuple[str, float]]:
         job = self.job
         if job.neighbours and self._searches_at(step):
-            yield (
-                "knn_top1",
-                score_knn(inference, job.neighbours, [job.recipe.knn.k])[0].popitem()[1],
-            )
+            k = job.recipe.knn.k
+            top1, count = score_knn(inference, job.neighbours, [k])
+            yield from logged("knn_top1", top1[k], of_accuracy(top1[k], count)).items()
         if self._ranks_at(step):
             images = spread(job.dataset, job.recipe.data.train_split, _RANKED_IMAGES)
             yield "effective_rank", effective_rank(inference, images)
@@ -154,7 +156,10 @@ class Validation:
 
 
 def _prefixed(prefix: str, found: Assessment) -> dict[str, float]:
-    return {prefix + name: value for name, value in found.scores().items()}
+    ends, row = intervals(found), dict[str, float]()
+    for name, value in found.scores().items():
+        row |= logged(prefix + name, value, ends.get(name))
+    return row
 
 
 def _evaluated(evaluator: Plugin, inference: Inference, samples: SplitReader) -> dict[str, float]:
