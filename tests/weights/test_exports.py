@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,7 @@ def test_an_interruption_leaves_nothing_that_loads_or_blocks_the_rerun(cli, monk
         with monkeypatch.context() as patch, pytest.raises(Killed):
             patch.setattr(Location, "write", write_until_killed)
             cli(*command, "saved", folder)
-        cli("info", folder, expect=2)
+        assert re.search("is unfinished|is not a dataset", cli("info", folder, expect=2).err)
         (folder / "notes.txt").touch()
         assert "not empty" in cli(*command, "saved", folder, expect=2).err
         (folder / "notes.txt").unlink()

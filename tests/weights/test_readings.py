@@ -56,6 +56,7 @@ def test_a_pooler_beside_a_classifier_is_left_out_and_named(cli, oracle, image):
     [
         ({"num_hidden_layers": 4}, "has 4 blocks, and its weights have 3"),
         ({"num_hidden_layers": 2}, "has 2 blocks, and its weights have 3"),
+        ({"hidden_size": 64}, "a width of 64, and its weights of 32"),
         ({"num_attention_heads": 0}, "not a model that vitscale can load"),
         ({"id2label": {"1": "a", "2": "b", "3": "c"}}, "not numbered from 0"),
     ],

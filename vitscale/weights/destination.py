@@ -12,12 +12,16 @@ _UNFINISHED = "UNFINISHED.json"  # Lists the files that are being written.
 
 def check_free(folder: Location) -> list[str]:
     """Refuses a folder with anything but what an interrupted write left, and returns its names."""
-    names, marker = list(folder.entries()), folder / _UNFINISHED
-    left = [_UNFINISHED, *json.loads(marker.read())] if _UNFINISHED in names else []
+    names, left = list(folder.entries()), _begun(folder)
     others = [n for n in names if n not in left and not (n[0] == "." and n.endswith(".partial"))]
     if others or (folder.exists() and not folder.is_folder()):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
     return names
+
+
+def check_finished(folder: Location) -> None:
+    if not all((folder / name).exists() for name in _begun(folder)):
+        raise UserError(f"{folder} is unfinished. Repeat the export or import that was writing it.")
 
 
 @contextmanager
@@ -29,3 +33,8 @@ def new_folder(folder: Location, names: list[str]) -> Iterator[None]:
     (folder / _UNFINISHED).write(json.dumps(names).encode())
     yield
     (folder / _UNFINISHED).remove()
+
+
+def _begun(folder: Location) -> list[str]:
+    marker = folder / _UNFINISHED
+    return [_UNFINISHED, *json.loads(marker.read())] if marker.exists() else []

@@ -21,6 +21,7 @@ from vitscale.models.classifier import Classifier
 from vitscale.storage.locations import Location
 from vitscale.weights.building import built, is_grey
 from vitscale.weights.description import HUB, MASK_TOKEN, ModelInfo
+from vitscale.weights.destination import check_finished
 from vitscale.weights.doubts import pixel_doubt, question
 from vitscale.weights.families import google
 from vitscale.weights.families.hf import exchange as hf
@@ -80,6 +81,7 @@ def import_weights(
     with _explained(title):
         place = from_hub(where.removeprefix(HUB), _config) if on_hub else Location.of(where)
         folder = place if place.is_folder() else place.parent
+        check_finished(folder)
         config = {} if place.name.lower().endswith(".npz") else _config(folder)
         tensors, fingerprint = read_stored(place)
         parts = _chosen(parts_of(tensors), stated.get("part"))

@@ -41,6 +41,7 @@ class Family:
         return {
             "resolution": as_pair(config["image_size"]),
             "depth": config["num_hidden_layers"],
+            "width": config.get("hidden_size"),
             "heads": config["num_attention_heads"],
             "activation": activation_of(config["hidden_act"]),
             "norm_eps": config["layer_norm_eps"],

@@ -106,6 +106,7 @@ def stated(name: str, config: Settings) -> Settings:
     rotary = {"position": "rope", "rope_base": given.get("rope_temperature", 100.0)}
     return {
         "depth": given.get("depth"),
+        "width": given.get("embed_dim"),
         "activation": "swiglu" if is_gated else activation_of(given.get("act_layer") or usual),
         "norm_eps": 1e-5
         if is_rotary or ("_clip_" in name and not given.get("norm_layer"))
