@@ -77,7 +77,7 @@ def draw_kept(z: Tensor, rates: list[float]) -> list[tuple[Kept, Kept] | None]:
     more than 0.01, the next block makes up for that.
     """
     images, owed = len(z), 0.0
-    orders = torch.rand(len(rates), 2, images, device=z.device).argsort()
+    orders = torch.rand(len(rates), 2, images, device=z.device).argsort(descending=True)
     draws: list[tuple[Kept, Kept] | None] = []
     for rate, rows, places in zip(rates, orders, orders.argsort(), strict=True):
         mean = images * (1 - rate)
