@@ -2,13 +2,15 @@
 
 IMAGES is CIFAR-10, with train/ and test/. The first images of each class are trained on, and the
 first 100 test images of each are scored. --cells is the folder of Zheng et al.'s white blood cells
-(github.com/zxaoyou/segmentation_WBC) that holds "Dataset 1" and its table of classes. The first 18
-cells of each class are trained on, and the rest are scored.
+(github.com/zxaoyou/segmentation_WBC) that holds "Dataset 1" and its table of classes. A seeded
+draw of 18 cells of each class is trained on, and the rest are scored. The files' own order would
+part the cells by their stain.
 """
 
 import csv
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -40,7 +42,12 @@ def cells(root: Path) -> Splits:
     with (root / "Class Labels of Dataset 1.csv").open() as table:
         for row in csv.DictReader(table):
             files[row["class label"]].append(root / f"Dataset 1/{int(row['image ID']):03d}.bmp")
-    classes = {name: sorted(each) for name, each in files.items() if len(each) > TRAINING_CELLS}
+    rng = random.Random(0)
+    classes = {
+        name: sorted(each, key=lambda _: rng.random())
+        for name, each in files.items()
+        if len(each) > TRAINING_CELLS
+    }
     return {
         "train": {name: each[:TRAINING_CELLS] for name, each in classes.items()},
         "test": {name: each[TRAINING_CELLS:] for name, each in classes.items()},

@@ -13,9 +13,10 @@ from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ViTConfig
 from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.runs.init import init_of, starting_origin
 from vitscale.runs.origin import Origin, origin_of
-from vitscale.storage.locations import Location
 from vitscale.training.datasets import open_dataset
+from vitscale.training.defaults import with_run_defaults
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
@@ -87,7 +88,8 @@ def _with_patch(source: ViTConfig, patch: int, resolution: tuple[int, int]) -> V
     if source.stages or source.step != source.patch:
         raise UserError("Only a plain ViT's patch size can change. Leave model.patch out.")
     extent = source.at(source.resolution).position_extent  # Fixed positions keep their range.
-    return replace(source, patch=patch, stride=None, resolution=resolution, position_extent=extent)
+    patches: dict[str, Any] = {"patch": patch, "stride": None, "ragged": False}
+    return replace(source, **patches, resolution=resolution, position_extent=extent)
 
 
 def _with_same_tokens(source: ViTConfig, changes: dict[str, Any], head: str) -> dict[str, Any]:
@@ -121,8 +123,8 @@ def starting_weights(recipe: Recipe) -> str:
 
 def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = origin_of) -> Job:
     """Resolve and check the job. This is quick, and writes nothing."""
-    origin = identify(starting_weights(recipe))
-    return job_from("finetune", recipe, ranks, origin, architecture)
+    starting_weights(recipe)
+    return job_from("finetune", recipe, ranks, starting_origin(recipe, identify), architecture)
 
 
 def job_from(
@@ -136,6 +138,7 @@ def job_from(
     source, identity = origin
     source = _resizing_bilinearly(source) if _began_in_version_1(recipe) else source
     dataset = open_dataset(recipe)
+    recipe = with_run_defaults(recipe, dataset)
     sampling = Sampling(recipe.data, dataset, recipe.seed, uses_labels=False)
     images = sum(size for size, *_ in sampling.sources)
     recipe, sized = sized_recipe(recipe, source.architecture, images)
@@ -170,7 +173,7 @@ def sized_recipe(
 
 
 def _record(recipe: Recipe) -> RunRecord | None:
-    return RunFolder(Location.of(recipe.run.dir)).record() if recipe.run.dir else None
+    return run.record() if (run := RunFolder.of_recipe(recipe)) else None
 
 
 def _began_in_version_1(recipe: Recipe) -> bool:
@@ -195,8 +198,7 @@ def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = Non
     from vitscale.training.session import train_objective
 
     def build_model() -> Classifier:
-        assert job.recipe.init
-        source, info = load_model(job.recipe.init)
+        source, info = load_model(init_of(job.recipe))
         return starting_model(job, source, kept_outputs(job.recipe, info, job.model.classes))
 
     train_objective(job, build_model, stop, trainer)

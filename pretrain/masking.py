@@ -10,4 +10,9 @@ def plain_vit(model: Architecture, method: str) -> ViTConfig:
             f"{method} needs a plain ViT: convolutions and overlapping patches would see the "
             "pixels that are meant to be hidden."
         )
+    if model.ragged:
+        side = model.resolution[0] // model.patch * model.patch
+        raise UserError(
+            f"{method} needs a resolution that the patch size divides. Set model.resolution={side}."
+        )
     return model

@@ -13,7 +13,7 @@ from tests.support.runs import column, plan
 from vitscale.config.recipes import load_recipe
 from vitscale.data.loader import Batch
 from vitscale.data.order import uniform
-from vitscale.errors import UserError
+from vitscale.errors import VitscaleError
 from vitscale.models.mae import Decoder, decoder_config
 from vitscale.models.vit import ViT
 from vitscale.training.batches import training_batches
@@ -64,7 +64,7 @@ def test_continuing_the_published_model_starts_at_its_loss(dataset):
     name = "facebook/vit-mae-base"
     try:
         from_hub(name)
-    except UserError as error:
+    except VitscaleError as error:
         pytest.skip(str(error))
     job = plan(continuing(f"hf://{name}", dataset))
     batch = next(training_batches(job, 0, 0, 0, torch.device("cpu")))
