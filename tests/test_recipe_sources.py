@@ -177,8 +177,7 @@ def test_the_heads_bias_under_a_sigmoid_loss(dataset, name, bias):
 )
 def test_a_run_from_before_the_corrections_resumes_with_them(dataset, mae, name, released):
     words = brief(name, dataset, f"init={mae}", "model.resolution=32")
-    job = plan([*words, *released, "small_data=false", "augment.randaugment_variant=vit"])
-    job.run.claim(job.experiment, job.recipe)
+    job = train([*words, *released, "small_data=false", "augment.randaugment_variant=vit"])
     with pytest.raises(UserError, match="different experiment"):
         plan(words)
     record = json.loads(Path("run/run.json").read_text())
