@@ -1,36 +1,47 @@
 """Makes a dataset of existing WebDataset shards, which stay where and as they are.
 
 Each shard is read to check its images and find their offsets, and the findings are kept
-until all are done, so an interrupted job resumes. Broken samples are left out of the index.
+until all are done, so an interrupted job resumes. Broken samples, and copies of held-out images,
+are left out of the index.
 """
 
 import hashlib
 from collections import Counter
-from functools import partial
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
 from data_prep import attempts
-from data_prep.images import MIN_SIDE, decode_fully
+from data_prep.attempts import Writer
+from data_prep.images import decode_fully
 from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout, folder_of
+from data_prep.leaks import leave_out_leaks
 from data_prep.pool import run_tasks
+from data_prep.record import recorded_options
+from data_prep.rejects import refuse_mostly_rejected
 from data_prep.scaling import DeepImages, refuse_unscaled
-from data_prep.shard_job import ShardJob, content_key, read_json, write_json
+from data_prep.shard_job import ShardJob, content_key, read_json
 from data_prep.sources.archives import TAR_SUFFIX, is_compressed
-from data_prep.sources.listing import File, own_manifest
+from data_prep.sources.listing import File, has_changed, own_manifest
 from data_prep.sources.source import Piece, Source
 from data_prep.sources.webdatasets import Label, is_webdataset, webdataset_records
 from data_prep.stages.check import LeftOut
-from data_prep.stages.publish import discard_work, new_split, publish
+from data_prep.stages.plan import PlannedSplit
+from data_prep.stages.publish import Addition, new_split, publish
+from data_prep.stages.scan import WORK_FORMAT
 from data_prep.stages.write import Receipt, write_index
 from vitscale.console import log
 from vitscale.data.class_list import read_class_list
+from vitscale.data.copies import Batch, Signed
 from vitscale.data.images import BadImageError, check_file_size
 from vitscale.data.index import Entry
-from vitscale.data.manifest import HELD_OUT_SPLITS, Manifest, Split
+from vitscale.data.manifest import INDEXES_FOLDER, Command, Manifest, Split, is_held_out
+from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, sign
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
@@ -43,55 +54,119 @@ class Tar(NamedTuple):
     stamp: str = ""
 
     def findings(self, job: ShardJob) -> Location:
-        return job.work / content_key([self.file.url, self.size, self.split, self.stamp])
+        inputs = [WORK_FORMAT, self.file.url, self.size, self.split, self.stamp]
+        return job.work / "findings" / content_key(inputs)
+
+    def signatures(self, job: ShardJob) -> Location:
+        return Location(f"{self.findings(job).url}.sig")
 
 
 class Findings(BaseModel):
     sha256: str
     entries: list[tuple[int, int, int, bool]] = []  # Index entries, less their labels.
+    names: list[str] = []
     labels: list[list[Label]] = []
     sizes: list[tuple[int, int]] = []
     rejected: list[LeftOut] = []
     deep: DeepImages = DeepImages()
 
 
+class _Examined:
+    """The usable images of all tars. An image's number is made of its tar's and its place there."""
+
+    def __init__(self, job: ShardJob, tars: list[Tar]) -> None:
+        self._job, self.tars = job, tars
+        self.findings = lru_cache(16)(lambda tar: Findings(**read_json(tars[tar].findings(job))))
+        self.passed_over: set[int] = set()
+
+    def kept(self, tar: int) -> Batch:
+        """The places and signatures of a tar's images that are not passed over."""
+        signatures = np.frombuffer(self.tars[tar].signatures(self._job).read(), SIGNATURE)
+        places = [n for n in range(len(signatures)) if tar << 32 | n not in self.passed_over]
+        return np.array(places, np.int64), signatures[places]
+
+    def signed(self, held_out: bool) -> Signed:
+        def batches() -> Iterator[Batch]:
+            for number, tar in enumerate(self.tars):
+                if is_held_out(tar.split) == held_out:
+                    places, signatures = self.kept(number)
+                    yield number << 32 | places, signatures
+
+        def pixels(number: int) -> np.ndarray:
+            tar, place = divmod(number, 1 << 32)
+            offset, size, *_ = self.findings(tar).entries[place]
+            return decode_fully(self.tars[tar].file.read(offset, offset + size), DETAIL).pixels
+
+        return Signed(batches, pixels)
+
+    def stored_groups(self, held_out: bool) -> set[int]:
+        return set()  # `index` adds to no split.
+
+    def origin(self, number: int) -> tuple[str, str]:
+        tar, place = divmod(number, 1 << 32)
+        return self.tars[tar].split, self.findings(tar).names[place]
+
+
 def adopt(job: ShardJob, workers: int = 1) -> Manifest:
-    source = Source(job.source)
-    with attempts.locked(job):
+    source, existing = Source(job.source), job.existing()
+    if existing and existing.keeps_copies:
+        job = job.model_copy(update={"keep_copies": True})
+    with attempts.locked(job) as writer:
         if attempts.finish_published(job, lambda: content_key(_tar_files(source))):
             return Manifest.read(job.root)
-        return _adopt(job, source, workers)
+        try:
+            return _adopt(writer, source, workers)
+        except UserError:
+            if not job.work.exists():  # A rerun would be glad of what is there.
+                writer.discard()
+            raise
 
 
-def _adopt(job: ShardJob, source: Source, workers: int) -> Manifest:
+def _adopt(writer: Writer, source: Source, workers: int) -> Manifest:
+    job = writer.job
     listed = read_class_list(job.classes) if job.classes else None
     own = own_manifest(source.folder)
     numbering = Numbering.of(job, listed).for_shards(own.classes if own else None, listed)
     files = _tar_files(source)
     tars = _tars(job, source, files)
+    writer.begin()
     sizes = {number: tar.size for number, tar in enumerate(tars)}
-    run_tasks("index", partial(_examine, job, tars), sizes, workers, in_bytes=True)
+    run_tasks("index", partial(_examine, writer, tars), sizes, workers, in_bytes=True)
+    images = _Examined(job, tars)
+
+    def rejected() -> Iterator[LeftOut]:
+        return (file for number in sizes for file in images.findings(number).rejected)
 
     found: dict[str, set[str]] = {tar.split: set() for tar in tars}
-    deep = []
-    for tar in tars:
-        findings = _read(job, tar)
+    deep, usable, unusable = [], Counter[str](), Counter[str]()
+    for number, tar in enumerate(tars):
+        findings = images.findings(number)
         found[tar.split].update(numbering.name(n) for row in findings.labels for n in row)
         deep.append(findings.deep)
+        usable[tar.split] += len(findings.entries)
+        unusable[tar.split] += sum(file.reason != "no class" for file in findings.rejected)
+    refuse_mostly_rejected(job, usable, unusable, rejected(), command="index")
     refuse_unscaled(job, DeepImages.merged(deep))
     numbering = numbering.model_copy(update={"is_filter": False, "dropped": []})
     numbering.check(job, found)
     classes = numbering.ordered(set().union(*found.values()))
-    splits = {}
+    left_out = leave_out_leaks(job, images, exclusions=[])
+    usable.subtract(file.split for file in left_out)
     for name in found:
-        if not found[name]:
-            raise UserError(f"No sample of {name} in {source.given} has a usable image and label.")
-        splits[name] = _index(job, [tar for tar in tars if tar.split == name], numbering, classes)
-    rejected = (file for tar in tars for file in _read(job, tar).rejected)
-    attempts.begin(job)
-    attempts.record(job, inputs=content_key(files), publishing=list(splits))
-    manifest = publish(job, classes, [], splits, rejected, [], own.intensity if own else None)
-    discard_work(job)
+        if not usable[name]:
+            also = ", and is not a copy of another split's" * bool(left_out)
+            raise UserError(
+                f"No sample of {name} in {source.given} has a usable image and label{also}."
+            )
+
+    writer.record(inputs=content_key(files), publishing=list(found))
+    splits = {name: _index(writer, images, name, numbering, classes) for name in found}
+    checksums = [shard.sha256 for split in splits.values() for shard in split.shards]
+    options = recorded_options(job)
+    command = Command(splits=list(splits), options=options, inputs=content_key(checksums))
+    intensity = own.intensity if own else None
+    manifest = publish(writer, Addition(command, classes, splits, rejected(), left_out, intensity))
+    writer.discard()
     return manifest
 
 
@@ -129,12 +204,8 @@ def _tars(job: ShardJob, source: Source, files: list[File]) -> list[Tar]:
     return tars
 
 
-def _read(job: ShardJob, tar: Tar) -> Findings:
-    return Findings(**read_json(tar.findings(job)))
-
-
-def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
-    tar = tars[number]
+def _examine(writer: Writer, tars: list[Tar], number: int) -> None:
+    job, tar, thumbnails = writer.job, tars[number], []
     if tar.findings(job).exists():
         return
     file = tar.file.open()
@@ -147,10 +218,10 @@ def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
         try:
             if not record.image or record.image.offset is None:
                 raise BadImageError("not an image", "the sample has no image member")
-            if not record.labels:
+            if not record.labels and record.no_labels is None:
                 raise BadImageError("no class", "it has no label")
             check_file_size(record.image.size)
-            decoded = decode_fully(record.data, MIN_SIDE)
+            decoded = decode_fully(record.data, DETAIL)
             if decoded.span:
                 raise BadImageError(
                     "no intensity range", "only `vitscale shard` scales such pixels"
@@ -162,36 +233,54 @@ def _examine(job: ShardJob, tars: list[Tar], number: int) -> None:
         findings.entries.append(
             Entry.of(record.image.offset, record.data, [], not decoded.is_plain)[:4]
         )
+        findings.names.append(f"{tar.name}/{record.image.name}")
+        thumbnails.append(Thumbnail.of(decoded.pixels, record.data))
         findings.labels.append(record.labels)
         findings.sizes.append(decoded.size)
         if decoded.depth:
-            findings.deep.add(f"{tar.name}/{record.image.name}", decoded.depth)
-    write_json(tar.findings(job), findings.model_dump())
+            findings.deep.add(findings.names[-1], decoded.depth)
+    if has_changed(tar.file, tar.stamp):
+        raise UserError(f"{tar.file} changed while it was being read. Run this command again.")
+    writer.write(tar.signatures(job), sign(thumbnails).tobytes())
+    writer.write_json(tar.findings(job), findings.model_dump())
 
 
-def _index(job: ShardJob, tars: list[Tar], numbering: Numbering, classes: list[str]) -> Split:
+def _index(
+    writer: Writer, images: _Examined, split: str, numbering: Numbering, classes: list[str]
+) -> Split:
     numbers = {name: number for number, name in enumerate(classes)}
     receipts: list[Receipt] = []
-    counts, alike, split = [0] * len(classes), 0, tars[0].split
-    for tar in tars:
-        findings = _read(job, tar)
-        labels = [sorted({numbers[numbering.name(n)] for n in row}) for row in findings.labels]
-        if not labels:
+    totals, alike = PlannedSplit(class_counts=[0] * len(classes)), 0
+    for number, tar in enumerate(images.tars):
+        if tar.split != split:
             continue
-        for label in (label for row in labels for label in row):
-            counts[label] += 1
-        alike += sum(a[0] == b[0] for a, b in pairwise(labels))
-        entries = [Entry(*entry, row) for entry, row in zip(findings.entries, labels, strict=True)]
-        path = tar.file.url.removeprefix(f"{job.root.url}/")
-        name = f"_indexes/{split}-{len(receipts):06d}"
-        shard = write_index(job.root, name, entries, path, tar.size, findings.sha256)
-        short, long = Counter(map(min, findings.sizes)), Counter(map(max, findings.sizes))
+        findings, (places, signatures) = images.findings(number), images.kept(number)
+        entries = []
+        for place in places:
+            labels = sorted({numbers[numbering.name(label)] for label in findings.labels[place]})
+            offset, size, crc, odd = findings.entries[place]
+            entries.append(Entry(offset, size, crc, odd, labels))
+            totals.negatives += not labels
+            for label in labels:
+                totals.class_counts[label] += 1
+        if not entries:
+            continue
+        alike += sum(a.labels[:1] == b.labels[:1] for a, b in pairwise(entries))
+        path = tar.file.url.removeprefix(f"{writer.job.root.url}/")
+        name = f"{INDEXES_FOLDER}/{split}-{len(receipts):06d}"
+        shard = write_index(
+            writer, name, entries, signatures.tobytes(), path, tar.size, findings.sha256
+        )
+        sizes = [findings.sizes[place] for place in places]
+        short, long = Counter(map(min, sizes)), Counter(map(max, sizes))
         receipts.append(Receipt(key=name, shard=shard, short_sides=short, long_sides=long))
-    shuffled = not is_sorted(sum(r.shard.samples - 1 for r in receipts), alike, counts)
-    if not shuffled and split not in HELD_OUT_SPLITS:
+    shuffled = not is_sorted(
+        sum(r.shard.samples - 1 for r in receipts), alike, [*totals.class_counts, totals.negatives]
+    )
+    if not shuffled and not is_held_out(split):
         log.warning(
             "The %s shards are sorted by class. Training will still be shuffled, but with a "
             "request for every image, which is slow on S3. `vitscale shard` makes shuffled copies.",
             split,
         )
-    return new_split(receipts, counts, duplicates=0, shuffled=shuffled)
+    return new_split(receipts, totals, shuffled)

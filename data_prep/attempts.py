@@ -3,12 +3,19 @@
 A command holds the dataset's lock. It also keeps a record, its attempt, of the splits that it may
 have begun to write. The record outlives a kill, so the next command knows which files to clear,
 and it tells the jobs of a SLURM chain, which hold no lock between them, when they were superseded.
+
+A command that was suspended may wake at any point, so it writes each file under a partial name,
+checks that it still has the right to, and then renames it. Its successor deletes partial files.
 """
 
+import json
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -25,12 +32,11 @@ from data_prep.shard_job import (
     read_json,
     remove_if_empty,
     unpublished_files,
-    write_json,
 )
 from data_prep.top_files import restore_top_files
 from vitscale.console import log
 from vitscale.console.redaction import redact
-from vitscale.data.manifest import WORK_FOLDER, Manifest
+from vitscale.data.manifest import EXCLUSIONS_FOLDER, INDEXES_FOLDER, WORK_FOLDER, Manifest
 from vitscale.errors import UserError
 from vitscale.runs.lock import RunLock
 from vitscale.storage.locations import Location, MissingFileError
@@ -38,6 +44,10 @@ from vitscale.storage.locations import Location, MissingFileError
 
 class SupersededError(UserError):
     """Another command now has the right to write."""
+
+    @classmethod
+    def of(cls, job: ShardJob) -> Self:
+        return cls(f"Another command has taken over {job.root}, so this one has ended.")
 
 
 class Attempt(BaseModel):
@@ -56,7 +66,7 @@ class Attempt(BaseModel):
         return cls(
             split=job.split,
             scratch=redact(Location.of(job.scratch).url) if job.scratch else None,
-            options=content_key(job.model_dump(exclude={"check_space", "dataset"})),
+            options=content_key(job.model_dump(exclude={"check_space", "dataset", "exist_ok"})),
             source=content_key(Location.of(job.source).url),
         )
 
@@ -77,46 +87,131 @@ def read_attempt(job: ShardJob) -> Attempt | None:
         return None
 
 
-def begin(job: ShardJob) -> None:
-    """Take over the work of any earlier attempt in the same place."""
-    attempt, earlier = Attempt.of(job), read_attempt(job)
-    if earlier and earlier.appending and (existing := job.existing()):
-        restore_top_files(job.root, existing)
-    attempt.splits = earlier.splits if earlier else []
-    if attempt != earlier:
-        _write(job, attempt)
+@dataclass(frozen=True)
+class Writer:
+    """A command's right to write to its dataset and its work folder."""
+
+    job: ShardJob
+    holder: str | None = None  # Its name in the lock. The tasks of a job array hold none.
+    plan: str | None = None  # The key of the plan that it follows, once there is one.
+
+    @property
+    def root(self) -> Location:
+        """The dataset's folder, in which each write is checked."""
+        return _Checked(self.job.root.url, self.check)
+
+    def has_lock(self) -> bool:
+        try:
+            return _holder_file(self.job).read().decode() == self.holder
+        except MissingFileError:
+            return False
+
+    def check_lock(self) -> None:
+        if self.holder and not self.has_lock():
+            raise SupersededError.of(self.job)
+
+    def check(self) -> Attempt:
+        """Raise if another command has taken over."""
+        self.check_lock()
+        attempt = read_attempt(self.job)
+        if not attempt or attempt.options != Attempt.of(self.job).options:
+            raise SupersededError.of(self.job)
+        if self.plan not in (None, attempt.plan):
+            raise SupersededError.of(self.job)
+        return attempt
+
+    def write(self, file: Location, data: bytes | bytearray) -> None:
+        _write_checked(file, data, self.check)
+
+    def write_json(self, file: Location, content: Any) -> None:
+        self.write(file, json.dumps(content).encode())
+
+    def write_large(self, file: Location, data: bytearray) -> None:
+        """A store has no renaming, so there a late upload must fail on meeting its successor's."""
+        if file.is_local:
+            self.write(file, data)
+            return
+        while True:
+            self.check()
+            file.remove()
+            if file.create(bytes(data)):
+                return
+
+    def begin(self) -> None:
+        """Take over the work of any earlier attempt in the same place."""
+        job = self.job
+        self.check_lock()
+        attempt, earlier = Attempt.of(job), read_attempt(job)
+        if earlier and earlier.appending and (existing := job.existing()):
+            restore_top_files(job.root, existing)
+        attempt.splits = earlier.splits if earlier else []
+        if attempt != earlier:
+            self._write_attempt(attempt)
+        _remove_partial_files(job.work, job.work / "receipts")
+
+    def record(self, **fields: object) -> None:
+        self._write_attempt(self.check().model_copy(update=fields))
+
+    def claim(self, splits: Iterable[str]) -> None:
+        """Take the right to write these splits from any other unfinished attempt."""
+        mine = {*self.check().splits, *splits}
+        self.record(splits=sorted(mine))
+        self.discard_others(lambda other: not mine.isdisjoint(other.splits))
+        _remove_partial_files(*(self.job.root / split for split in mine))
+
+    def discard_others(self, is_superseded: Callable[[Attempt], bool]) -> None:
+        job = self.job
+        for other in _all(job):
+            if other.name != Attempt.of(job).name and is_superseded(other):
+                self.check_lock()
+                log.info("Clearing what an unfinished command left in %s.", job.root)
+                _discard(job, other, keep=job.work)
+
+    def discard(self) -> None:
+        """Delete all of its own work that is not in the manifest."""
+        self.check_lock()
+        _discard(self.job, read_attempt(self.job) or Attempt.of(self.job))
+
+    def _write_attempt(self, attempt: Attempt) -> None:
+        content = json.dumps(attempt.model_dump()).encode()
+        _write_checked(_folder(self.job) / attempt.name, content, self.check_lock)
 
 
-def own_attempt(job: ShardJob, plan: str | None = None) -> Attempt:
-    attempt = read_attempt(job)
-    if (
-        not attempt
-        or attempt.options != Attempt.of(job).options
-        or plan not in (None, attempt.plan)
-    ):
-        raise SupersededError(f"Another command has taken over {job.root}, so this one has ended.")
-    return attempt
+@dataclass(frozen=True, repr=False)
+class _Checked(Location):
+    check: Callable[[], object]
+
+    def __truediv__(self, name: str) -> Location:
+        return _Checked(f"{self.url}/{name}", self.check)
+
+    def write(self, data: bytes | bytearray) -> None:
+        _write_checked(Location(self.url), data, self.check)
 
 
-def record(job: ShardJob, **fields: object) -> None:
-    _write(job, own_attempt(job).model_copy(update=fields))
+def _write_checked(file: Location, data: bytes | bytearray, check: Callable[[], object]) -> None:
+    check()
+    if not file.is_local:
+        file.write(data)
+        return
+    partial = file.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        partial.write(data)
+        check()
+        file.take(Path(partial.url))
+    except MissingFileError:
+        check()  # Its successor may have deleted the partial file.
+        raise
+    finally:
+        Path(partial.url).unlink(missing_ok=True)
 
 
-def claim(job: ShardJob, splits: Iterable[str]) -> None:
-    """Take the right to write these splits from any other unfinished attempt."""
-    record(job, splits=sorted({*own_attempt(job).splits, *splits}))
-    mine = own_attempt(job)
-    discard_others(job, lambda other: not set(other.splits).isdisjoint(mine.splits))
+def _remove_partial_files(*folders: Location) -> None:
+    for folder in folders:
+        for name in filter(is_partial_file, folder.entries() if folder.is_local else ()):
+            (folder / name).remove()
 
 
-def discard_others(job: ShardJob, is_superseded: Callable[[Attempt], bool]) -> None:
-    for other in _all(job):
-        if other.name != Attempt.of(job).name and is_superseded(other):
-            log.info("Clearing what an unfinished command with other options left in %s.", job.root)
-            discard(job, other, keep=job.work)
-
-
-def discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> None:
+def _discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> None:
     """Delete all of an attempt that is not in the manifest. Its record goes last."""
     existing = job.existing()
     for split in attempt.splits:
@@ -129,9 +224,9 @@ def discard(job: ShardJob, attempt: Attempt, keep: Location | None = None) -> No
     if attempt.splits and not existing:
         for name in (REJECTS, EXCLUDED, PREVIEW):
             (job.root / name).remove()
-    for folder in (_folder(job), *[job.root] * bool(attempt.splits or attempt.publishing)):
-        for name in filter(is_partial_file, folder.entries()):
-            (folder / name).remove()
+    if attempt.appending or attempt.publishing:
+        _remove_unpublished(job, existing)
+    _remove_partial_files(_folder(job))
     is_own = attempt.name == Attempt.of(job).name
     place = {} if is_own else {"split": attempt.split, "scratch": attempt.scratch}
     work = job.model_copy(update=place).work
@@ -151,31 +246,44 @@ def finish_published(job: ShardJob, inputs: Callable[[], str]) -> bool:
     for attempt in _all(job) if existing else ():
         if existing and attempt.is_in(existing):
             is_done |= attempt.options == Attempt.of(job).options and attempt.inputs == inputs()
-            discard(job, attempt)
+            _discard(job, attempt)
     return is_done
 
 
 @contextmanager
-def locked(job: ShardJob, wait: bool = False) -> Iterator[Callable[[], None]]:
-    """Hold the dataset's lock. Yields a function that raises if the lock has been lost."""
+def locked(job: ShardJob, wait: bool = False) -> Iterator[Writer]:
+    """Hold the dataset's lock."""
     folder, is_new = job.root / WORK_FOLDER / LOCK, not job.root.exists()
-    lock = _acquire(job, folder, wait)
-
-    def check() -> None:
-        try:
-            lock.check()
-        except UserError:
-            raise SupersededError(f"Another command has taken over {job.root}.") from None
-
+    lock, holder = _acquire(job, folder, wait), uuid.uuid4().hex
+    writer = Writer(job, holder)
     try:
-        yield check
+        _holder_file(job).write(holder.encode())
+        _remove_partial_files(job.root, folder, _folder(job), job.root / INDEXES_FOLDER)
+        yield writer
     finally:
         lock.close()
-        for name in (folder / "locks").entries():
-            if not (name.isdecimal() and int(name) > lock.number):
-                (folder / "locks" / name).remove()
+        if writer.has_lock():
+            _holder_file(job).remove()
+            for name in (folder / "locks").entries():
+                if not (name.isdecimal() and int(name) > lock.number):
+                    (folder / "locks" / name).remove()
         for emptied in (folder / "locks", folder, folder.parent, *[job.root] * is_new):
             remove_if_empty(emptied)
+
+
+def _remove_unpublished(job: ShardJob, existing: Manifest | None) -> None:
+    """Delete the exclusions, and the indexes of adopted splits, that the manifest lacks."""
+    kept = {*existing.exclusions, *existing.splits} if existing else set()
+    for folder in (job.root / EXCLUSIONS_FOLDER, job.root / INDEXES_FOLDER):
+        for name in folder.entries():
+            if name.rsplit("-", 1)[0] not in kept:
+                (folder / name).remove()
+        remove_if_empty(folder)
+
+
+def _holder_file(job: ShardJob) -> Location:
+    """The lock's numbers start again once it is released, so they do not identify its holder."""
+    return job.root / WORK_FOLDER / LOCK / "holder"
 
 
 def _acquire(job: ShardJob, folder: Location, wait: bool) -> RunLock:
@@ -198,7 +306,3 @@ def _folder(job: ShardJob) -> Location:
 
 def _all(job: ShardJob) -> list[Attempt]:
     return [Attempt(**content) for content in job.attempts()]
-
-
-def _write(job: ShardJob, attempt: Attempt) -> None:
-    write_json(_folder(job) / attempt.name, attempt.model_dump())

@@ -5,6 +5,7 @@ from collections import Counter
 
 from data_prep.layout.pattern import Folder, Layout, folder_of, layout_option
 from data_prep.reading import Reading
+from data_prep.record import with_remembered
 from data_prep.shard_job import ShardJob
 from data_prep.sources.source import Piece
 from vitscale.console import counted, log
@@ -15,6 +16,7 @@ SECONDS = 20  # A compressed archive may take hours to list.
 
 def describe_reading(job: ShardJob) -> str:
     """Stops where `shard` would on listing the source."""
+    job = with_remembered(job)
     reading, deadline = Reading(job), time.monotonic() + SECONDS
     reading.source.makes_copies = False
     lines = [str(reading.source.given)]

@@ -4,7 +4,8 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 from vitscale.console import progress
-from vitscale.data.manifest import Dataset, Shard
+from vitscale.data.manifest import EXCLUSIONS_FOLDER, Dataset, Shard
+from vitscale.data.signatures import SIGNATURE
 from vitscale.storage.locations import Location, MissingFileError
 
 _CHUNK = 32_000_000
@@ -14,10 +15,13 @@ def verify(dataset: Dataset, workers: int = 8) -> list[str]:
     """A sentence for each file that is missing or has changed."""
 
     def check(shard: Shard) -> list[str]:
-        found = (
+        found = [
             _problem(shard.tar(dataset.root), shard.sha256, shard.bytes),
             _problem(dataset.root / shard.index, shard.index_sha256, shard.index_bytes),
-        )
+        ]
+        if shard.signatures and shard.signatures_sha256:
+            file, size = dataset.root / shard.signatures, shard.samples * SIGNATURE.itemsize
+            found.append(_problem(file, shard.signatures_sha256, size))
         return [problem for problem in found if problem]
 
     shards = [shard for split in dataset.manifest.splits.values() for shard in split.shards]
@@ -26,17 +30,19 @@ def verify(dataset: Dataset, workers: int = 8) -> list[str]:
         for found in pool.map(check, shards):
             problems += found
             advance(1)
+    for checksum in dataset.manifest.exclusions:
+        problems += filter(None, [_problem(dataset.root / EXCLUSIONS_FOLDER / checksum, checksum)])
     return problems
 
 
-def _problem(file: Location, sha256: str, size: int) -> str | None:
+def _problem(file: Location, sha256: str, size: int | None = None) -> str | None:
     try:
         actual = file.size()
     except MissingFileError:
         return f"{file} is missing."
-    if actual != size:
+    if size not in (None, actual):
         return f"{file} has {actual:,} bytes and should have {size:,}."
     digest = hashlib.sha256()
-    for start in range(0, size, _CHUNK):
-        digest.update(file.read(start, min(start + _CHUNK, size)))
+    for start in range(0, actual, _CHUNK):
+        digest.update(file.read(start, min(start + _CHUNK, actual)))
     return None if digest.hexdigest() == sha256 else f"{file} has changed: its checksum differs."

@@ -29,13 +29,17 @@ def test_all_of_a_samples_labels_are_given_on_request(cli, tmp_path):
     both, one = encode(picture(0)), encode(picture(1))
     write_files(tmp_path / "in", {"a/0.jpg": both, "c/0.jpg": both, "b/1.jpg": one})
     cli("shard", "in", "out", "--workers=1")
-    assert sorted(label for _, label in open_dataset("out")) == [0, 1]
+    assert sorted(label for _, label in open_dataset("out", labels="lowest")) == [0, 1]
     assert sorted(labels for _, labels in open_dataset("out", labels="list")) == [[0, 2], [1]]
-    images = open_dataset("out", transform=Image.Image.tobytes, labels="multi_hot")
+    images = open_dataset("out", transform=Image.Image.tobytes)
     _, targets = next(iter(torch.utils.data.DataLoader(images, batch_size=2)))
     assert sorted(targets.tolist()) == [[0, 1, 0], [1, 0, 1]]
     with pytest.raises(UserError, match="lowest, list, multi_hot, not 'all'"):
         open_dataset("out", labels="all")
+    write_files(tmp_path / "in", {f"b/{n}.jpg": encode(picture(n)) for n in range(2, 9)})
+    cli("shard", "in", "mostly", "--workers=1")
+    with pytest.raises(UserError, match="A few images of train"):
+        open_dataset("mostly")
 
 
 def test_mistakes_are_user_errors(trained, dataset):
@@ -94,16 +98,26 @@ def test_the_streaming_view_gives_each_sample_once(dataset, s3):
     assert sorted(contents(loader)) == sorted(expected)
 
 
-def test_ranks_stream_different_shards_and_damage_raises(dataset, tmp_path, monkeypatch):
-    keys = []
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for rank in "01":
-        monkeypatch.setenv("RANK", rank)
-        keys += [sample["__key__"] for sample in open_webdataset(dataset, shuffle=10)]
+@pytest.mark.parametrize(("ranks", "workers"), [(2, 1), (3, 2), (7, 5), (128, 2)])
+def test_ranks_stream_equally_many_samples_and_each_one_once(dataset, monkeypatch, ranks, workers):
+    keys, counts = [], set()
+    for rank in range(ranks):
+        taken = []
+        for worker in range(workers):
+            place = {"RANK": rank, "WORLD_SIZE": ranks, "WORKER": worker, "NUM_WORKERS": workers}
+            for name, value in place.items():
+                monkeypatch.setenv(name, str(value))
+            taken.append(list(open_webdataset(dataset, shuffle=10)))
+            keys += [sample["__key__"] for sample in taken[-1] if not sample["padding"]]
+        counts.add(tuple(map(len, taken)))
     assert len(keys) == len(set(keys)) == 100
+    assert [sum(each) for each in counts] == [-(-100 // ranks)]
+
+
+def test_streaming_a_damaged_shard_raises(dataset, tmp_path):
     copy = shutil.copytree(dataset, tmp_path / "copy")
     shutil.copy(copy / "train/train-000000.tar", copy / "train/train-000001.tar")
-    with pytest.raises(UserError, match=r"000001\.tar or its index is damaged"):
+    with pytest.raises(UserError, match=r"000001\.tar is damaged"):
         list(open_webdataset(copy))
 
 

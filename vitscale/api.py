@@ -11,8 +11,10 @@ from PIL import Image
 from vitscale.calls.commands import evaluate, finetune, pretrain, shard
 from vitscale.calls.results import Evaluation, ShardedDataset, TrainedRun
 from vitscale.config.setting import Count, NonNegative, Positive, Rate, Share, Whole, setting
+from vitscale.console import counted
 from vitscale.data.loader import Batch
 from vitscale.data.manifest import Dataset
+from vitscale.data.multi_label import is_multi_label
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import decode
 from vitscale.data.views import View
@@ -88,10 +90,16 @@ class Images(torch.utils.data.Dataset[tuple[Any, Any]]):
         dataset: Dataset,
         split: str,
         transform: Callable[[Image.Image], Any] | None,
-        labels: Labels = "lowest",
+        labels: Labels | None = None,
     ) -> None:
+        labels = labels or _natural_labels(dataset, split)
         if labels not in get_args(Labels):
             raise UserError(f"labels is one of {', '.join(get_args(Labels))}, not {labels!r}.")
+        if labels == "lowest" and (negatives := dataset.split(split).negatives):
+            raise UserError(
+                f"{counted(negatives, 'image')} of {split} show no class, and so have no lowest "
+                'one. Pass labels="multi_hot" or labels="list".'
+            )
         self.classes, self.transform, self._form = dataset.classes, transform, labels
         self._reader = SplitReader(dataset, split)
 
@@ -114,20 +122,33 @@ class Images(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     def _target(self, labels: list[int]) -> int | list[int] | torch.Tensor:
         if self._form == "multi_hot":
-            return torch.zeros(len(self.classes)).index_fill_(0, torch.tensor(labels), 1)
+            return torch.zeros(len(self.classes)).index_fill_(0, torch.LongTensor(labels), 1)
         return labels if self._form == "list" else labels[0]
+
+
+def _natural_labels(dataset: Dataset, split: str) -> Labels:
+    if is_multi_label(dataset):
+        return "multi_hot"
+    if any(shard.max_labels > 1 for shard in dataset.split(split).shards):
+        raise UserError(
+            f"A few images of {split} in {dataset.root} have several labels, as happens when "
+            'copies are filed in different classes. Pass labels="lowest" for one class number '
+            'each, or labels="multi_hot" or labels="list" for all of them.'
+        )
+    return "lowest"
 
 
 def open_dataset(
     root: str | PathLike[str],
     split: str = "train",
     transform: Callable[[Image.Image], Any] | None = None,
-    labels: Labels = "lowest",
+    labels: Labels | None = None,
 ) -> Images:
     """What `vitscale shard` or `vitscale index` wrote, as a torch dataset.
 
     Each image comes with its `lowest` class number, with the `list` of all of them, or with a
-    `multi_hot` float tensor that has a 0 or a 1 for each class.
+    `multi_hot` float tensor that has a 0 or a 1 for each class. By default it is `multi_hot` in a
+    multi-label dataset, and the class number where every image has just one.
     """
     return Images(Dataset.open(Location.of(root)), split, transform, labels)
 
@@ -135,9 +156,10 @@ def open_dataset(
 def open_webdataset(
     root: str | PathLike[str], split: str = "train", shuffle: int = 0, seed: int | None = None
 ) -> "FluidWrapper":
-    """A split as a webdataset pipeline, which streams whole shards from a disk or a URL.
+    """A split as a webdataset pipeline, which streams from a disk or a URL.
 
-    A sample has `image` (Pillow, RGB), `cls` (its lowest class number), `labels` and `__key__`.
+    A sample has `image` (Pillow, RGB), `labels`, `cls` (the lowest of them, or -1) and `__key__`.
+    Every rank gets as many samples, so some get one again, whose `padding` is true.
     `shuffle` is the size of the shuffle buffer; above 0 the order of the shards is shuffled too.
     """
     from vitscale.data.streaming import stream

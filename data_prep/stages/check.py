@@ -1,13 +1,13 @@
 """Stage 2, the map: check one task's images and write them ordered by a hash of their bytes.
 
-A task writes one part, or several if it is large. A part's `.bin` holds a frame for each image
-(a line of JSON, then the image), and its `.table` a TABLE record for each frame. The task's
-Report is written last.
+A task writes one part, or several if it is large. A part's `.bin` holds a frame for each image (its
+signature, a line of JSON, then the image). Its `.table` has a TABLE record for each frame, and its
+`.sig` the signatures again. The task's Report is written last.
 """
 
 import hashlib
 import json
-import zlib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,29 +16,36 @@ import cv2
 import numpy as np
 from pydantic import BaseModel
 
+from data_prep.attempts import Writer
 from data_prep.images import Decoded, decode_fully, for_storage
 from data_prep.layout.pattern import folder_of
-from data_prep.overlap import Exclusions, signature
 from data_prep.pixel_survey import PixelSurvey
+from data_prep.record import NOT_LISTED
 from data_prep.samples import Sample, sample_options, samples
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
 from data_prep.sources.listing import has_changed
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source
-from data_prep.stages.scan import Scan
-from vitscale.data.images import BadImageError, reads_heic
-from vitscale.data.manifest import HELD_OUT_SPLITS
+from data_prep.stages.scan import WORK_FORMAT, Scan
+from vitscale.data.images import IMAGE_NAME, BadImageError, reads_heic
+from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, group_hash, mark_of, sign
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location, MissingFileError
 
 TABLE = np.dtype(
-    [("hash", ">u8", (2,)), ("offset", "<u8"), ("size", "<u4"), ("group", "<u4"), ("mark", "<u8")]
+    [
+        ("hash", ">u8", (2,)),
+        ("offset", "<u8"),
+        ("size", "<u4"),
+        ("placement", "<u4"),
+        ("mark", "<u8"),
+        ("group", "<u8"),
+    ]
 )
 BUCKETS = 256  # By a hash's first byte.
-OVERLAP = "in an excluded set"
 _PART_BYTES = 250_000_000
 _PARALLEL_READS = 16
 
-Group = tuple[str, tuple[str, ...]]  # A split and class names.
+Placement = tuple[str, tuple[str, ...]]  # A split and class names.
 
 
 class LeftOut(NamedTuple):
@@ -50,9 +57,10 @@ class LeftOut(NamedTuple):
 
 class Part(BaseModel):
     name: str
-    groups: list[Group]  # What a record's `group` means.
+    placements: list[Placement]  # What a record's `placement` means.
     buckets: list[int]  # Where each bucket starts in the table, and where the last one ends.
-    files: list[tuple[str, int]]  # Each file's name and group.
+    files: list[tuple[str, int]]  # Each file's name and placement.
+    has_groups: bool
 
 
 class Report(BaseModel):
@@ -60,26 +68,24 @@ class Report(BaseModel):
     rejected: list[LeftOut] = []
     excluded: list[LeftOut] = []
     pixels: PixelSurvey = PixelSurvey()
+    usable: Counter[str] = Counter()  # Images, by split.
+    unusable: Counter[str] = Counter()  # Rejected files that were meant as images.
+    unlisted: list[str] = []  # The classes that a class list left out.
+    short_side: int = 0  # The greatest, in the source.
 
 
 class _Frame(NamedTuple):
     digest: bytes
     file: str
-    group: Group
+    placement: Placement
     content: bytes
-    signature: np.ndarray | None
+    thumbnail: Thumbnail
     mark: int  # In an append: the stored image's length and CRC-32, as an index has them.
 
 
 def report_names(job: ShardJob, scan: Scan) -> list[str]:
-    shared = {"layout", "labelled_shards", "numbering", "exclusions", "scaling"}
-    own = [
-        job.seed,
-        job.short_side,
-        sample_options(job),
-        reads_heic(),
-        job.append,
-    ]
+    shared = {"layout", "labelled_shards", "numbering", "scaling"}
+    own = [WORK_FORMAT, job.seed, job.short_side, sample_options(job), reads_heic(), job.append]
     options = content_key([own, scan.model_dump(include=shared)])
     return [f"{task.key}-{options}" for task in scan.tasks]
 
@@ -92,12 +98,22 @@ def read_report(job: ShardJob, name: str) -> Report:
     return Report(**read_json(part_file(job, name, "json")))
 
 
-def map_task(job: ShardJob, scan: Scan, number: int, name: str) -> None:
+def map_task(writer: Writer, scan: Scan, names: list[str], number: int) -> None:
+    job, name = writer.job, names[number]
     if not part_file(job, name, "json").exists():
         cv2.setNumThreads(0)
-        write_json(part_file(job, name, "json"), _Mapper(job, scan, name).run(number).model_dump())
+        report = _Mapper(writer, scan, name).run(number)
+        writer.check()
+        write_json(part_file(job, name, "json"), report.model_dump())
     if copies := scan.tasks[number].copies:
+        writer.check()
         (job.work / "copies" / copies).remove()
+
+
+def cut_frame(frame: bytes) -> tuple[bytes, bytes, bytes]:
+    """Its signature, its header and its image."""
+    end = frame.index(b"\n", SIGNATURE.itemsize)
+    return frame[: SIGNATURE.itemsize], frame[SIGNATURE.itemsize : end], frame[end + 1 :]
 
 
 def stored_form(
@@ -115,9 +131,9 @@ def stored_form(
 
 
 class _Mapper:
-    def __init__(self, job: ShardJob, scan: Scan, name: str) -> None:
-        self._job, self._scan, self._name, self._report = job, scan, name, Report()
-        self._exclusions = Exclusions(job, scan.exclusions) if scan.exclusions else None
+    def __init__(self, writer: Writer, scan: Scan, name: str) -> None:
+        self._writer, self._job, self._scan, self._name = writer, writer.job, scan, name
+        self._report, self._unlisted = Report(), set[str]()
         numbering = scan.numbering
         self._listed = (
             set(numbering.wanted or numbering.classes or ()) if numbering.is_filter else None
@@ -132,6 +148,8 @@ class _Mapper:
             except BadImageError as error:
                 left_out = LeftOut(item.split, item.name, error.reason, error.detail)
                 self._report.rejected.append(left_out)
+                if error.reason != "no class" and not _is_note(item):
+                    self._report.unusable[item.split] += 1
                 continue
             if frame:
                 frames.append(frame)
@@ -140,26 +158,24 @@ class _Mapper:
                 self._write_part(frames)
                 frames, size = [], 0
         self._write_part(frames)
+        self._report.unlisted = sorted(self._unlisted - self._dropped)
         return self._report
 
     def _frame(self, item: Sample) -> _Frame | None:
-        job, (file, split, labels, _, data) = self._job, item
+        job, (file, split, labels, group, data) = self._job, item
         if isinstance(data, BadImageError):
             raise data
-        if not labels:
-            raise BadImageError("no class", "it has no class folder or label")
         names = sorted({self._scan.numbering.name(label) for label in labels})
         kept = [
             n for n in names if n not in self._dropped and (not self._listed or n in self._listed)
         ]
-        if not kept:
-            self._report.excluded.append(LeftOut(split, file, "class not listed", names[0]))
+        if len(kept) < len(names):
+            self._unlisted.update(set(names) - set(kept))
+        if names and not kept:
+            self._report.excluded.append(LeftOut(split, file, NOT_LISTED, names[0]))
             return None
-        exclusions = self._exclusions if split not in HELD_OUT_SPLITS else None
-        if exclusions and (match := exclusions.exact(data)):
-            self._report.excluded.append(LeftOut(split, file, OVERLAP, match))
-            return None
-        decoded = decode_fully(data, job.short_side, self._scan.scaling)
+        decoded = decode_fully(data, job.short_side or DETAIL, self._scan.scaling)
+        self._report.short_side = max(self._report.short_side, min(decoded.size))
         self._report.pixels.add(file, decoded)
         if decoded.span:  # The write stage converts it, once the range is known.
             header, content = {"source": file}, data
@@ -170,37 +186,43 @@ class _Mapper:
             file,
             (split, tuple(kept)),
             json.dumps(header).encode() + b"\n" + content,
-            signature(decoded.pixels) if exclusions else None,
-            len(content) << 32 | zlib.crc32(content) if job.append else 0,
+            Thumbnail.of(decoded.pixels, data, group_hash(group), has_colour=not decoded.span),
+            mark_of(content) if job.append else 0,
         )
 
     def _write_part(self, frames: list[_Frame]) -> None:
-        if self._exclusions:
-            matches = iter(
-                self._exclusions.matches([f.signature for f in frames if f.signature is not None])
-            )
-            judged = [(f, None if f.signature is None else next(matches)) for f in frames]
-            self._report.excluded += [
-                LeftOut(f.group[0], f.file, OVERLAP, m) for f, m in judged if m
-            ]
-            frames = [frame for frame, match in judged if not match]
         if not frames:
             return
-        groups = {group: n for n, group in enumerate(dict.fromkeys(f.group for f in frames))}
-        files = [(frame.file, groups[frame.group]) for frame in frames]
+        self._report.usable.update(frame.placement[0] for frame in frames)
+        placements = {p: n for n, p in enumerate(dict.fromkeys(f.placement for f in frames))}
+        files = [(frame.file, placements[frame.placement]) for frame in frames]
         frames = sorted(frames, key=lambda frame: frame.digest)
+        signatures = sign([frame.thumbnail for frame in frames])
         table = np.zeros(len(frames), TABLE)
         table["hash"] = np.frombuffer(b"".join(f.digest for f in frames), ">u8").reshape(-1, 2)
-        table["group"] = [groups[frame.group] for frame in frames]
-        table["size"] = [len(frame.content) for frame in frames]
+        table["placement"] = [placements[frame.placement] for frame in frames]
+        table["size"] = [SIGNATURE.itemsize + len(frame.content) for frame in frames]
         table["mark"] = [frame.mark for frame in frames]
+        table["group"] = signatures["group"]
         table["offset"] = table["size"].cumsum() - table["size"]
         buckets = np.searchsorted([frame.digest[0] for frame in frames], range(BUCKETS + 1))
+        pairs = zip(signatures.view(f"V{SIGNATURE.itemsize}").tolist(), frames, strict=True)
+        content = b"".join(piece for signature, f in pairs for piece in (signature, f.content))
+
         name = f"{self._name}-{len(self._report.parts)}"
-        part_file(self._job, name, "bin").write(b"".join(frame.content for frame in frames))
+        self._writer.check()  # Parts are named by their inputs, so a late one replaces only itself.
+        part_file(self._job, name, "bin").write(content)
+        part_file(self._job, name, "sig").write(signatures.tobytes())
         part_file(self._job, name, "table").write(table.tobytes())
-        part = Part(name=name, groups=list(groups), buckets=buckets.tolist(), files=files)
-        self._report.parts.append(part)
+        self._report.parts.append(
+            Part(
+                name=name,
+                placements=list(placements),
+                buckets=buckets.tolist(),
+                files=files,
+                has_groups=bool(table["group"].any()),
+            )
+        )
 
     def _items(self, number: int) -> Iterator[Sample]:
         job, scan, task = self._job, self._scan, self._scan.tasks[number]
@@ -232,6 +254,12 @@ class _Mapper:
                 for found in pool.map(lambda piece: list(read(piece)), pieces):
                     yield from found
         _refuse_changed_archives(source, pieces)
+
+
+def _is_note(item: Sample) -> bool:
+    """Whether it is a text, such as a caption beside its image, that does not pose as an image."""
+    is_text = isinstance(item.data, bytes) and b"\0" not in item.data[:4096]
+    return is_text and not IMAGE_NAME.fullmatch(item.name)
 
 
 def _refuse_changed_archives(source: Source, pieces: list[Piece]) -> None:

@@ -5,7 +5,6 @@ Each candidate is then compared byte for byte.
 """
 
 import itertools
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from data_prep.shard_job import ShardJob, content_key
-from data_prep.stages.check import LeftOut, part_file
-from data_prep.stages.merge import Frame, Sample, Tables
-from vitscale.console import counted, log
+from data_prep.shard_job import ShardJob
+from data_prep.stages.merge import Sample, Tables
 from vitscale.data.index import NO_LABEL, record_type
 from vitscale.data.index_store import read_index
-from vitscale.data.manifest import HELD_OUT_SPLITS, Manifest
+from vitscale.data.manifest import Manifest, is_held_out
+from vitscale.data.signatures import marks_in
 
-HELD_OUT = "in a held-out split"
 _PARALLEL_READS = 16
 _SAMPLES_A_ROUND = 4096
 
@@ -37,10 +34,8 @@ class Relabelling(BaseModel):
 
 
 class Comparison(BaseModel):
-    base: str  # A key of the manifest that was compared with.
     duplicates: dict[str, int] = {}  # Files, by split.
     relabelled: list[Relabelling] = []
-    excluded: list[LeftOut] = []
 
 
 class _Stored(NamedTuple):
@@ -51,35 +46,19 @@ class _Stored(NamedTuple):
 
 
 def compare(job: ShardJob, manifest: Manifest, tables: Tables) -> Comparison:
-    """Also tells `tables` to pass over the samples that are not to be written."""
-    result = Comparison(base=content_key(manifest.model_dump()))
-    known, duplicates, leaked = set[tuple[str, str]](), Counter[str](), 0
+    """Also tells `tables` to pass over the samples that their splits already have."""
+    result, duplicates = Comparison(), Counter[str]()
     gained = defaultdict[tuple[str, int, int], set[str]](set)
-    finder = _Finder(job, manifest, tables)
-    for sample, copies in finder.matches():
-        own = [copy for copy in copies if copy.split == sample.split]
-        held_out = [copy for copy in copies if copy.split in HELD_OUT_SPLITS]
-        if sample.split in HELD_OUT_SPLITS:  # There an image with other labels is another sample.
-            own = [copy for copy in own if copy.labels == set(sample.labels)]
-            leaked += not own and len(held_out) < len(copies)
-        if own:
+    for sample, copies in _Finder(job, manifest, tables).matches():
+        if is_held_out(sample.split):  # There an image with other labels is another sample.
+            copies = [copy for copy in copies if copy.labels == set(sample.labels)]
+        if copies:
             duplicates[sample.split] += len(sample.frames)
-            if more := set(sample.labels) - own[0].labels:
-                gained[own[0][:3]] |= more
-        elif held_out and sample.split not in HELD_OUT_SPLITS:
-            files = (json.loads(finder.frame(frame)[0])["source"] for frame in sample.frames)
-            result.excluded += [
-                LeftOut(sample.split, f, HELD_OUT, held_out[0].split) for f in files
-            ]
-        else:
-            continue
-        known.add((sample.split, sample.key))
-    if leaked:
-        log.warning(
-            "%s also among those that are trained on.",
-            counted(leaked, "new held-out image is", "new held-out images are"),
-        )
-    tables.known, result.duplicates = known, dict(duplicates)
+            tables.already_stored.update(sample.numbers)
+            if more := set(sample.labels) - copies[0].labels:
+                gained[copies[0][:3]] |= more
+    tables.passed_over |= tables.already_stored
+    result.duplicates = dict(duplicates)
     result.relabelled = [
         Relabelling(split=split, shard=shard, place=place, labels=sorted(labels))
         for (split, shard, place), labels in gained.items()
@@ -111,17 +90,11 @@ class _Finder:
                 found = zip(some, (map if is_local else pool.map)(self._copies, some), strict=True)
                 yield from ((sample, copies) for sample, copies in found if copies)
 
-    def frame(self, frame: Frame) -> tuple[bytes, bytes]:
-        part, offset, size = frame
-        data = part_file(self._job, self._tables.parts[part], "bin").read(offset, offset + size)
-        header, _, image = data.partition(b"\n")
-        return header, image
-
     def _candidates(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Their index records, and for each a row: its mark, shard, place and rank among these."""
         shard = self._shards[number][2]
         records = np.frombuffer(read_index(self._job.root, shard), record_type(shard.max_labels))
-        marks = records["size"].astype(np.uint64) << np.uint64(32) | records["crc"]
+        marks = marks_in(records)
         after = np.searchsorted(self._wanted, marks, side="right")
         places = np.flatnonzero(after > np.searchsorted(self._wanted, marks))
         columns = marks[places], np.full(len(places), number), places, np.arange(len(places))
@@ -130,11 +103,12 @@ class _Finder:
     def _copies(self, sample: Sample) -> list[_Stored]:
         mark, found = np.uint64(sample.mark), []
         low, high = self._marks.searchsorted(mark), self._marks.searchsorted(mark, side="right")
-        image = self.frame(sample.frames[0])[1] if high > low else b""
+        image = self._tables.frame(sample.numbers[0])[1] if high > low else b""
         for number, place, rank in self._places[low:high].tolist():
             (split, in_split, shard), record = self._shards[number], self._records[number][rank]
             start = int(record["offset"])
-            if shard.tar(self._job.root).read(start, start + len(image)) == image:
+            tar = shard.tar(self._job.root)
+            if split == sample.split and tar.read(start, start + len(image)) == image:
                 labels = {self._manifest.classes[n] for n in record["labels"] if n != NO_LABEL}
                 found.append(_Stored(split, in_split, place, labels))
         return found

@@ -1,23 +1,27 @@
-"""Stage 3, one task: settle the classes, hold out validation images, and deal samples to shards."""
+"""Stage 3, one task: settle the classes, keep the splits apart, and deal samples to shards."""
 
 import re
 from collections import Counter
 
 from pydantic import BaseModel
 
-from data_prep import attempts
+from data_prep import record
+from data_prep.ambiguity import AmbiguousError
+from data_prep.attempts import Writer
 from data_prep.labels.plausibility import check_shard_labels
+from data_prep.leaks import leave_out_leaks
 from data_prep.pixel_survey import review_pixels
-from data_prep.shard_job import TRAIN, VAL, ShardJob, content_key, read_json, write_json
+from data_prep.rejects import refuse_mostly_rejected
+from data_prep.shard_job import VAL, ShardJob, content_key, read_json, write_json
 from data_prep.space import TAR_BYTES_A_SAMPLE
-from data_prep.stages.check import read_report, report_names
+from data_prep.stages.check import LeftOut, read_report, report_names
 from data_prep.stages.compare import Comparison, compare
+from data_prep.stages.holdout import hold_out
 from data_prep.stages.merge import MAX_COPIES, Frame, Sample, Tables
 from data_prep.stages.scan import Scan
-from vitscale.console import counted, log
+from vitscale.console import log
 from vitscale.data.intensity import Intensity
-from vitscale.data.manifest import Manifest
-from vitscale.data.multi_label import has_many_labels
+from vitscale.data.manifest import Command, Manifest
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
@@ -32,9 +36,14 @@ class PlannedShard(BaseModel):
 class PlannedSplit(BaseModel):
     class_counts: list[int]
     duplicates: int = 0
+    negatives: int = 0
+    grouped: bool = False
 
 
 class ShardPlan(BaseModel):
+    base: str  # A key of the dataset as it was planned for.
+    command: Command
+    exclusions: list[str]
     reports: list[str]
     parts: list[str]
     classes: list[str]
@@ -47,61 +56,122 @@ class ShardPlan(BaseModel):
     @property
     def key(self) -> str:
         shards = [(shard.name, shard.key) for shard in self.shards]
-        return content_key([self.classes, shards, self.comparison and self.comparison.base])
+        return content_key([self.classes, shards, self.base, self.command.model_dump()])
 
     @classmethod
     def read(cls, job: ShardJob) -> "ShardPlan":
         return cls(**read_json(job.work / "plan.json"))
 
 
-def plan_shards(job: ShardJob, scan: Scan) -> ShardPlan:
+def dataset_key(manifest: Manifest | None) -> str:
+    return content_key(manifest and manifest.model_dump())
+
+
+def read_left_out(job: ShardJob) -> list[LeftOut]:
+    """The files that the plan leaves out to keep the splits apart."""
+    return [LeftOut(*fields) for fields in read_json(job.work / "left-out.json")]
+
+
+def plan_shards(writer: Writer, scan: Scan) -> ShardPlan:
+    job, existing = writer.job, writer.job.existing()
     reports = report_names(job, scan)
     tables, splits = Tables(job, reports), scan.layout.split_names
+    rejected = (file for name in reports for file in read_report(job, name).rejected)
+    refuse_mostly_rejected(job, tables.usable, tables.unusable, rejected)
     found = {
-        split: {n for s, names in tables.groups if s == split for n in names} for split in splits
+        split: {n for s, names in tables.placements if s == split for n in names}
+        for split in splits
     }
     if scan.labelled_shards:  # Other sources' classes were known, and checked, at the scan.
         scan.numbering.check(job, found)
     classes = scan.numbering.ordered(set().union(*found.values()))
+    files = (f for name in reports for part in read_report(job, name).parts for f, _ in part.files)
+    intensity = tables.scaling = review_pixels(job, scan.layout, scan.scaling, tables.pixels, files)
+
+    comparison = compare(job, existing, tables) if existing and job.append else None
+    if existing and comparison:
+        _refuse_unlike_append(job, existing, tables, comparison)
+    left_out = leave_out_leaks(job, tables, scan.exclusions)
     too_small = _small_classes(job, tables, splits[0], classes)
     classes = [name for name in classes if name not in too_small]
+    held: set[int] = set()
+    written = list(splits)
+    if record.makes_val(job, splits):
+        held, copies = hold_out(job, tables, classes, too_small)
+        left_out += copies
+        written.append(VAL)
 
+    options = record.recorded_options(job)
     plan = ShardPlan(
-        reports=reports, parts=tables.parts, classes=classes, too_small=sorted(too_small)
+        base=dataset_key(existing),
+        command=Command(
+            splits=written, options=options, inputs=scan.content, unlisted=sorted(tables.unlisted)
+        ),
+        exclusions=scan.exclusions,
+        reports=reports,
+        parts=tables.parts,
+        classes=classes,
+        too_small=sorted(too_small),
+        intensity=intensity or scan.source_intensity,
+        comparison=comparison,
     )
-    files = (f for name in reports for part in read_report(job, name).parts for f, _ in part.files)
-    plan.intensity = review_pixels(job, scan.layout, scan.scaling, tables.pixels, files)
-    plan.intensity = plan.intensity or scan.source_intensity
-    existing = job.existing() if job.append else None
-    plan.comparison = compare(job, existing, tables) if existing else None
-    dealers = {
-        split: _Dealer(job, split, plan, _next_shard(existing, split))
-        for split in splits + [VAL] * bool(job.val_per_class)
-    }
-    had = {split for split, _ in tables.known}
-    holdout = _Holdout(job.val_per_class, tables, too_small) if job.val_per_class else None
+    dealers = {s: _Dealer(writer, s, plan, _next_shard(existing, s)) for s in written}
     for sample in tables.samples(without=too_small):
-        dealers[VAL if holdout and holdout.takes(sample) else sample.split].add(sample)
-    if tables.leaked:
-        images = counted(tables.leaked, "training image")
-        log.warning("A held-out split has exact copies of %s. --exclude would remove them.", images)
+        dealers[VAL if held and sample.numbers[0] in held else sample.split].add(sample)
     for split, dealer in dealers.items():
         dealer.flush()
-        if any(dealer.totals.class_counts):
+        if dealer.has_samples:
             plan.splits[split] = dealer.totals
-        elif split in had or (had and split not in splits):
-            continue  # The dataset has all that the source gives it.
+        elif job.append and (tables.usable[split] or split not in splits):
+            continue  # The dataset has all that the source can give it.
+        elif split not in splits:
+            raise UserError(
+                "--val-per-class cannot hold out any image, since each class has only one image, "
+                "copies of one, or one group. Check the groups, or leave out --val-per-class."
+            )
         elif split == splits[0]:
-            raise UserError(_why_empty(job, reports, split))
-        elif split not in scan.layout.classless:  # The scan has warned of those.
-            log.warning("%s", _why_empty(job, reports, split))
+            raise UserError(_why_empty(job, reports, left_out, split))
+        elif split not in scan.layout.classless:
+            log.warning("%s", _why_empty(job, reports, left_out, split))
     numbering = scan.numbering
-    if numbering.numbered and not (numbering.classes or numbering.label_names):
+    if (
+        numbering.numbered
+        and splits[0] in plan.splits
+        and not (numbering.classes or numbering.label_names)
+    ):
         counts = Counter(dict(zip(classes, plan.splits[splits[0]].class_counts, strict=True)))
         check_shard_labels(job, +counts)
-    write_json(job.work / "plan.json", plan.model_dump())
-    attempts.record(job, plan=plan.key)
+    writer.write_json(job.work / "left-out.json", left_out)
+    writer.write_json(job.work / "plan.json", plan.model_dump())
+    writer.record(plan=plan.key)
     return plan
+
+
+def _refuse_unlike_append(
+    job: ShardJob, existing: Manifest, tables: Tables, comparison: Comparison
+) -> None:
+    """Stop if an append evidently lacks an option that the dataset cannot supply."""
+    earlier = record.last_command(job)
+    if earlier and "labels" in earlier.options and not job.labels and comparison.duplicates:
+        evidence = (
+            f"{job.root} has some of these images already, and a label file chose and labelled "
+            "them. Without it, the images that it leaves out would be added."
+        )
+        raise AmbiguousError(job, evidence, {"To read them as before": {"labels": "LABEL_FILE"}})
+    sides = [split.short_sides for split in existing.splits.values()]
+    greatest = max(side for *_, side in sides)
+    may_be_shrunk = not earlier and any(median == greatest for _, median, _ in sides)
+    if may_be_shrunk and not job.short_side and tables.short_side > greatest:
+        evidence = (
+            f"Most images in {job.root} have a short side of {greatest} px and none has more, but "
+            f"the new ones have up to {tables.short_side}. The release that made it did not record "
+            "--short-side."
+        )
+        readings = {
+            "To shrink the new images likewise": {"short_side": greatest},
+            "To keep their size": {"short_side": tables.short_side},
+        }
+        raise AmbiguousError(job, evidence, readings)
 
 
 def _next_shard(existing: Manifest | None, split: str) -> int:
@@ -124,50 +194,16 @@ def _small_classes(job: ShardJob, tables: Tables, split: str, classes: list[str]
     return {name for name in classes if counts[name] < job.min_per_class}
 
 
-class _Holdout:
-    """Picks images of each class evenly along the order, leaving at least one to train on.
-
-    Taking the first few would leave the early training shards short of the small classes. Images
-    with several labels stay in train, unless the dataset is multi-label. Then an image is taken
-    when any of its labels asks for it, and counts for all of them.
-    """
-
-    def __init__(self, per_class: int, tables: Tables, without: set[str]) -> None:
-        sole, every, images, duplicates = Counter[str](), Counter[str](), 0, 0
-        for sample in (each for each in tables.samples(without) if each.split == TRAIN):
-            every.update(sample.labels)
-            sole[sample.labels[0]] += len(sample.labels) == 1
-            images, duplicates = images + 1, duplicates + len(sample.frames) - 1
-        self._is_multi_label = has_many_labels(images, every.total(), duplicates)
-        self._left = every if self._is_multi_label else sole
-        self._wanted = {name: min(per_class, count - 1) for name, count in self._left.items()}
-        self._trained: set[str] = set()
-
-    def takes(self, sample: Sample) -> bool:
-        names, left = sample.labels, self._left
-        if sample.split != TRAIN or (len(names) > 1 and not self._is_multi_label):
-            return False
-        chance = int(sample.key[-12:], 16) / 16**12
-        # Knuth's selection sampling.
-        is_wanted = any(chance * left[name] < self._wanted[name] for name in names)
-        taken = is_wanted and all(left[name] > 1 or name in self._trained for name in names)
-        for name in names:
-            left[name] -= 1
-            self._wanted[name] -= taken
-        if not taken:
-            self._trained.update(names)
-        return taken
-
-
 class _Dealer:
     """Collects one split's samples, and writes a shard's list whenever it has enough."""
 
-    def __init__(self, job: ShardJob, split: str, plan: ShardPlan, first: int) -> None:
-        self._job, self._split, self._plan = job, split, plan
+    def __init__(self, writer: Writer, split: str, plan: ShardPlan, first: int) -> None:
+        self._writer, self._job, self._split, self._plan = writer, writer.job, split, plan
         self._parts_key = content_key(plan.parts)
         self._numbers = {name: number for number, name in enumerate(plan.classes)}
         self._samples: list[tuple[str, list[int], list[Frame]]] = []
         self._bytes, self._count, self._files = 0, first, 0
+        self.has_samples = False
         self.totals = PlannedSplit(class_counts=[0] * len(plan.classes))
 
     def add(self, sample: Sample) -> None:
@@ -176,6 +212,10 @@ class _Dealer:
         self._bytes += sample.frames[0][2] + TAR_BYTES_A_SAMPLE
         if len(sample.frames) > 1:
             self.totals.duplicates += len(sample.frames) - 1
+        if not labels:
+            self.totals.negatives += 1
+        if sample.groups and not self.totals.grouped:
+            self.totals.grouped = True
         for label in labels:
             self.totals.class_counts[label] += 1
         self._files += len(sample.frames)
@@ -186,18 +226,19 @@ class _Dealer:
     def flush(self) -> None:
         if self._samples:
             key, name = (
-                content_key([self._parts_key, self._samples]),
+                content_key([self._parts_key, self._plan.intensity, self._samples]),
                 f"{self._split}-{self._count:06d}",
             )
+            self._writer.check()
             write_json(self._job.work / "specs" / key, self._samples)
             shard = PlannedShard(split=self._split, name=name, key=key, samples=len(self._samples))
             self._plan.shards.append(shard)
             self._samples, self._bytes, self._count = [], 0, self._count + 1
-            self._files = 0
+            self._files, self.has_samples = 0, True
 
 
-def _why_empty(job: ShardJob, reports: list[str], split: str) -> str:
-    reasons: Counter[str] = Counter()
+def _why_empty(job: ShardJob, reports: list[str], left_out: list[LeftOut], split: str) -> str:
+    reasons = Counter(file.reason for file in left_out if file.split == split)
     for report in (read_report(job, name) for name in reports):
         reasons.update(f.reason for f in (*report.rejected, *report.excluded) if f.split == split)
     listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())

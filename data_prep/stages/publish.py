@@ -2,68 +2,87 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from data_prep import attempts
+from data_prep.attempts import Writer
+from data_prep.exclusions import keep_exclusions
 from data_prep.preview import contact_sheet
-from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS, ShardJob
+from data_prep.shard_job import EXCLUDED, PREVIEW, REJECTS
 from data_prep.stages.check import LeftOut
+from data_prep.stages.plan import PlannedSplit
 from data_prep.stages.write import Receipt
 from data_prep.top_files import write_list, write_timm_info
 from vitscale.data.intensity import Intensity
-from vitscale.data.manifest import Dataset, Manifest, Split
+from vitscale.data.manifest import Command, Dataset, Manifest, Split
 from vitscale.errors import UserError
 
 
-def new_split(
-    receipts: Sequence[Receipt], class_counts: list[int], duplicates: int, shuffled: bool
-) -> Split:
+class Addition(NamedTuple):
+    """What one command adds to a dataset."""
+
+    command: Command
+    classes: list[str]  # All that the dataset then has.
+    splits: dict[str, Split]
+    rejected: Iterable[LeftOut]
+    excluded: Iterable[LeftOut]
+    intensity: Intensity | None
+    dropped_classes: Sequence[str] = ()
+    exclusions: Sequence[str] = ()
+
+
+def new_split(receipts: Sequence[Receipt], totals: PlannedSplit, shuffled: bool) -> Split:
     """`publish` fills in what was left out."""
     return Split(
         samples=sum(receipt.shard.samples for receipt in receipts),
-        duplicates=duplicates,
         rejected={},
         excluded={},
         shuffled=shuffled,
         short_sides=_spread([receipt.short_sides for receipt in receipts]),
         long_sides=_spread([receipt.long_sides for receipt in receipts]),
-        class_counts=class_counts,
         shards=[receipt.shard for receipt in receipts],
+        **totals.model_dump(),
     )
 
 
-def publish(
-    job: ShardJob,
-    classes: list[str],
-    dropped_classes: list[str],
-    splits: dict[str, Split],
-    rejected: Iterable[LeftOut],
-    excluded: Iterable[LeftOut],
-    intensity: Intensity | None = None,
-) -> Manifest:
+def publish(writer: Writer, addition: Addition) -> Manifest:
+    """Add splits that the dataset does not have."""
+    job, splits = writer.job, addition.splits
     job.check_free(list(splits), copying=False)
     manifest = job.existing() or Manifest(
-        classes=classes, dropped_classes=dropped_classes, splits={}
+        classes=addition.classes, dropped_classes=list(addition.dropped_classes), splits={}
     )
-    if manifest.classes != classes or (intensity and manifest.intensity not in (None, intensity)):
+    has_other_range = addition.intensity and manifest.intensity not in (None, addition.intensity)
+    if manifest.classes != addition.classes or has_other_range:
         raise UserError(f"{job.root} has gained a split meanwhile. Run this command again.")
-    manifest.intensity = manifest.intensity or intensity
-    rejections = write_list(job.root / REJECTS, manifest, map(LeftOut._asdict, rejected))
-    exclusions = write_list(job.root / EXCLUDED, manifest, map(LeftOut._asdict, excluded))
+    writer.record(publishing=list(splits))
+    rejections, exclusions = add_records(writer, manifest, addition)
     is_first = not manifest.splits
     for name, split in splits.items():
         counts = {"rejected": dict(rejections[name]), "excluded": dict(exclusions[name])}
         manifest.splits[name] = split.model_copy(update=counts)
     if is_first:
-        (job.root / PREVIEW).write(contact_sheet(Dataset(job.root, manifest), next(iter(splits))))
-    write_timm_info(job.root, manifest)
-    manifest.write(job.root)
+        preview = contact_sheet(Dataset(job.root, manifest), next(iter(splits)))
+        writer.write(job.root / PREVIEW, preview)
+    write_timm_info(writer.root, manifest)
+    manifest.write(writer.root)
     return manifest
 
 
-def discard_work(job: ShardJob) -> None:
-    attempts.discard(job, attempts.read_attempt(job) or attempts.Attempt.of(job))
+def add_records(
+    writer: Writer, manifest: Manifest, addition: Addition
+) -> tuple[dict[str, Counter[str]], dict[str, Counter[str]]]:
+    """Note an addition in a manifest and the lists. Returns the counts for the two lists."""
+    root = writer.root
+    manifest.intensity = manifest.intensity or addition.intensity
+    manifest.commands = [*manifest.commands, addition.command]
+    manifest.exclusions = list(dict.fromkeys([*manifest.exclusions, *addition.exclusions]))
+    keep_exclusions(writer, addition.exclusions)
+    return (
+        write_list(root / REJECTS, manifest, map(LeftOut._asdict, addition.rejected)),
+        write_list(root / EXCLUDED, manifest, map(LeftOut._asdict, addition.excluded)),
+    )
 
 
 def _spread(counters: list[Counter[int]]) -> tuple[int, int, int]:

@@ -1,29 +1,31 @@
 """Stage 1, one task: list the source, cut it into map tasks, and refuse what cannot work."""
 
 import hashlib
-import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from data_prep import attempts
+from data_prep import record
+from data_prep.ambiguity import AmbiguousError
+from data_prep.attempts import Writer
+from data_prep.exclusions import IN_EXCLUDED_SET, prepare_exclusions
 from data_prep.labels.labelling import labels_key
 from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout
-from data_prep.overlap import prepare_exclusions
 from data_prep.reading import Reading
 from data_prep.scaling import Scaling, stated_scaling
-from data_prep.shard_job import VAL, ShardJob, content_key, read_json, write_json
+from data_prep.shard_job import EXCLUDED, VAL, ShardJob, content_key, read_json, write_json
 from data_prep.sources.source import Piece, Source
 from data_prep.space import check_space, stored_bytes
-from vitscale.console import log, printable, progress
+from vitscale.console import progress
 from vitscale.data.images import reads_heic
 from vitscale.data.intensity import Intensity
+from vitscale.data.manifest import is_held_out
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
+WORK_FORMAT = 2  # Work that a release with another format has left is done again.
 _TASK_FILES = 4096
 _TASK_BYTES = 200_000_000
 
@@ -39,36 +41,40 @@ class Scan(BaseModel):
     layout: Layout
     labelled_shards: bool  # If so, the files beside them are not images to shard.
     numbering: Numbering
-    exclusions: str | None
+    content: str  # A key of the inputs' content, for the dataset's record.
+    exclusions: list[str]
     tasks: list[Task]
     scaling: Scaling = None
     source_intensity: Intensity | None = None  # If the source is a dataset that has one.
-    doubts: list[str] = []
 
     @classmethod
     def read(cls, job: ShardJob) -> "Scan":
         return cls(**read_json(job.work / "scan.json"))
 
 
-def scan(job: ShardJob) -> Scan:
+def scan(writer: Writer) -> Scan:
+    job = writer.job
     source = Source(job.source)
     job.check_free([*filter(None, [job.split, VAL if job.val_per_class else None])])
     reading, scaling, side_inputs = Reading(job), stated_scaling(job), _side_inputs(job)
-    attempts.begin(job)
+    reading.numbering.dropped = [*reading.numbering.dropped, *record.unlisted_classes(job)]
+    writer.begin()
     # To walk the files again takes little time, but to list the archives among them may take hours.
-    earlier = Scan.read(job) if (job.work / "scan.json").exists() else None
+    file = job.work / "scan.json"
+    earlier = read_json(file)["inputs"] if file.exists() else None
     stamp = source.current_stamp(job.root) if earlier else ""
-    if earlier and earlier.inputs == _scan_key(job, stamp, side_inputs):
-        result = earlier
-        job.check_free(result.layout.split_names)
-        for doubt in result.doubts:
-            log.warning("%s", doubt)
+    if earlier == _scan_key(job, stamp, side_inputs):
+        result = Scan.read(job)
     else:
-        result = _list(job, reading, scaling, side_inputs)
+        result = _list(writer, reading, scaling, side_inputs)
         stamp = reading.source.stamp
-        write_json(job.work / "scan.json", result.model_dump())
-    attempts.record(job, inputs=content_key([stamp, side_inputs]))
-    attempts.claim(job, [*result.layout.split_names, *[VAL] * bool(job.val_per_class)])
+        writer.write_json(file, result.model_dump())
+    splits = result.layout.split_names
+    if record.makes_val(job, splits):
+        splits = [*splits, VAL]
+    job.check_free(splits)
+    writer.record(inputs=content_key([stamp, side_inputs]))
+    writer.claim(splits)
     return result
 
 
@@ -87,26 +93,29 @@ def _scan_key(job: ShardJob, stamp: str, side_inputs: str) -> str:
     existing = job.existing()
     fixed = existing and existing.model_dump(exclude={"splits"})
     later = {"dataset", "check_space", "shard_bytes", "shard_samples", "val_per_class"}
-    options = job.model_dump(exclude=later | {"min_per_class"})
+    options = job.model_dump(exclude=later | {"min_per_class", "max_rejected", "exist_ok"})
     given = Location.of(job.source).url
+    release = WORK_FORMAT, reads_heic()
     return content_key(
-        [options, bool(job.val_per_class), given, stamp, side_inputs, fixed, reads_heic()]
+        [options, bool(job.val_per_class), given, stamp, side_inputs, fixed, release]
     )
 
 
-def _list(job: ShardJob, reading: Reading, scaling: Scaling, side_inputs: str) -> Scan:
-    source = reading.source
+def _list(writer: Writer, reading: Reading, scaling: Scaling, side_inputs: str) -> Scan:
+    job, source = writer.job, reading.source
+    source_key = record.SourceKey(source)
     source.spool = Path(job.work.url) if job.work.is_local else None
     size = source.archive.size() if source.archive else 0
     if copying := source.needs_copying():
         check_space(job, stored_bytes(Piece("", size, "tar"), job.short_side), copies=size)
-    exclusions = prepare_exclusions(job)
+    exclusions = prepare_exclusions(writer)
 
     tasks, output, held = [], 0, []
     with progress("list", size or None, in_bytes=True) as advance:
         for pieces, copies in _cut(reading.pieces()):
             key = content_key([source.given.url, pieces])
             task = Task(key=key, bytes=sum(p.size for p in pieces), copies=key if copies else None)
+            writer.check()
             if copies and not (job.work / "copies" / key).exists():
                 (job.work / "copies" / key).write(b"".join(copies))
             copies.clear()
@@ -118,13 +127,14 @@ def _list(job: ShardJob, reading: Reading, scaling: Scaling, side_inputs: str) -
             output += sum(stored_bytes(piece, job.short_side) for piece in pieces)
             advance(task.bytes)
 
-    with _noting_warnings() as doubts:
-        layout = reading.conclude()
+    layout = reading.conclude()
+    _require_exclusions(job, layout)
     labelled = iter(reading.labelled)
     for task, pieces in zip(tasks, held, strict=False):
         pairs = zip(pieces, labelled, strict=False)
         pieces = [revised._replace(start=piece.start) for piece, revised in pairs]
         task.key = content_key([source.given.url, pieces])
+        writer.check()
         write_json(job.work / "tasks" / task.key, pieces)
     job.check_free(layout.split_names)
     if not copying:
@@ -134,29 +144,30 @@ def _list(job: ShardJob, reading: Reading, scaling: Scaling, side_inputs: str) -
         layout=layout,
         labelled_shards=reading.survey.has_labelled_shards,
         numbering=reading.numbering,
+        content=record.content_of_inputs(job, source_key.finish()),
         exclusions=exclusions,
         tasks=tasks,
         scaling=scaling,
         source_intensity=source.manifest.intensity if source.manifest else None,
-        doubts=doubts,
     )
 
 
-@contextmanager
-def _noting_warnings() -> Iterator[list[str]]:
-    """A rerun that reuses the scan gives them again."""
-    warnings: list[str] = []
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            warnings.append(printable(record.getMessage()))
-        return True
-
-    log.addFilter(note)
-    try:
-        yield warnings
-    finally:
-        log.removeFilter(note)
+def _require_exclusions(job: ShardJob, layout: Layout) -> None:
+    """Early releases did not keep what --exclude named."""
+    existing = job.existing()
+    if (
+        not existing
+        or existing.exclusions
+        or job.exclude
+        or all(map(is_held_out, layout.split_names))
+    ):
+        return
+    if any(IN_EXCLUDED_SET in split.excluded for split in existing.splits.values()):
+        evidence = (
+            f"{job.root} was made with --exclude, by a release that did not remember those images. "
+            f"{job.root / EXCLUDED} names some of them."
+        )
+        raise AmbiguousError(job, evidence, {"To keep them out": {"exclude": ("TEST_IMAGES",)}})
 
 
 def _cut(pieces: Iterable[tuple[Piece, bytes | None]]) -> Iterator[tuple[list[Piece], list[bytes]]]:

@@ -7,16 +7,17 @@ import tarfile
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from pydantic import BaseModel
 
+from data_prep.attempts import Writer
 from data_prep.images import decode_fully
-from data_prep.shard_job import ShardJob, read_json, write_json
-from data_prep.stages.check import part_file, stored_form
-from data_prep.stages.plan import PlannedShard
-from vitscale.data.index import Entry, pack_index
-from vitscale.data.intensity import Intensity
+from data_prep.shard_job import ShardJob, read_json
+from data_prep.stages.check import cut_frame, part_file, stored_form
+from data_prep.stages.plan import PlannedShard, ShardPlan
+from vitscale.data.index import NO_LABEL, Entry, pack_index
 from vitscale.data.manifest import Shard
-from vitscale.storage.locations import Location
+from vitscale.data.signatures import SIGNATURE, Thumbnail, sign
 
 _READ_BYTES = 32_000_000
 _BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
@@ -32,47 +33,57 @@ class Receipt(BaseModel):
     long_sides: Counter[int]
 
 
-def write_shard(
-    job: ShardJob, parts: list[str], planned: PlannedShard, intensity: Intensity | None = None
-) -> None:
+def write_shard(writer: Writer, plan: ShardPlan, number: int) -> None:
+    job, planned = writer.job, plan.shards[number]
     if read_receipt(job, planned):
         return
+    writer.check()
     (job.work / "receipts" / planned.name).remove()
     samples = read_json(job.work / "specs" / planned.key)
-    frames = _read_frames(job, parts, [copies for *_, copies in samples])
-    tar, entries, sizes = bytearray(), [], []
+    frames = _read_frames(job, plan.parts, [copies for *_, copies in samples])
+    tar, signatures, entries, sizes = bytearray(), bytearray(), [], []
     for key, labels, copies in samples:
-        (line, image), *others = (frames.pop((part, offset)) for part, offset, _ in copies)
+        (signature, line, image), *others = (frames.pop((part, at)) for part, at, _ in copies)
         header = json.loads(line.decode())
         if "extension" not in header:  # It has awaited the intensity range.
-            decoded = decode_fully(image, job.short_side, intensity)
+            decoded = decode_fully(image, job.short_side, plan.intensity)
+            group = int(np.frombuffer(signature, SIGNATURE)["group"][0])
+            signature = sign([Thumbnail.of(decoded.pixels, image, group)]).tobytes()
             header, image = stored_form(header["source"], image, decoded, job.short_side)
-        about = {**header, "label": labels[0], "labels": labels}
+        signatures += signature
+        lowest = labels[0] if labels else NO_LABEL
+        about = {**header, "label": lowest, "labels": labels}
         if others:
-            about["duplicates"] = [json.loads(other)["source"] for other, _ in others]
+            about["duplicates"] = [json.loads(other)["source"] for _, other, _ in others]
         offset = _add_member(tar, f"{key}.{about.pop('extension')}", image)
-        _add_member(tar, f"{key}.cls", str(labels[0]).encode())
+        _add_member(tar, f"{key}.cls", str(lowest).encode())
         _add_member(tar, f"{key}.json", json.dumps(about).encode())
         entries.append(Entry.of(offset, image, labels))
         sizes.append((about["width"], about["height"]))
     tar += bytes(2 * tarfile.BLOCKSIZE)
 
     name = f"{planned.split}/{planned.name}"
-    (job.root / f"{name}.tar").write(tar)
-    shard = write_index(
-        job.root, name, entries, f"{name}.tar", len(tar), hashlib.sha256(tar).hexdigest()
-    )
+    writer.write_large(job.root / f"{name}.tar", tar)
+    checksum = hashlib.sha256(tar).hexdigest()
+    shard = write_index(writer, name, entries, bytes(signatures), f"{name}.tar", len(tar), checksum)
     short, long = Counter(map(min, sizes)), Counter(map(max, sizes))
     receipt = Receipt(key=planned.key, shard=shard, short_sides=short, long_sides=long)
-    write_json(job.work / "receipts" / planned.name, receipt.model_dump())
+    writer.write_json(job.work / "receipts" / planned.name, receipt.model_dump())
 
 
 def write_index(
-    root: Location, name: str, entries: list[Entry], tar: str, size: int, sha256: str
+    writer: Writer,
+    name: str,
+    entries: list[Entry],
+    signatures: bytes,
+    tar: str,
+    size: int,
+    sha256: str,
 ) -> Shard:
-    """Write NAME.idx for a tar, and return the two files' manifest entry."""
+    """Write NAME.idx and NAME.sig for a tar, and return the three files' manifest entry."""
     index = pack_index(entries)
-    (root / f"{name}.idx").write(index.tobytes())
+    (writer.root / f"{name}.idx").write(index.tobytes())
+    (writer.root / f"{name}.sig").write(signatures)
     return Shard(
         path=tar,
         index=f"{name}.idx",
@@ -81,6 +92,8 @@ def write_index(
         max_labels=index["labels"].shape[1],
         sha256=sha256,
         index_sha256=hashlib.sha256(index.tobytes()).hexdigest(),
+        signatures=f"{name}.sig",
+        signatures_sha256=hashlib.sha256(signatures).hexdigest(),
     )
 
 
@@ -88,9 +101,10 @@ def read_receipt(job: ShardJob, planned: PlannedShard) -> Receipt | None:
     """None unless the shard has been written as planned."""
     file = job.work / "receipts" / planned.name
     receipt = Receipt(**read_json(file)) if file.exists() else None
-    if receipt and receipt.key == planned.key and receipt.shard.tar(job.root).exists():
-        return receipt
-    return None
+    if not receipt or receipt.key != planned.key:
+        return None
+    paths = receipt.shard.path, receipt.shard.index, receipt.shard.signatures
+    return receipt if all((job.root / str(path)).exists() for path in paths) else None
 
 
 def _add_member(tar: bytearray, name: str, content: bytes) -> int:
@@ -109,7 +123,7 @@ def _add_member(tar: bytearray, name: str, content: bytes) -> int:
 
 def _read_frames(
     job: ShardJob, parts: list[str], samples: list[list[list[int]]]
-) -> dict[tuple[int, int], tuple[bytes, bytes]]:
+) -> dict[tuple[int, int], tuple[bytes, bytes, bytes]]:
     """One read from each part: a shard is a range of hashes, and so a stretch of every part.
 
     Of a sample's further copies only the headers are kept.
@@ -129,8 +143,8 @@ def _read_frames(
             start = run[0][0]
             data = part_file(job, parts[part], "bin").read(start, sum(run[-1]))
             for offset, size in run:
-                header, _, image = data[offset - start : offset - start + size].partition(b"\n")
-                frames[part, offset] = header, image if (part, offset) in firsts else b""
+                signature, header, image = cut_frame(data[offset - start : offset - start + size])
+                frames[part, offset] = signature, header, image if (part, offset) in firsts else b""
 
     with ThreadPoolExecutor(1 if job.work.is_local else 16) as pool:
         list(pool.map(read, by_part))

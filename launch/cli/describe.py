@@ -96,7 +96,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     return {
         "kind": "dataset",
         "classes": dataset.classes,
-        **dataset.manifest.model_dump(mode="json", include={"intensity"}),
+        **dataset.manifest.model_dump(mode="json", include={"intensity", "commands"}),
         "version": dataset.manifest.appends,
         "splits": splits,
     }
@@ -109,6 +109,8 @@ def dataset_text(dataset: Dataset) -> str:
         lines.append(f"  version {appends}, after {counted(appends, 'append')}")
     if dataset.manifest.intensity:
         lines.append(f"  intensity range: {intensity_text(dataset.manifest.intensity)}")
+    if dataset.manifest.keeps_copies:
+        lines.append("  made with --keep-copies, so train may have copies of held-out images")
     for name, split in dataset.manifest.splits.items():
         counts = sorted(split.class_counts)
         lines += [
@@ -118,6 +120,8 @@ def dataset_text(dataset: Dataset) -> str:
             f"    short side in pixels: {_spread(*split.short_sides)}",
             f"    long side in pixels: {_spread(*split.long_sides)}",
         ]
+        if split.negatives:
+            lines.append(f"    {counted(split.negatives, 'sample')} in none of the classes")
         if split.duplicates:
             lines.append(f"    {counted(split.duplicates, 'exact duplicate')} merged")
         for verb, reasons, file in (

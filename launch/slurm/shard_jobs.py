@@ -6,6 +6,7 @@ from data_prep.pipeline import ARRAY_STAGES, STAGES
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.source import Source
 from launch.slurm import sbatch
+from vitscale.errors import UserError
 
 
 def stage_script(job: ShardJob, stage: str, site: sbatch.Site, tasks: int, workers: int) -> str:
@@ -26,6 +27,8 @@ def scripts(job: ShardJob, site: sbatch.Site, tasks: int, workers: int) -> list[
 
 def submit_chain(job: ShardJob, site: sbatch.Site, tasks: int, workers: int) -> str:
     """Returns the id of the last job, for others to wait on."""
+    if job.exist_ok:
+        raise UserError("--exist-ok may leave no job to wait for, so it cannot go with --slurm.")
     if not site.after:
         Source(job.source)
     job.check_free([job.split or TRAIN])

@@ -1,13 +1,12 @@
 """Copies are found however they were resized, and images that only look alike are not copies."""
 
-import io
 import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.support.pictures import encode, picture
+from tests.support.pictures import altered, encode, picture
 from vitscale.data import copies
 from vitscale.data.copies import Signed, copies_among
 from vitscale.data.signatures import Thumbnail, sign
@@ -19,12 +18,6 @@ def signed(files, with_pixels=True):
     signatures = sign([Thumbnail.of(*each) for each in zip(pixels, files, strict=True)])
     batches = [(np.arange(len(files)), signatures)]
     return Signed(lambda: batches, pixels.__getitem__ if with_pixels else None)
-
-
-def altered(data, scale, quality):
-    image = Image.open(io.BytesIO(data)).convert("RGB")
-    size = round(image.width * scale), round(image.height * scale)
-    return encode(image.resize(size, Image.Resampling.BICUBIC), quality=quality)
 
 
 def copies_within(files, with_pixels=True):

@@ -229,13 +229,14 @@ def test_a_run_pins_no_version_of_a_dataset_that_it_has_not_used(cli, base, more
     assert ".version=0" not in refusal
 
 
-def test_older_weights_are_still_evaluated_and_added_labels_are_not_lost_unsaid(
+def test_older_weights_are_still_evaluated_and_added_labels_survive_a_copy(
     cli, base, more, trained
 ):
     before = cli("evaluate", trained, base, "--json").out
     shard(job(more, base, append=True))
     assert cli("evaluate", trained, base, "--json").out == before
-    assert "they will be lost" in cli("shard", base, "again").err
+    shard(job(base, "again"))
+    assert content("again") == content(base)
 
 
 def test_a_class_list_chooses_among_the_new_images(cli, base, more, tmp_path):

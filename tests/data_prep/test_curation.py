@@ -1,6 +1,4 @@
-import io
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +10,9 @@ from scipy.stats import chisquare, kstest
 from data_prep.pipeline import shard
 from data_prep.shard_job import ShardJob, content_key
 from data_prep.stages import check, merge
-from data_prep.stages.plan import _Holdout
+from data_prep.stages.holdout import pick_groups, pick_images
 from tests.support.archives import class_tars, tar_of, zip_of
-from tests.support.pictures import encode, picture, write_files
+from tests.support.pictures import altered, encode, picture, write_files
 from tests.support.shards import checksums, labelled, rejects, samples
 from vitscale.data.manifest import Dataset
 
@@ -61,13 +59,31 @@ def test_memory_limits_do_not_change_the_output(sorted_archive, tmp_path, monkey
 @given(st.lists(st.sets(st.sampled_from("abcde"), min_size=2), min_size=1), st.integers(1, 9))
 def test_a_multi_label_holdout_leaves_each_label_an_image_to_train_on(label_sets, per_class):
     found = [
-        SimpleNamespace(split="train", labels=sorted(names), frames=[0], key=content_key([n]))
+        merge.Sample(content_key([n]), "train", tuple(sorted(names)), [(0, n, 1)])
         for n, names in enumerate(label_sets)
     ]
-    holdout = _Holdout(per_class, SimpleNamespace(samples=lambda without: found), set())
-    trained = [sample.labels for sample in found if not holdout.takes(sample)]
+    picks = pick_images(lambda: iter(found), dict.fromkeys("abcde", per_class), set(), seed=0)
+    trained = [sample.labels for sample in found if sample not in picks]
     assert set().union(*trained) == set().union(*label_sets)
     assert len(found) - len(trained) <= 5 * per_class
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("abc"), st.sets(st.integers(1, 12), max_size=2)), min_size=1
+    ),
+    st.integers(1, 6),
+)
+def test_no_group_is_on_both_sides_and_each_class_keeps_an_image(images, per_class):
+    found = [
+        merge.Sample(content_key([n]), "train", (name,), [(0, n, 1)], groups=tuple(groups))
+        for n, (name, groups) in enumerate(images)
+    ]
+    picks = pick_groups(lambda: iter(found), dict.fromkeys("abc", per_class), {0}, seed=0)
+    trained = [sample for sample in found if sample not in picks]
+    assert found[0] in trained
+    assert {s.labels for s in trained} == {s.labels for s in found}
+    assert not {g for s in picks for g in s.groups} & {g for s in trained for g in s.groups}
 
 
 def test_the_21k_p_recipe(cli, tmp_path):
@@ -110,12 +126,6 @@ def test_impossible_curation_is_refused(cli, images):
     assert "no val split" in cli("shard", images, "other", "--val-per-class=2", expect=2).err
 
 
-def altered(data, scale, quality):
-    image = Image.open(io.BytesIO(data)).convert("RGB")
-    size = round(image.width * scale), round(image.height * scale)
-    return encode(image.resize(size, Image.Resampling.BICUBIC), quality=quality)
-
-
 def test_copies_of_a_test_set_are_left_out_of_train_only(cli, tmp_path):
     test = {f"a/{n}.jpg": encode(picture(n, (120, 90))) for n in range(4)}
     test["a/flat.jpg"] = encode(Image.new("RGB", (50, 50), "white"))
@@ -132,15 +142,3 @@ def test_copies_of_a_test_set_are_left_out_of_train_only(cli, tmp_path):
     assert {row["file"]: row["detail"] for row in rows}["train/a/small.jpg"] == "test.zip/a/1.jpg"
     assert set(labelled(tmp_path / "out")) == set(train.values())
     assert len(samples(tmp_path / "out", "test")) == 5
-
-
-@pytest.mark.parametrize(("scale", "quality"), [(1, 30), (0.5, 75), (0.2, 75)])
-@pytest.mark.slow
-def test_altered_photographs_are_found_and_no_others(cli, real_data, tmp_path, scale, quality):
-    photos = [file.read_bytes() for file in sorted(real_data.glob("imagenet-sample/*/*"))]
-    write_files(
-        tmp_path / "test", {f"{n}.jpg": altered(photos[n], scale, quality) for n in range(100)}
-    )
-    write_files(tmp_path / "source", {f"a/{n}.jpg": photo for n, photo in enumerate(photos)})
-    cli("shard", "source", "out", "--exclude=test", "--workers=1")
-    assert set(rejects(tmp_path / "out", "excluded")) == {f"a/{n}.jpg" for n in range(100)}

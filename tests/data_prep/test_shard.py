@@ -122,10 +122,9 @@ def test_copies_merge_with_all_their_labels_in_train_only(cli, tmp_path):
     same = encode(picture(99))
     files = colour_files(6, "Train/") | colour_files(3, "Test/", seed=1)
     files |= {f"Train/{name}": same for name in ("red/x.jpg", "red/y.jpg", "blue/z.jpg")}
-    files |= {f"Test/{name}": same for name in ("red/x.jpg", "red/y.jpg")}
+    files |= {f"Test/{name}": encode(picture(98)) for name in ("red/x.jpg", "red/y.jpg")}
     said = cli("shard", write_files(tmp_path / "source", files), "out")
     assert "2 exact duplicates" in said.out
-    assert "copies of 1 training image" in said.err
     (merged,) = [sample["json"] for sample in samples(tmp_path / "out") if sample["jpg"] == same]
     assert merged["labels"] == [0, 2]
     assert merged["duplicates"] == ["Train/red/x.jpg", "Train/red/y.jpg"]

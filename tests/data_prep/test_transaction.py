@@ -16,11 +16,14 @@ from PIL import Image
 from data_prep import attempts, pipeline
 from data_prep.shard_job import ShardJob
 from data_prep.stages import merge, write
+from data_prep.verify import verify
 from tests.support.archives import class_tars, tar_of, zip_of
 from tests.support.pictures import encode, picture, write_files
 from tests.support.shards import checksums
 from tests.support.sources import classes_by_file, images_at, trees_under
+from vitscale.data.manifest import Dataset, Manifest
 from vitscale.errors import UserError
+from vitscale.runs import lock
 from vitscale.storage.locations import Location
 
 
@@ -214,6 +217,37 @@ def test_a_second_command_is_refused_while_the_first_lives(cli, images, monkeypa
     cli("shard", images, "out", "--workers=1")
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_command_that_wakes_after_losing_the_lock_writes_nothing(
+    tmp_path, monkeypatch, request, remote
+):
+    """It is suspended inside each of its writes in turn, while another command runs to its end."""
+    monkeypatch.setattr(lock.RunLock, "_is_gone", lambda *arguments: True)
+    monkeypatch.setattr(os, "fsync", lambda file: None)
+    monkeypatch.setattr("data_prep.stages.publish.contact_sheet", lambda data, split: b"")
+    source = str(write_files(tmp_path / "source", trees_under("train")))
+    expected = pipeline.shard(ShardJob(source=source, dataset="fresh", short_side=12))
+    place, verb = (request.getfixturevalue("s3"), "create") if remote else (tmp_path, "write")
+    original = getattr(Location, verb)
+    for writes in itertools.count():
+        first = ShardJob(source=source, dataset=f"{place}/out-{writes}")
+        counter, finished = itertools.count(), []
+
+        def suspended(file, data, first=first, counter=counter, finished=finished, writes=writes):
+            if "/_lock/" not in file.url and next(counter) == writes:
+                finished.append(pipeline.shard(first.model_copy(update={"short_side": 12})))
+            return original(file, data)
+
+        with monkeypatch.context() as patch, contextlib.suppress(attempts.SupersededError):
+            patch.setattr(Location, verb, suspended)
+            pipeline.shard(first)
+        if not finished:
+            break
+        assert Manifest.read(first.root) == expected, writes
+        assert not verify(Dataset.open(first.root))
+    assert writes > (0 if remote else 15)
+
+
 def test_a_later_chain_of_jobs_ends_the_earlier_unless_their_splits_differ(tmp_path):
     def job(name, **options):
         source = write_files(tmp_path / name, trees_under(name))
@@ -232,12 +266,6 @@ def test_a_later_chain_of_jobs_ends_the_earlier_unless_their_splits_differ(tmp_p
     found = classes_by_file(tmp_path / "out")
     assert {split: min(files)[0] for split, files in found.items()} == {"train": "b", "val": "c"}
     assert not (tmp_path / "out/_work").exists()
-
-
-def test_a_rerun_repeats_the_doubts_of_a_scan_that_it_reuses(cli, tmp_path):
-    write_files(tmp_path / "source", images_at("oak/"))
-    pipeline.run_stage(ShardJob(source="source", dataset="out"), "scan", workers=1)
-    assert "the only class" in cli("shard", "source", "out", "--workers=1").err
 
 
 def test_many_copies_are_not_held_in_memory_and_have_a_limit(tmp_path, monkeypatch):

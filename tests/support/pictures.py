@@ -20,6 +20,13 @@ def encode(image, format="JPEG", **options):
     return file.getvalue()
 
 
+def altered(data, scale, quality):
+    """A resized and recompressed copy."""
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    size = round(image.width * scale), round(image.height * scale)
+    return encode(image.resize(size, Image.Resampling.BICUBIC), quality=quality)
+
+
 def write_files(root, files):
     for name, data in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

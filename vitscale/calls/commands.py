@@ -18,7 +18,7 @@ from vitscale.calls.results import (
 )
 from vitscale.config.metrics import METRICS
 from vitscale.config.recipes import is_text_key, load_recipe
-from vitscale.data.manifest import Dataset, Manifest
+from vitscale.data.manifest import Dataset
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
 from vitscale.storage.locations import Location
@@ -37,10 +37,6 @@ def shard(
     """
     if exist_ok and options.get("append"):
         raise UserError("exist_ok leaves a dataset as it is, and append adds to it. Keep one.")
-    if exist_ok and Manifest.is_in(root := Location.of(os.fspath(dataset))):
-        found = Dataset.open(root)
-        if options.get("split") in (None, *found.manifest.splits):
-            return ShardedDataset.of(found)
     if options.get("slurm") or options.get("dry_run"):
         raise UserError("This call returns a finished dataset. Use the command for those options.")
     if not options.pop("check_space", True):

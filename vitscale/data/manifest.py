@@ -17,6 +17,7 @@ HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
 _ALSO_HELD_OUT = ("testing", "dev", "eval", "evaluation", "holdout", "heldout")
 WORK_FOLDER = "_work"
 EXCLUSIONS_FOLDER = "_exclusions"
+INDEXES_FOLDER = "_indexes"  # For adopted shards.
 _VERSIONS = "_versions"
 UNLABELLED = "unlabelled"  # The only class of a dataset whose images came with none.
 

@@ -17,7 +17,7 @@ def is_multi_label(dataset: Dataset, stated: bool | None = None) -> bool:
     if stated is not None:
         return stated
     splits = dataset.manifest.splits.values()
-    return has_many_labels(
+    return any(split.negatives for split in splits) or has_many_labels(
         images=sum(split.samples for split in splits),
         labels=sum(sum(split.class_counts) for split in splits),
         duplicates=sum(split.duplicates for split in splits),

@@ -1,26 +1,35 @@
 """A split as a webdataset pipeline, for users' own loops."""
 
-import hashlib
+import math
 import random
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import webdataset
 from PIL import Image
 
 from vitscale.data.images import open_image, to_rgb
-from vitscale.data.index import unpack_index
+from vitscale.data.index import NO_LABEL, unpack_index
+from vitscale.data.index_store import read_index
 from vitscale.data.manifest import Dataset, Shard
 from vitscale.data.transforms import decode
 from vitscale.errors import DamagedFileError
 from vitscale.storage.locations import Location
 
 
+class _Stretch(NamedTuple):
+    """Neighbouring samples of one shard."""
+
+    shard: Shard
+    places: range
+    is_padding: bool = False
+
+
 def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webdataset.FluidWrapper:
-    """Each rank and loader worker takes its own shards, so together they give each sample once."""
-    stages = [webdataset.split_by_node, webdataset.split_by_worker]
+    """Each rank and loader worker takes its own stretch of the split."""
+    stages: list[Any] = [_own_stretches]
     if shuffle:
         stages.append(partial(_shuffled, seed))
     stages.append(partial(_samples, dataset.root))
@@ -31,29 +40,47 @@ def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webd
     return pipeline
 
 
-def _shuffled(seed: int | None, shards: Iterable[Shard]) -> list[Shard]:
-    listed = list(shards)
+def _own_stretches(all_shards: Iterable[Shard]) -> Iterator[_Stretch]:
+    """A worker has as many samples, and so batches, as its counterpart on each other rank."""
+    shards = list(all_shards)
+    rank, ranks, worker, workers = webdataset.utils.pytorch_worker_info()
+    total = sum(shard.samples for shard in shards)
+    first, end = (total * n // ranks for n in (rank, rank + 1))
+    each = math.ceil(total / ranks)
+    start, stop = (first + each * n // workers for n in (worker, worker + 1))
+    yield from _stretches(shards, start, min(stop, end))
+    if stop > end:  # The rank is one short.
+        yield from (s._replace(is_padding=True) for s in _stretches(shards, first, first + 1))
+
+
+def _stretches(shards: list[Shard], start: int, stop: int) -> Iterator[_Stretch]:
+    for shard in shards:
+        if places := range(max(start, 0), min(stop, shard.samples)):
+            yield _Stretch(shard, places)
+        start, stop = start - shard.samples, stop - shard.samples
+
+
+def _shuffled(seed: int | None, stretches: Iterable[_Stretch]) -> list[_Stretch]:
+    listed = list(stretches)
     return random.Random(seed).sample(listed, len(listed))
 
 
-def _samples(root: Location, shards: Iterable[Shard]) -> Iterator[dict[str, Any]]:
+def _samples(root: Location, stretches: Iterable[_Stretch]) -> Iterator[dict[str, Any]]:
     """The index, and not the tar, says which samples count and how their classes are numbered."""
-    for shard in shards:
-        index, tar = (root / shard.index).read(), shard.tar(root)
-        entries = unpack_index(index, shard.max_labels)
-        damage = DamagedFileError(f"{tar} or its index is damaged. Run: vitscale verify {root}")
-        if hashlib.sha256(index).hexdigest() != shard.index_sha256:
-            raise damage
+    for shard, places, is_padding in stretches:
+        entries, tar = unpack_index(read_index(root, shard), shard.max_labels), shard.tar(root)
         file = tar.open(0, shard.bytes)
-        for number, entry in enumerate(entries):
+        for place in places:
+            entry = entries[place]
             file.seek(entry.offset)
             if zlib.crc32(image := file.read(entry.size)) != entry.crc:
-                raise damage
+                raise DamagedFileError(f"{tar} is damaged. Run: vitscale verify {root}")
             yield {
-                "__key__": f"{tar.name}/{number}",
+                "__key__": f"{tar.name}/{place}",
                 "image": (image, entry.odd),
-                "cls": entry.labels[0],
+                "cls": min(entry.labels, default=NO_LABEL),
                 "labels": entry.labels,
+                "padding": is_padding,
             }
 
 

@@ -1,0 +1,174 @@
+"""A dataset's record of the commands that wrote it, which later commands follow."""
+
+import hashlib
+import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from data_prep.labels.labelling import labels_key
+from data_prep.shard_job import EXCLUDED, TRAIN, VAL, ShardJob, content_key
+from data_prep.sources.archives import TAR_SUFFIX
+from data_prep.sources.listing import File
+from data_prep.sources.source import Source
+from vitscale.console import log
+from vitscale.data.manifest import Command, Manifest, is_held_out
+from vitscale.errors import UserError
+from vitscale.storage import tables
+from vitscale.storage.locations import Location
+
+NOT_LISTED = "class not listed"
+_UNRECORDED = {"source", "dataset", "scratch", "check_space", "exist_ok"}
+_FILES = {"labels", "classes", "exclude", "split_lists"}
+# What these did is in the dataset itself, or concerned only their own command.
+_NOT_INHERITED = {"split", "append", "intensity", "min_per_class", "val_per_class", *_FILES}
+_TABLE_OPTIONS = {"label_columns", "label_separator", "value_maps", "present_column"}
+_GROUP_OPTIONS = {"group_column", "group_pattern"}
+_STRETCHES, _STRETCH_BYTES = 256, 65_536
+
+
+class SourceKey:
+    """A key of a source's content, wherever it lies. Listing the source fills it.
+
+    It covers every file's name and size, and stretches of the first files and of ever fewer others.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._digest, self._count = source, hashlib.sha256(), 0
+        self._sampled: list[File] = []
+        source.on_file = self._add
+
+    @classmethod
+    def of(cls, job: ShardJob, where: str) -> str:
+        key = cls(source := Source(where))
+        source.current_stamp(job.root)
+        return key.finish()
+
+    def finish(self) -> str:
+        source, stretches = self._source, max(2, _STRETCHES // max(1, len(self._sampled)))
+
+        def checksum(file: File) -> int:
+            place, crc = source.archive or source.folder / file.name, 0
+            for start in range(0, file.size, max(_STRETCH_BYTES, -(-file.size // stretches))):
+                crc = zlib.crc32(place.read(start, min(file.size, start + _STRETCH_BYTES)), crc)
+            return crc
+
+        with ThreadPoolExecutor(1 if source.given.is_local else 16) as pool:
+            return content_key([self._digest.hexdigest(), list(pool.map(checksum, self._sampled))])
+
+    def _add(self, file: File) -> None:
+        if file.kind == "file":
+            name = "" if self._source.archive else file.name
+            self._digest.update(f"{name!a}{file.size}".encode())
+            if self._count % (1 << (self._count // _STRETCHES).bit_length() ** 2) == 0:
+                self._sampled.append(file)
+            self._count += 1
+
+
+def content_of_inputs(job: ShardJob, source_key: str) -> str:
+    """A key of all that a job reads."""
+    classes = tables.read_bytes(Location.of(job.classes)) if job.classes else b""
+    labels = [checksum for _, checksum in labels_key(job)]
+    excluded = [SourceKey.of(job, where) for where in job.exclude]
+    return content_key([source_key, labels, hashlib.sha256(classes).hexdigest(), excluded])
+
+
+def recorded_options(job: ShardJob) -> dict[str, Any]:
+    options = job.model_dump(mode="json", exclude_defaults=True, exclude=_UNRECORDED)
+    return options | dict.fromkeys(sorted(options.keys() & _FILES), True)
+
+
+def with_remembered(job: ShardJob) -> ShardJob:
+    """The job, with the dataset's options wherever it states none.
+
+    An append takes all that say how images are read and stored. A new split takes only those that
+    keep the splits apart.
+    """
+    earlier = last_command(job)
+    if not earlier:
+        return job
+    stated, remembered = recorded_options(job), earlier.options
+    names = (remembered.keys() & ShardJob.model_fields.keys()) - stated.keys() - _NOT_INHERITED
+    if not job.append:
+        names &= {"keep_copies", *_GROUP_OPTIONS}
+    if stated.keys() & _GROUP_OPTIONS:
+        names -= _GROUP_OPTIONS
+    if job.labels or job.classes:
+        names -= {"unlabelled"}
+    if names & _TABLE_OPTIONS and not _has_labels_as(job, earlier):
+        names -= _TABLE_OPTIONS
+    return ShardJob(**job.model_dump() | {name: remembered[name] for name in names})
+
+
+def report_remembered(stated: ShardJob, job: ShardJob) -> None:
+    before = recorded_options(stated)
+    if added := [f"{n}={value}" for n, value in recorded_options(job).items() if n not in before]:
+        log.info("Applying the options that %s was made with: %s", job.root, ", ".join(added))
+
+
+def last_command(job: ShardJob) -> Command | None:
+    """The last that wrote the job's split, or else any training split, or else any."""
+    existing = job.existing()
+    commands = existing.commands if existing else []
+    own = [each for each in commands if job.split in each.splits]
+    training = [each for each in commands if not all(map(is_held_out, each.splits))]
+    return (own or training or commands)[-1] if commands else None
+
+
+def first_val_per_class(manifest: Manifest | None) -> int:
+    """What --val-per-class was when it made the val split, or else 0."""
+    counts = (each.options.get("val_per_class") for each in manifest.commands) if manifest else ()
+    return next(filter(None, counts), 0)
+
+
+def makes_val(job: ShardJob, splits: list[str]) -> bool:
+    """Whether a job with these splits may move images from train to val."""
+    tops_up = job.append and first_val_per_class(job.existing())
+    return bool(job.val_per_class or (tops_up and TRAIN in splits and VAL not in splits))
+
+
+def unlisted_classes(job: ShardJob) -> list[str]:
+    """Those that an earlier --classes left out. They stay out until a class list has them."""
+    existing = job.existing()
+    if not existing or job.classes:
+        return []
+    names = {name for command in existing.commands for name in command.unlisted}
+    if any(NOT_LISTED in split.excluded for split in existing.splits.values()):
+        rows = map(json.loads, (job.root / EXCLUDED).read().splitlines())
+        names.update(row["detail"] for row in rows if row["reason"] == NOT_LISTED)
+    return sorted(names - {*existing.classes, *existing.dropped_classes})
+
+
+def is_already_done(stated: ShardJob) -> bool:
+    """For --exist-ok. Raises if something else has been sharded in the job's place."""
+    existing = stated.existing()
+    if not existing:
+        return False
+    options = recorded_options(stated), recorded_options(with_remembered(stated))
+    inputs = content_of_inputs(stated, SourceKey.of(stated, stated.source))
+    if any(each.inputs == inputs and each.options in options for each in existing.commands):
+        return True
+    split = stated.split or TRAIN
+    if split not in existing.splits:
+        return False
+    first = next((each for each in existing.commands if split in each.splits), None)
+    if first is None or first.options.get("append"):
+        difference = "by a release that did not record its source"
+    elif first.options in options:
+        difference = "from other images, or other files of labels, classes or exclusions"
+    else:
+        names = sorted({*first.options, *options[0]})
+        changed = [name for name in names if first.options.get(name) != options[0].get(name)]
+        difference = f"with other options ({', '.join(changed)})"
+    raise UserError(
+        f"The {split} split of {stated.root} was made {difference}. Choose another dataset folder, "
+        "or to use this one as it is, pass its path in place of sharding again."
+    )
+
+
+def _has_labels_as(job: ShardJob, earlier: Command) -> bool:
+    """Whether both have a label file, or both have shards that carry their labels."""
+    if job.labels or "labels" in earlier.options:
+        return bool(job.labels) and "labels" in earlier.options
+    names = (name for name, _ in Source(job.source).files(job.root))
+    return any(name.lower().endswith(".parquet") or TAR_SUFFIX.search(name) for name in names)
