@@ -75,7 +75,7 @@ __all__ = [
 
 def load(weights: str | PathLike[str], resolution: Size | None = None) -> Loaded:
     """Anything that the commands take as WEIGHTS, in fp32, on the CPU and in evaluation mode."""
-    model, info = load_model(weights, resolution)
+    model, info = load_model(weights, resolution, needs_pixels=False)
     return Loaded(model, Preprocess(info), info.classes)
 
 

@@ -152,12 +152,17 @@ def _refuse_unlike_append(
 ) -> None:
     """Stop if an append evidently lacks an option that the dataset cannot supply."""
     earlier = record.last_command(job)
-    if earlier and "labels" in earlier.options and not job.labels and comparison.duplicates:
-        evidence = (
-            f"{job.root} has some of these images already, and a label file chose and labelled "
-            "them. Without it, the images that it leaves out would be added."
-        )
-        raise AmbiguousError(job, evidence, {"To read them as before": {"labels": "LABEL_FILE"}})
+    for option, kind, value in (
+        ("labels", "a label file", "LABEL_FILE"),
+        ("split_lists", "a split list", ("LIST_FILE",)),
+    ):
+        is_missing = earlier and option in earlier.options and not getattr(job, option)
+        if is_missing and comparison.duplicates:
+            evidence = (
+                f"{job.root} has some of these images already, and they were read with {kind}. "
+                "Without it, the images that it leaves out of training would be added."
+            )
+            raise AmbiguousError(job, evidence, {"To read them as before": {option: value}})
     sides = [split.short_sides for split in existing.splits.values()]
     greatest = max(side for *_, side in sides)
     may_be_shrunk = not earlier and any(median == greatest for _, median, _ in sides)

@@ -36,7 +36,7 @@ def describe(where: str) -> tuple[dict[str, Any], str]:
             for key in ("state", "steps", "seconds_left", "parent", "parent_step")
         }
         text = _run_text(run)
-        if run.state != "finished" and next(whole_checkpoints(target), None) is None:
+        if run.state != "finished" and not any(whole_checkpoints(target)):
             return {"kind": "run", **run._asdict()}, f"{text}  It has no checkpoint yet."
     folder, description = locate_weights(target)
     info, progress = description.model, description.progress

@@ -114,7 +114,7 @@ def test_folders_as_users_have_them(cli, tmp_path):
 
 def test_a_class_called_train_is_not_a_split(cli, tmp_path):
     files = {f"{name}/1.jpg": encode(picture(n)) for n, name in enumerate(["test", "train"])}
-    cli("shard", write_files(tmp_path / "source", files), "out")
+    cli("shard", write_files(tmp_path / "source", files), "out", "--layout=CLASS")
     assert Dataset.open("out").classes == ["test", "train"]
 
 
@@ -187,7 +187,7 @@ def test_unusable_sources_leave_nothing_behind(cli, tmp_path, files, options, me
 def test_an_unlabelled_folder_called_train_among_others(cli, tmp_path):
     files = {"train/a.jpg": encode(picture(0)), "2019/b.jpg": encode(picture(1))}
     words = ["shard", write_files(tmp_path / "source", files), "out", "--unlabelled", "--workers=1"]
-    assert "add --split train" in cli(*words, expect=2).err
+    assert "--layout ." in cli(*words, expect=2).err
     cli(*words, "--split=train")
     assert len(samples(tmp_path / "out")) == 2
 
