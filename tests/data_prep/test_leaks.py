@@ -89,7 +89,7 @@ def test_a_resized_copy_of_a_deep_image_is_found():
 @pytest.mark.parametrize("keep_copies", [False, True])
 def test_val_per_class_never_parts_near_copies(keep_copies):
     files = photos(range(24)) | photos(range(24), make=smaller, tag="small")
-    run("source", files, val_per_class=4, keep_copies=keep_copies)
+    run("source", files, val_per_class=4, keep_copies=keep_copies, group_column="none")
     train, val = seeds("train"), seeds("val")
     assert not set(train) & set(val)
     assert {*train, *val} == {*range(24)}
