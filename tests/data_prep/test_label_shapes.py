@@ -91,6 +91,11 @@ SHAPES = {
         dict(zip(FILES, "101", strict=True)),
     ),
     "NaN": ("file,label\na1,oak\na2,elm\na3,NaN", {"a1.jpg": "oak", "a2.jpg": "elm"}),
+    "no finding": ("file,oak,elm\na1,1,0\na2,0,0\na3,1,1", SEVERAL | {"a2.jpg": ""}),
+    "an empty list": (
+        "file;labels\na1;['oak']\na2;[]\na3;['oak', 'elm']",
+        SEVERAL | {"a2.jpg": ""},
+    ),
     "URLs": (
         "image,label\n/files/?d=a%31.jpg,oak\nhttp://x/a2.jpg?sig=1,elm\n/up/0badf00d-a3.jpg,oak",
         SINGLE,
@@ -170,6 +175,10 @@ AMBIGUOUS = {
     "-1 beside 0": ("a1,0\na2,1\na3,-1", "no label", "=skip", {"a1.jpg": "0", "a2.jpg": "1"}),
     "NA": ("a1,oak\na2,elm\na3,NA", "no label", "NA=NA", SINGLE | {"a3.jpg": "NA"}),
     "two spellings": ("a1,oak\na2,elm\na3,Oak", "'Oak' and 'oak'", "Oak=oak", SINGLE),
+    "an empty cell among lists": (
+        *("file,label\na1,oak\na2,\na3,oak|elm", "empty cell", "blank=[]"),
+        SEVERAL | {"a2.jpg": ""},
+    ),
     "numbered splits": (
         "file,label,split\na1,oak,0\na2,elm,0\na3,oak,1",
         "split",
@@ -229,6 +238,10 @@ def test_quantities_and_shared_lesions_stop_the_job(cli, tmp_path):
     lesions = "file,lesion_id,label\n" + "".join(f"x{n},L{n // 3},{n // 12}\n" for n in range(24))
     said = shard(cli, tmp_path, lesions, "--val-per-class=3", files=files, expect=2).err
     cli(*advised(said, "--group-column lesion_id"))
+    splits = classes_by_file(tmp_path / "out")
+    train, val = ({int(name[1:-4]) // 3 for name in splits[s]} for s in ("train", "val"))
+    assert val
+    assert not train & val
 
 
 def test_a_held_out_list_does_not_become_train(cli, tmp_path):
