@@ -66,8 +66,8 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
         without |= {"unlabelled": True, "layout": None}
     raise AmbiguousError(
         job,
-        f"{counted(len(masks), 'file')} look like the masks of other images: {example} has only "
-        f"flat regions, and is named after {images[example]}.",
+        f"{counted(len(masks), 'file')} seem to be the masks of other images, as {example} is of "
+        f"{images[example]}.",
         {
             "To leave them out": without,
             "If they are images to train on": {"include": (*job.include, EVERYTHING)},

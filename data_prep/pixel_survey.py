@@ -10,6 +10,7 @@ from data_prep.masks import looks_like_mask, refuse_masks
 from data_prep.scaling import DeepImages, Scaling, choose_range
 from data_prep.shard_job import ShardJob
 from data_prep.sources.selection import EVERYTHING
+from data_prep.spelling import is_annotation_file
 from vitscale.data.intensity import Intensity
 
 _LEAST_MASKS = 0.05  # Of the images. Fewer are taken for plain drawings.
@@ -20,13 +21,13 @@ class PixelSurvey(BaseModel):
 
     images: int = 0
     deep: DeepImages = DeepImages()
-    masks: list[str] = []  # The files that look like masks.
+    masks: list[str] = []  # The files that look, or are named, like masks.
 
     def add(self, file: str, decoded: Decoded) -> None:
         self.images += 1
         if decoded.depth:
             self.deep.add(file, decoded.depth)
-        if looks_like_mask(decoded.pixels, decoded.is_jpeg):
+        if looks_like_mask(decoded.pixels, decoded.is_jpeg) or is_annotation_file(file):
             self.masks.append(file)
 
 

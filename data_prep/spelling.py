@@ -24,9 +24,10 @@ _IMAGES = r"(jpe?g|png)?(images?|imgs?)|jpe?gs?|pngs?|photos|pictures|pics|rgb|d
 _FILLER = re.compile(rf"{_IMAGES}|sets?|datasets?|splits?|files|folder|dir|all|final|x|v|\d+")
 _SPLIT = re.compile(rf"({'|'.join(_SPLIT_WORDS)})(?:{_FILLER.pattern})?")
 _ANNOTATIONS = re.compile(
-    r"masks?|annotations?|anns?|labels?|gts?|gtfine|gtcoarse|groundtruths?|truth|segmentations?"
-    r"|segs?|trimaps?|depths?|targets?"
+    r"(train|val|test)?(mask|annotation|anno?t?|label|gt|gtfine|gtcoarse|groundtruth|truth"
+    r"|segmentation|seg|trimap|depth|target)s?"
 )
+_ANNOTATION_FILE = re.compile(rf"[-_. ]({_ANNOTATIONS.pattern})([-_]?\d+)?\.\w+$", re.IGNORECASE)
 _PART = re.compile(
     r"(.*[\W_])?(part|shard|batch|chunk|vol|volume|archive|subset|set|data|dataset|images|imgs"
     r"|train|val|validation|test)[\W_]*\d+([\W_]*of[\W_]*\d+)?",
@@ -90,6 +91,13 @@ def is_annotation_folder(name: str) -> bool:
     if words[:1] == ["seg"] and len(words) > 1:  # As in seg_train, a well-known set of scenes.
         words = words[1:]
     return any(map(_ANNOTATIONS.fullmatch, ["".join(words), *words]))
+
+
+def is_annotation_file(path: str) -> bool:
+    """Such as scan_mask.png. In a folder called mask, the word may as well name the class."""
+    folder, _, name = path.rpartition("/")
+    found = _ANNOTATION_FILE.search(name)
+    return found is not None and found[1].lower() not in folder.lower()
 
 
 def is_generic(name: str) -> bool:

@@ -96,7 +96,7 @@ class Cells:
         """The label that each value stands for, or "" if it is missing."""
         job, stated = self._job, self._stated
         unstated = sorted(v for v in files if v not in stated and v not in self._known)
-        meanings = {v: "" if MISSING.fullmatch(v) else plain_number(v) for v in unstated}
+        meanings = {v: "" if MISSING.fullmatch(v) else _tidy(v) for v in unstated}
         has_zero = any(plain_number(value) == "0" for value in files)
         for value, label in meanings.items():
             if label in _PERHAPS_MISSING or means_no_label(label) or (label == "-1" and has_zero):
@@ -173,6 +173,11 @@ def cut_cell(cell: str, separator: str | None) -> tuple[str, ...]:
     if separator in (None, NONE):
         return (cell,)
     return tuple(filter(None, map(str.strip, cell.split(separator))))
+
+
+def _tidy(label: str) -> str:
+    """One spelling for what looks or counts the same."""
+    return plain_number(class_name(label).replace("\N{NO-BREAK SPACE}", " "))
 
 
 def _likeness(label: str) -> str:

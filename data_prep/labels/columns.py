@@ -49,13 +49,14 @@ class Columns:
         return bool(self.labels) or self._is_ragged
 
     def rows(self) -> list[Row]:
-        """One for each of the table's rows, and then one for each file that the source lacks."""
+        """Those that name an image, and then one for each file that the source lacks."""
         table = self._table
         groups = [""] * len(table.rows) if self._group is None else table.cells(self._group)
         cells = zip(table.cells(table.file), self._read_labels(), self._splits, groups, strict=True)
         rows = [
             Row(path, labels, split, None if MISSING.fullmatch(group) else group or None)
             for path, labels, split, group in cells
+            if split != SKIP
         ]
         for row in table.absent:  # Their numbers still show where the numbering starts.
             label = cell_of(row, self.labels[0]) if len(self.labels) == 1 else ""
@@ -261,22 +262,36 @@ class Columns:
             named = split_word(heading.removeprefix("is")) if heading.startswith("is") else None
             if named and self._is_flag(column):
                 yes = VAL if named in VALIDATION else named
-                no = TEST if yes == TRAIN else TRAIN
-                return column, [yes if answer_of(c) == "yes" else no for c in table.cells(column)]
-            meanings = {
-                cell: stated[cell].lower() for cell in values if not MISSING.fullmatch(cell)
-            }
-            words = set(meanings.values()) - {""}
+                splits = {True: yes, False: TEST if yes == TRAIN else TRAIN, None: SKIP}
+                answers = self._answers([column])
+                return column, [splits[answers[cell]] for cell in table.cells(column)]
+            words = {stated[cell] for cell in values if cell and not MISSING.fullmatch(cell)}
             if heading in _SPLIT_HEADINGS:
                 is_split = any(map(split_word, words))
             else:
                 is_split = heading not in LABEL_HEADINGS and 1 < len(words) < 10
                 is_split = is_split and len(split_spellings(values)) == len(words)
             if is_split:
-                return column, [meanings.get(cell) or None for cell in table.cells(column)]
+                meanings = {cell: self._split_of(cell, column) for cell in values}
+                return column, [meanings[cell] for cell in table.cells(column)]
             if heading in _SPLIT_HEADINGS[:2] and len(words) > 1 and not self._job.split_lists:
                 raise self._unclear_splits(column)
         return None, [None] * len(table.rows)
+
+    def _split_of(self, cell: str, column: int) -> str:
+        job, table = self._job, self._table
+        if split_word(meaning := ValueMap(job, of_splits=True)[cell]):
+            return meaning.lower()
+        if cell in ValueMap(job):
+            return ValueMap(job)[cell]
+        readings = {
+            **mapping(job, "To leave those images out", {cell: SKIP}),
+            **mapping(job, "To train on them", {cell: TRAIN}),
+            **mapping(job, "To test on them", {cell: TEST}),
+            **(mapping(job, "If it is a split of its own", {cell: cell}) if cell else {}),
+        }
+        problem = f"The column {table.name(column)} of {table.title} has {cell or BLANK!r}"
+        raise self._ambiguous(f"{problem} among its splits.", readings)
 
     def _unclear_splits(self, column: int) -> AmbiguousError:
         table = self._table

@@ -14,6 +14,7 @@ from data_prep.shard_job import NONE, ShardJob
 from data_prep.sources.parquet import class_names_by_column
 from data_prep.sources.webdatasets import as_labels
 from data_prep.spelling import split_word
+from vitscale.console import log
 from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 
@@ -76,6 +77,9 @@ class LabelFile:
             return [Row(row[table.file]) for row in table.absent]
         columns = Columns(self._job, table, self._has_labels)
         self.gives_labels = columns.gives_labels
+        if columns.labels and not self._job.label_columns:
+            names = first_few(map(table.name, columns.labels))
+            log.info("Reading the labels in %s from column %s.", self.title, names)
         if len(columns.labels) == 1:
             self.label_column = table.name(columns.labels[0])
         return columns.rows()

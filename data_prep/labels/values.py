@@ -15,7 +15,7 @@ _ANSWERS: dict[str, Answer] = {
     "-1": "-1",
     "": "blank",
 }
-_WHOLE_FLOAT = re.compile(r"(0|-?[1-9]\d*)\.0+(e[-+]00)?", re.IGNORECASE)
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9]\d*)(\.0+)?(e[-+]00)?", re.IGNORECASE)
 
 
 def plain_number(value: str) -> str:

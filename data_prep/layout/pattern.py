@@ -117,7 +117,8 @@ class Layout(BaseModel):
                 f"Some shards are named for a split ({', '.join(splits)}) and some are not. Take "
                 "each split by itself, with --split and a pattern such as 'FOLDER/train-*.tar'."
             )
-        return cls(only=only, splits=chosen_splits(splits, only) if len(splits) > 1 else None)
+        is_named = len(splits) > 1 or (splits and not only)
+        return cls(only=only, splits=chosen_splits(splits, only) if is_named else None)
 
     @property
     def split_names(self) -> list[str]:

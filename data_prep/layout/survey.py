@@ -120,6 +120,8 @@ class Survey:
             if not (layout.unlabelled or self._known & counts[first].keys()):
                 self._check_class_folders(layout, counts[first])
             self._check_left_out(layout)
+            if layout.pattern and folders != {()}:
+                log.info("Reading the folders as %s.", "/".join(layout.pattern))
         return layout
 
     def conclude(self, layout: Layout) -> dict[str, set[str]]:
@@ -203,8 +205,8 @@ class Survey:
             return False
         if existing is None and not self.others.label_file():
             log.info(
-                "%s has no class folders, so its images are stored without labels. If a file has "
-                "their labels, give it with --labels.",
+                "%s has no class folders, so the dataset will have no labels. If a file has them, "
+                "give it with --labels.",
                 self._source.given,
             )
             return True
@@ -239,16 +241,19 @@ class Survey:
     def _check_left_out(self, layout: Layout) -> None:
         """Every image has a place, but for annotations and the odd illustration."""
         left, placed = Counter[Folder](), set[Folder]()
+        annotations = []
         for folder, count in self.images.items():
             split, name, _, fit = layout.locate(folder)
             if fit == "omitted" and any(map(spelling.is_annotation_folder, folder)):
-                log.info("Leaving out the annotations in %s.", "/".join(folder))
+                annotations.append("/".join(folder))
             elif fit == "fits" and (
                 name or layout.unlabelled or not split or split in layout.classless
             ):
                 placed.update(folder[:depth] for depth in range(len(folder) + 1))
             else:
                 left[folder] = count
+        if annotations:
+            log.info("Leaving out the annotations in %s.", first_few(annotations, 3))
         if left.total() <= max(1, self.images.total() / 100):
             return
         starts = (folder[:depth] for folder in left for depth in range(len(folder) + 1))

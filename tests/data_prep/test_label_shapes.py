@@ -179,6 +179,10 @@ AMBIGUOUS = {
         *("file,label\na1,oak\na2,\na3,oak|elm", "empty cell", "blank=[]"),
         SEVERAL | {"a2.jpg": ""},
     ),
+    "an unknown split": (
+        *("file,label,split\na1,oak,train\na2,elm,train\na3,oak,tset", "'tset'", "tset=test"),
+        FIRST_TWO,
+    ),
     "numbered splits": (
         "file,label,split\na1,oak,0\na2,elm,0\na3,oak,1",
         "split",
@@ -424,13 +428,20 @@ KNOWN = {
     "imagenet-object-localization-challenge": (
         under(
             "ILSVRC/Data/CLS-LOC",
-            images_at("train/n00000001/", "train/n00000002/", "val/v_1.JPEG", "test/t_1.JPEG"),
+            images_at(
+                "train/n00000001/",
+                "train/n00000002/",
+                "val/v_1.JPEG",
+                "val/v_2.JPEG",
+                "test/t_1.JPEG",
+            ),
         )
         | {
             "ILSVRC/Annotations/CLS-LOC/val/v_1.xml": b"<annotation/>",
-            "LOC_val_solution.csv": b"ImageId,PredictionString\nv_1,n00000002 1 2 3 4 \n",
+            "LOC_val_solution.csv": b"ImageId,PredictionString\nv_1,n00000002 1 2 3 4 \n"
+            b"v_2,n00000001 1 2 3 4",
         },
-        {"train": "n00000001 n00000001 n00000002 n00000002", "val": "n00000002"},
+        {"train": "n00000001 n00000001 n00000002 n00000002", "val": "n00000001 n00000002"},
     ),
     "img2dataset-output": (downloaded(0) | downloaded(1), {"train": TREES}),
     "img2dataset-files": (

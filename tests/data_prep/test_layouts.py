@@ -43,6 +43,14 @@ EVIDENT = {
     "doubled": (trees_under("seg_train/seg_train", "seg_test/seg_test"), "train test"),
     "dev": (trees_under("train", "dev"), "train val"),
     "eval beside test": (trees_under("train", "eval", "test"), "train val test"),
+    "only a test shard": (
+        {
+            "test-0.parquet": parquet_of(
+                [(d, int(n[0] == "o")) for n, d in flat_trees("a").items()], ["elm", "oak"]
+            )
+        },
+        "test",
+    ),
     "only held out": (trees_under("val", "test"), "val test"),
     "images within splits": (trees_under("train/images", "val/images"), "train val"),
     "splits within classes": (

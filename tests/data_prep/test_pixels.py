@@ -95,6 +95,11 @@ def test_masks_stop_the_job_whatever_they_are_called(
     assert classes_by_file(tmp_path / "out")["train"].keys() == images.keys()
 
 
+def test_a_depth_map_is_told_by_its_name(cli, tmp_path):
+    write_files(tmp_path / "source", images_at("1.jpg", "1_depth.jpg", "2.jpg", "2_depth.jpg"))
+    assert "!*_depth*" in cli("shard", "source", "out", "--workers=1", expect=2).err
+
+
 def test_classes_of_flat_drawings_are_no_masks(cli, tmp_path):
     files = {f"{c}/{n}.png": mask(4 * k + n) for k, c in enumerate("ab") for n in range(4)}
     write_files(tmp_path / "source", files | images_at("a/7.jpg", "b/8.jpg"))
