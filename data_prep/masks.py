@@ -23,6 +23,8 @@ _WORD_BREAK = re.compile(r"[-_. ]")
 
 def looks_like_mask(pixels: np.ndarray, is_lossy: bool) -> bool:
     """Whether an RGB image has only a few colours, or flat regions with hard edges."""
+    if is_lossy and 32 <= pixels.item(0, 0, 1) <= 223:
+        return False
     middle = pixels[len(pixels) // 2, :: 1 + pixels.shape[1] // 64, 1].tobytes()
     if 2 * len(set(middle)) > len(middle):  # A quick end for nearly all photographs.
         return False

@@ -34,7 +34,8 @@ class Reading:
         job, selection = self._job, Selection(self._job.include)
         room = _SAMPLED_IMAGES if job.val_per_class or job.group_pattern else 0
         for piece, copy in self.source.pieces(skip=job.root):
-            if job.include and not selection.picks(piece.name, piece.home):
+            inner_archive = "" if self.source.archive else piece.home
+            if job.include and not selection.picks(piece.name, inner_archive):
                 continue
             self.survey.add(piece)
             if self._labelling:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from data_prep.ambiguity import AmbiguousError, Readings
 from data_prep.labels.tables import Row
-from data_prep.labels.values import SKIP, ValueMap, mapping, plain_number
+from data_prep.labels.values import NO_LABELS, SKIP, ValueMap, blank_readings, mapping, plain_number
 from data_prep.shard_job import NONE, ShardJob
 from data_prep.sources.webdatasets import MISSING, hot_places, is_multi_hot
 from data_prep.spelling import means_no_label
@@ -17,7 +17,6 @@ from vitscale.console import log
 from vitscale.data.class_list import class_name
 from vitscale.errors import UserError, first_few
 
-NO_LABELS = "[]"  # A cell that says that its image shows none of the classes.
 _FEW_WORDS = 60
 _MAX_LIST_LENGTH = 1_000_000
 _KAGGLE_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv: the class, then boxes.
@@ -57,10 +56,7 @@ class Cells:
                 self._job,
                 f"{self._title} gives some images several labels, and an empty cell to others, "
                 f"such as {files['']}.",
-                {
-                    **mapping(self._job, "If they show none of the classes", {"": NO_LABELS}),
-                    **mapping(self._job, "If they are not labelled", {"": SKIP}),
-                },
+                blank_readings(self._job),
             )
         names = self._class_names({label for row in rows for label in row.labels or ()})
         return [r._replace(labels=r.labels and tuple(names[x] for x in r.labels)) for r in rows]

@@ -14,13 +14,15 @@ from data_prep.labels.matching import LabelColumn, RowMatcher, is_column_of_labe
 from data_prep.labels.names import ImageNames
 from data_prep.labels.plausibility import check_table_labels
 from data_prep.labels.tables import Row
+from data_prep.labels.values import NO_LABELS, ValueMap, blank_readings
 from data_prep.layout.pattern import Layout, chosen_splits, folder_of, named_splits
 from data_prep.layout.survey import Survey
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.items import items
 from data_prep.sources.source import Piece, Source
 from data_prep.spelling import file_key, is_same_split, split_word
-from vitscale.console import log
+from vitscale.console import counted, log
+from vitscale.data.multi_label import has_many_labels
 from vitscale.errors import UserError
 from vitscale.storage import tables
 from vitscale.storage.locations import Location
@@ -194,10 +196,37 @@ class Labelling:
             labelled.append(_with_folder_class(piece, classes) if classes and matched else piece)
         if classes and classes.splits == layout.splits:
             layout.levels = classes.levels
+        if not (classes or assigns):
+            labelled = self._with_rowless(title, labelled, matches, layout)
         if not (classes or self._classes):
             sets = Counter(piece.labels for piece in labelled if piece.labels is not None)
             check_table_labels(self._job, title, files[0].label_column, sets)
         return labelled
+
+    def _with_rowless(
+        self, title: str, pieces: list[Piece], matches: list[list[Row]], layout: Layout
+    ) -> list[Piece]:
+        """A table of findings may have no row for a healthy image. That counts as an empty cell."""
+        job, stated = self._job, ValueMap(self._job)
+        places = {folder: layout.place(folder)[0] for folder in set(map(folder_of, pieces))}
+        covered = {places[folder_of(p)] for p in pieces if p.labels is not None}
+        rowless = {
+            piece.name
+            for piece, matched in zip(pieces, matches, strict=True)
+            if not matched and places[folder_of(piece)] in covered
+        }
+        if stated[""] == NO_LABELS:
+            return [p._replace(labels=()) if p.name in rowless else p for p in pieces]
+        sizes = [len(piece.labels) for piece in pieces if piece.labels]
+        is_multi_label = has_many_labels(len(sizes), sum(sizes), duplicates=0)
+        if is_multi_label and "" not in stated and len(rowless) > max(1, len(pieces) / 100):
+            raise AmbiguousError(
+                job,
+                f"{title} gives some images several labels, and has no row for "
+                f"{counted(len(rowless), 'other')}, such as {min(rowless)}.",
+                blank_readings(job),
+            )
+        return pieces
 
     def _listed(self, pieces: list[Piece], lists: list[Row], whole: Layout) -> list[Piece]:
         """Beside a list of the training images, an image that no list names is left out."""

@@ -6,7 +6,9 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
+from data_prep.ambiguity import AmbiguousError, Readings
 from data_prep.labels.names import ImageNames
+from data_prep.shard_job import ShardJob
 from vitscale.data.images import IMAGE_NAME
 from vitscale.errors import UserError, first_few
 
@@ -86,8 +88,8 @@ class Table:
         known = first_few(self.headings, 12) or f"numbered from 1 to {self.width}"
         raise UserError(f"{self.title} has no column {name}. Its columns are {known}.")
 
-    def first_rows(self) -> str:
-        """Aligned under the names of their columns, for a message."""
+    def ambiguity(self, job: ShardJob, problem: str, readings: Readings) -> AmbiguousError:
+        """A stop that shows the first rows, under the names of their columns."""
         columns = range(min(self.width, _SHOWN_COLUMNS))
         rows = [list(map(self.name, columns))]
         rows += [
@@ -95,7 +97,7 @@ class Table:
         ]
         widths = [max(len(row[n]) for row in rows) for n in columns]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join(f"  | {line}" for line in lines)
+        return AmbiguousError(job, "\n  | ".join([problem, *lines]), readings)
 
     def _values(self, column: int) -> Counter[str]:
         return Counter(self.cells(column))

@@ -1,20 +1,13 @@
-"""What a table's single values mean: yes and no, whole numbers, and what --map-value states."""
+"""What --map-value states about the values in a table."""
 
 import re
-from typing import Literal
 
 from data_prep.ambiguity import Readings
 from data_prep.shard_job import ShardJob
 from data_prep.spelling import split_word
 
 BLANK, SKIP = "blank", "skip"  # As --map-value spells an empty cell, and leaving an image out.
-Answer = Literal["yes", "no", "-1", "blank"]
-_ANSWERS: dict[str, Answer] = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x", "present", "positive"), "yes"),
-    **dict.fromkeys(("0", "false", "no", "n", "absent", "negative"), "no"),
-    "-1": "-1",
-    "": "blank",
-}
+NO_LABELS = "[]"  # A cell that says that its image shows none of the classes.
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9]\d*)(\.0+)?(e[-+]00)?", re.IGNORECASE)
 
 
@@ -22,11 +15,6 @@ def plain_number(value: str) -> str:
     """1.0 as 1. Other values stay as they are."""
     found = _WHOLE_FLOAT.fullmatch(value)
     return found[1] if found else value
-
-
-def answer_of(cell: str) -> Answer | None:
-    """What a cell of a yes-or-no column says, or None if it is no such cell."""
-    return _ANSWERS.get(plain_number(cell.lower().replace(",", ".")))
 
 
 class ValueMap:
@@ -50,3 +38,11 @@ def mapping(job: ShardJob, description: str, meanings: dict[str, str]) -> Readin
     """The reading that adds these meanings to the job's."""
     added = (f"{plain_number(value) or BLANK}={meaning}" for value, meaning in meanings.items())
     return {description: {"value_maps": (*job.value_maps, *dict.fromkeys(added))}}
+
+
+def blank_readings(job: ShardJob) -> Readings:
+    """For the images that a multi-label table says nothing about."""
+    return {
+        **mapping(job, "If they show none of the classes", {"": NO_LABELS}),
+        **mapping(job, "If they are not labelled", {"": SKIP}),
+    }

@@ -25,6 +25,7 @@ from data_prep.layout.side_files import SideFiles
 from data_prep.layout.split_lists import check_split_lists, stem_checksum
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.selection import EVERYTHING, literal_pattern
+from data_prep.sources.side_texts import SideTexts
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source, as_labelled
 from vitscale.console import counted, log
 from vitscale.data.images import HEIC_REMEDY, reads_heic
@@ -36,6 +37,8 @@ _LABEL_TABLE = re.compile(r"(?i)(label|metadata|annotation)[^/]*\.(.sv|jsonl?)$|
 
 
 class Survey:
+    """What a source holds. Show it each piece with `add`, and then ask for the layout."""
+
     def __init__(self, job: ShardJob, source: Source, known_classes: list[str] | None) -> None:
         """A folder that is named after one of the `known_classes` is in no doubt."""
         self._job, self._source, self._known = job, source, set(known_classes or ())
@@ -44,6 +47,7 @@ class Survey:
         self.tars: dict[Folder, Piece] = {}
         self.shards: dict[str, Piece] = {}
         self.others = SideFiles()
+        self._side_texts = source.side_texts = SideTexts()
         self._stems: dict[Folder, array[int]] = defaultdict(lambda: array("I"))  # Their CRC-32s.
         self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
         self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
@@ -63,7 +67,8 @@ class Survey:
             self._stems[folder].append(stem_checksum(stem or extension))
             self._heic += extension in ("heic", "heif")
             if piece.packed_in:
-                self._archives[tuple(piece.packed_in.split("/"))] = piece.home
+                name = piece.packed_in if self._source.archive else piece.home
+                self._archives[tuple(piece.packed_in.split("/"))] = name
             else:
                 self._loose.add(folder)
         elif piece.kind == "other":
@@ -146,7 +151,8 @@ class Survey:
 
     def check_split_lists(self, layout: Layout, read: Collection[str]) -> None:
         """Stop if a file lists training images for another split. The job reads those in `read`."""
-        texts = self._source.side_texts()
+        self._side_texts.add_beside(self._source.given)
+        texts = self._side_texts.texts
         texts = {path: texts[path] for path in texts if self.others.is_rare(path)}
         texts = {path: texts[path] for path in texts if path.rpartition("/")[2] not in read}
         stems = [self._stems[folder] for folder in self._training_folders(layout)] if texts else []

@@ -21,8 +21,9 @@ from data_prep.sources.formats import unread_format
 from data_prep.sources.listing import File, describe_file, own_manifest, walk
 from data_prep.sources.listing import is_litter as is_litter
 from data_prep.sources.parquet import NoImagesError, ParquetImages
+from data_prep.sources.side_texts import SideTexts
 from data_prep.sources.webdatasets import is_webdataset, tar_content
-from data_prep.spelling import is_image_folder, split_word, words_of
+from data_prep.spelling import split_word
 from vitscale.console import byte_size
 from vitscale.data.images import IMAGE_NAME, IMAGE_START, MAX_BYTES
 from vitscale.data.manifest import Manifest, Shard
@@ -34,9 +35,6 @@ _MAX_NESTING = 4
 _HELD_BYTES = 250_000_000  # A larger archive within a compressed one is taken apart on a disk.
 _MAX_HELD_SHARD_BYTES = 1_000_000_000
 _TEXT_NAME = re.compile(r".*\.(txt|csv|tsv|xml|jsonl?|md|ya?ml|html?|mat|parquet)", re.IGNORECASE)
-_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json", ".jsonl", ".mat")
-_LIST_FOLDERS = ("meta", "annotations", "labels", "splits", "lists")
-_MAX_SIDE_FILES, _SIDE_BYTES = 200, 100_000
 
 Kind = Literal[
     "image", "other", "tar", "webdataset", "parquet", "broken link", "unsafe name", "skipped folder"
@@ -70,21 +68,6 @@ def as_labelled(piece: Piece) -> Piece:
     return piece._replace(kind="webdataset") if piece.kind == "tar" else piece
 
 
-def _may_list_splits(name: str) -> bool:
-    """A table may have a column of splits. Another file must have one in its name."""
-    words = words_of(name)
-    is_named = any(split_word(word) or word.startswith(("split", "partition")) for word in words)
-    is_table = name.lower().endswith((".csv", ".tsv", ".jsonl"))
-    return is_table or (is_named and name.lower().endswith(_LIST_SUFFIXES))
-
-
-def _ends(file: IO[bytes], size: int) -> bytes:
-    """The start and the end of a file, which show each split of a table that is sorted by them."""
-    start = file.read(_SIDE_BYTES)
-    file.seek(max(len(start), size - _SIDE_BYTES))
-    return start + file.read(_SIDE_BYTES)
-
-
 class Source:
     """A folder, one file, or a pattern such as shards/train-{000..099}.tar."""
 
@@ -97,7 +80,7 @@ class Source:
         self.group_column: str | None = None  # Of parquet files, or a field of samples' JSON.
         self.opens_every_tar = False  # If not, a tar that holds only images is one piece.
         self.makes_copies = True
-        self.reads_side_files = False  # Whether to keep what `side_texts` needs.
+        self.side_texts: SideTexts | None = None  # It is shown each file that is no archive.
         self.spool: Path | None = None  # A folder for large temporary files.
         self.on_file: Callable[[File], None] = lambda file: None  # Sees each file that is listed.
         # What listing finds:
@@ -107,7 +90,6 @@ class Source:
         self.stamp = ""  # Of all its files.
         self._patterns: list[str] | None = None
         self._has_unpacked_images = False
-        self._side_files: dict[str, bytes] = {}
         self._opened: tuple[str, IO[bytes]] | None = None  # The archive that was read last.
         self._sniffed: Counter[tuple[str, str, bool]] = Counter()
         if not self.given.exists():
@@ -125,7 +107,6 @@ class Source:
         source.label_columns = () if job.labels else job.label_columns
         source.group_column = None if job.labels or job.group_column == NONE else job.group_column
         source.opens_every_tar = bool(job.tables or job.include)
-        source.reads_side_files = True
         return source
 
     def needs_copying(self) -> bool:
@@ -204,22 +185,6 @@ class Source:
         file = self.home_of(piece)
         return ParquetImages(file.open(), str(file), self.label_columns, self.group_column)
 
-    def side_texts(self) -> dict[str, str | None]:
-        """By path, what the files say that may list splits, or None for one that is no text.
-
-        Many datasets keep all images in a folder called images, and such lists beside it.
-        """
-        found = dict(self._side_files)
-        if self.given.is_local and not self.archive and is_image_folder(self.given.name):
-            beside = (self.given.parent / name for name in _LIST_FOLDERS)
-            for file in (f / name for f in beside if f.is_folder() for name in f.entries()):
-                if len(found) < _MAX_SIDE_FILES and _may_list_splits(file.name):
-                    found[str(file)] = _ends(file.open(), file.size())
-        return {
-            path: None if b"\0" in data[:200] else data.decode(errors="replace")
-            for path, data in found.items()
-        }
-
     def is_unopened_zip(self, piece: Piece) -> bool:
         """Whether it is a zip among loose images, with images that have not been unpacked."""
         if piece.stored != "file" or not piece.name.lower().endswith(".zip"):
@@ -286,8 +251,8 @@ class Source:
             if self._is_table(piece.name):
                 tables.check_size(piece.size, self.title_of(piece))
                 self.tables[piece.name] = content().read()
-            elif self.reads_side_files and piece.size and self._is_side_file(piece):
-                self._side_files[piece.name] = _ends(content(), piece.size)
+            elif self.side_texts:
+                self.side_texts.add(piece.name, piece.size, content)
             if self._is_image(piece, content):
                 self._has_unpacked_images |= depth <= bool(self.archive) and "/" in piece.name
             else:
@@ -375,18 +340,6 @@ class Source:
 
     def _is_table(self, name: str) -> bool:
         return any(PurePosixPath(name).match(pattern) for pattern in self.table_names)
-
-    def _is_side_file(self, piece: Piece) -> bool:
-        """One of the first few in its folder that may list splits. More annotate images."""
-        folder, _, name = piece.name.rpartition("/")
-        if not name.lower().endswith(_LIST_SUFFIXES) or len(self._side_files) >= _MAX_SIDE_FILES:
-            return False
-        neighbours = sum(path.rpartition("/")[0] == folder for path in self._side_files)
-        return (
-            neighbours < _MAX_SIDE_FILES // 10
-            and piece.size <= MAX_BYTES
-            and _may_list_splits(name)
-        )
 
     def _is_image(self, piece: Piece, content: Callable[[], IO[bytes]]) -> bool:
         """By its name, or else by the first bytes of a few files like it in its folder."""

@@ -235,6 +235,18 @@ def test_a_count_of_the_rows_is_not_the_id_of_an_image(cli, tmp_path):
     assert classes_by_file(tmp_path / "out") == {"train": {"001.jpg": "oak", "002.jpg": "elm"}}
 
 
+def test_healthy_images_may_have_no_row_in_a_table_of_findings(cli, tmp_path):
+    said = shard(
+        cli,
+        tmp_path,
+        "file,label\na1,oak\na1,elm\na2,elm",
+        files=FILES | images_at("b.jpg"),
+        expect=2,
+    ).err
+    cli(*advised(said, "blank=[]"))
+    assert summary(tmp_path / "out") == {"train": "  elm elm+oak"}
+
+
 def test_quantities_and_shared_lesions_stop_the_job(cli, tmp_path):
     files = images_at(*(f"x{n}.jpg" for n in range(24)))
     ages = "file,age\n" + "".join(f"x{n},{20 + n // 2}\n" for n in range(24))

@@ -1,0 +1,50 @@
+"""Keeps the text of the files in a source that may say which images are held out."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import IO
+
+from data_prep.spelling import is_image_folder, split_word, words_of
+from vitscale.data.images import MAX_BYTES
+from vitscale.storage.locations import Location
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_LIST_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".lst", ".list", ".json", ".mat")
+_LIST_FOLDERS = ("meta", "annotations", "labels", "splits", "lists")
+_MAX_FILES, _MAX_IN_A_FOLDER = 200, 30  # More are annotations of single images.
+_KEPT_BYTES = 100_000
+
+
+class SideTexts:
+    def __init__(self) -> None:
+        self.texts: dict[str, str | None] = {}  # By path. None for a file that is no text.
+        self._counts: Counter[str] = Counter()
+
+    def add(self, path: str, size: int, content: Callable[[], IO[bytes]]) -> None:
+        """Its start and its end are kept, which show each split of a table that is sorted."""
+        if not path.lower().endswith(_LIST_SUFFIXES) or len(self.texts) >= _MAX_FILES:
+            return
+        folder, _, name = path.rpartition("/")
+        has_room = self._counts[folder] < _MAX_IN_A_FOLDER and 0 < size <= MAX_BYTES
+        if has_room and _may_list_splits(name):
+            self._counts[folder] += 1
+            file = content()
+            data = file.read(_KEPT_BYTES)
+            file.seek(max(len(data), size - _KEPT_BYTES))
+            data += file.read(_KEPT_BYTES)
+            self.texts[path] = None if b"\0" in data[:200] else data.decode(errors="replace")
+
+    def add_beside(self, source: Location) -> None:
+        """Many datasets keep all images in a folder called images, and their lists beside it."""
+        if source.is_local and is_image_folder(source.name):
+            folders = (source.parent / name for name in _LIST_FOLDERS)
+            for file in (f / name for f in folders if f.is_folder() for name in f.entries()):
+                if _may_list_splits(file.name):
+                    self.add(str(file), file.size(), file.open)
+
+
+def _may_list_splits(name: str) -> bool:
+    """A table may have a column of splits. Another file must have one in its name."""
+    words = words_of(name)
+    is_named = any(split_word(word) or word.startswith(("split", "partition")) for word in words)
+    return is_named or name.lower().endswith(_TABLE_SUFFIXES)
