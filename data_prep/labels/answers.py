@@ -65,6 +65,11 @@ def _unclear_values(
     for description, meaning in meanings.items():
         each = dict.fromkeys(values, "no") | dict.fromkeys(written, meaning)
         readings |= mapping(job, description, each)
+    if not any(answer_of(cell) for n in columns for cell in table.values(n) if cell):
+        readings = {}  # The table has words of its own for yes and no.
+        for value in written[:3]:
+            each = dict.fromkeys(values, "no") | {value: "yes"}
+            readings |= mapping(job, f"If {value} means yes", each)
     shown = first_few(value or BLANK for value in values)
     return table.ambiguity(
         job,

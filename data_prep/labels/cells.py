@@ -179,6 +179,7 @@ def _tidy(label: str) -> str:
 def _likeness(label: str) -> str:
     """What two spellings of one label have in common, such as `Cat.` and `cat`, or 07 and 7."""
     plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    plain = {"true": "1", "false": "0"}.get(plain, plain)
     return plain.lstrip("0") or "0" if plain.isdecimal() else " ".join(plain.split())
 
 

@@ -15,12 +15,12 @@ from data_prep.labels.tables import LABEL_HEADINGS, NUMBER, Row, Table, cell_of
 from data_prep.labels.values import NO_LABELS, SKIP, ValueMap
 from data_prep.shard_job import NONE, TRAIN, ShardJob
 from data_prep.sources.webdatasets import MISSING
-from data_prep.spelling import is_generic, split_spellings
+from data_prep.spelling import is_generic, split_spellings, words_of
 from vitscale.errors import UserError, first_few
 
 _MAX_READINGS = 6
 _MANY_VALUES = 50  # A column of text with more is no column of classes beside the labels.
-_SAMPLED_ROWS = 5000
+_MANY_ROWS, _SAMPLED_ROWS = 16, 5000
 
 Labels = Sequence[str | tuple[str, ...] | None]
 
@@ -123,7 +123,8 @@ class Columns:
                 raise self._unclear_columns([], [], classes, flags)
             return flags
         rivals = [*words, *(n for n in varied or others if n not in words)]
-        raise self._unclear_columns([], rivals, self._classes_among(flags), flags)
+        graded = [n for n in others if n in flags or self._has_few_answers([n])]
+        raise self._unclear_columns([], rivals, self._classes_among(flags), flags, graded)
 
     def _is_note(self, column: int, label: int) -> bool:
         """Whether a column is one of ids, measurements or free text, or renames the labels."""
@@ -150,10 +151,11 @@ class Columns:
         yes = np.array([[answer_of(cell_of(row, n)) == "yes" for row in rows] for n in flags], int)
         if not flags or yes.sum(0).max() < 2:
             return []
-        # Three or more neighbours of which exactly one applies to each image are a whole set.
+        # Neighbours of which exactly one applies to each image are a whole set. Two may be chance.
+        fewest = 2 if len(rows) >= _MANY_ROWS else 3
         for start in range(len(flags)):
             whole = np.flatnonzero((yes[start:].cumsum(0) == 1).all(1))
-            if len(whole) and whole[0] >= 2:
+            if len(whole) and whole[0] + 1 >= fewest:
                 return flags[start : start + whole[-1] + 1]
         return []
 
@@ -161,9 +163,7 @@ class Columns:
         self, likely: list[int], rivals: list[int], *class_columns: list[int]
     ) -> AmbiguousError:
         table, readings = self._table, dict[str, Any]()
-        flags = [
-            n for n in rivals if likely and holds_answers(self._table, n) and self._present is None
-        ]
+        flags = [n for n in rivals if likely and self._may_be_verdicts(n) and self._present is None]
         for flag in flags[:2]:
             readings[f"If a row's label applies only where {table.name(flag)} says yes"] = {
                 "label_columns": (table.name(likely[0]),),
@@ -220,7 +220,7 @@ class Columns:
         if self._job.present_column or len(labels) > 1:
             return []
         others = (n for n in self._others if n not in labels)
-        return [n for n in others if holds_answers(self._table, n) and self._varies_within_files(n)]
+        return [n for n in others if self._may_be_verdicts(n) and self._varies_within_files(n)]
 
     def _stated(self, name: str | None) -> int | None:
         return None if name is None or name == NONE else self._table.column(name)
@@ -254,15 +254,22 @@ class Columns:
 
     def _are_answers(self, columns: list[int]) -> bool:
         """As opposed to columns that each hold a label."""
+        return self._has_few_answers(columns) or all(holds_answers(self._table, n) for n in columns)
+
+    def _has_few_answers(self, columns: list[int]) -> bool:
+        """Whether they hold yes and a few other values, such as no and maybe."""
         values = {cell for column in columns for cell in self._table.values(column)}
-        has_few = len(values) < 8 and any(answer_of(cell) == "yes" for cell in values)
-        return has_few or all(holds_answers(self._table, n) for n in columns)
+        return len(values) < 8 and any(answer_of(cell) == "yes" for cell in values)
+
+    def _may_be_verdicts(self, column: int) -> bool:
+        return holds_answers(self._table, column) or len(self._table.values(column)) == 2
 
 
 def _is_bookkeeping(heading: str) -> bool:
-    """Such as fold_0 or score_weight. A class may be called train, or mask."""
+    """Such as fold_0, is_blurry or score_weight. A class may be called train, or mask."""
     return (
         heading.lower().endswith("weight")
+        or words_of(heading)[:1] == ["is"]
         or (is_generic(heading) and not heading.isalpha())
         or (split_spellings([heading]).get(heading, TRAIN) != TRAIN)
     )

@@ -23,8 +23,11 @@ def find_splits(
     stated = ValueMap(job, of_splits=True)
     for column in sorted(set(range(table.width)) - {table.file, *taken}):
         heading, values = table.heading(column), table.values(column)
-        named = split_word(heading.removeprefix("is")) if heading.startswith("is") else None
-        if named and holds_answers(table, column):
+        word = heading.removeprefix("is")
+        named = split_spellings([word]).get(word)
+        # Alone, valid may be said of the row, and train may be a class.
+        is_doubtful = heading == "valid" or (heading == TRAIN and not job.label_columns)
+        if named and not is_doubtful and holds_answers(table, column):
             yes = VAL if named in VALIDATION else named
             splits = {True: yes, False: TEST if yes == TRAIN else TRAIN, None: SKIP}
             answers = read_answers(job, table, [column])

@@ -33,6 +33,7 @@ from vitscale.data.manifest import UNLABELLED
 from vitscale.errors import UserError, first_few
 
 _FIRST_SHARD = re.compile(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$")
+_SPLIT_PREFIX = re.compile(r"(train|test|val)(ing|id|idation)?[-_ ]?\d")
 _LABEL_TABLE = re.compile(r"(?i)(label|metadata|annotation)[^/]*\.(.sv|jsonl?)$|\.parquet$")
 
 
@@ -49,6 +50,7 @@ class Survey:
         self.others = SideFiles()
         self._side_texts = source.side_texts = SideTexts()
         self._stems: dict[Folder, array[int]] = defaultdict(lambda: array("I"))  # Their CRC-32s.
+        self._prefixes: dict[Folder, set[str]] = defaultdict(set)  # Such as test in test_1.jpg.
         self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
         self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
         self._labelled: Counter[tuple[Folder, str | None, tuple[str, ...]]] = Counter()
@@ -64,7 +66,7 @@ class Survey:
         elif piece.kind == "image":
             self.images[folder := folder_of(piece)] += 1
             stem, _, extension = piece.name.rpartition("/")[2].casefold().rpartition(".")
-            self._stems[folder].append(stem_checksum(stem or extension))
+            self._note_name(folder, stem or extension)
             self._heic += extension in ("heic", "heif")
             if piece.packed_in:
                 name = piece.packed_in if self._source.archive else piece.home
@@ -77,10 +79,11 @@ class Survey:
     def add_labelled(self, pieces: Iterable[Piece]) -> None:
         """The images as label files and split lists leave them."""
         self._stems.clear()
+        self._prefixes.clear()
         for piece in (piece for piece in pieces if piece.labels is not None):
             self._labelled[folder := folder_of(piece), piece.split, piece.labels or ()] += 1
             if piece.split in (None, TRAIN):
-                self._stems[folder].append(stem_checksum(spelling.file_key(piece.name)))
+                self._note_name(folder, spelling.file_key(piece.name))
 
     def find_layout(self, only: str | None, by_class: bool) -> Layout:
         job, folders = self._job, {*self.images, *self.tars}
@@ -136,6 +139,7 @@ class Survey:
             raise UserError(f"{job.labels} gives no image of {layout.split_names[0]} a label.")
         if job.layout is None and not layout.listed_splits:
             self._check_held_out_folders(layout)
+        self._check_held_out_names(layout)
         self._check_unread_files()
         if not (layout.unlabelled or self._known or job.layout):
             warn_of_one_class(first)
@@ -195,6 +199,11 @@ class Survey:
             raise AmbiguousError(job, evidence, {**readings, "To merge them": self._all_files()})
         layout = Layout.of_shards({folder_of(shard) for shard in shards}, job.split)
         return layout.model_copy(update={"unlabelled": job.unlabelled})
+
+    def _note_name(self, folder: Folder, stem: str) -> None:
+        self._stems[folder].append(stem_checksum(stem))
+        if stem.startswith(("train", "test", "val")) and (found := _SPLIT_PREFIX.match(stem)):
+            self._prefixes[folder].add(found[1])
 
     def _folder_counts(self, layout: Layout) -> dict[str, Counter[str]]:
         counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
@@ -301,6 +310,24 @@ class Survey:
             readings["To train on it"] = _layout(*layout.pattern)
             evidence = f"{path} is named like a held-out split, but its images would go into train."
             raise AmbiguousError(job, evidence, readings)
+
+    def _check_held_out_names(self, layout: Layout) -> None:
+        """No file such as test_1.jpg goes into train along with train_1.jpg."""
+        job = self._job
+        folders = self._training_folders(layout) if self._prefixes else ()
+        prefixes = {prefix for folder in folders for prefix in self._prefixes.get(folder, ())}
+        held_out = sorted(prefixes - {TRAIN})
+        if TRAIN in prefixes and held_out and EVERYTHING not in job.include:
+            without = (f"!{prefix}*.*" for prefix in held_out)
+            readings: dict[str, Any] = {"To leave them out": {"include": (*job.include, *without)}}
+            for prefix in held_out:
+                only = {"include": (f"{prefix}*.*",), "split": prefix, "val_per_class": 0}
+                readings[f"To write them as {prefix}, before that"] = only
+            raise AmbiguousError(
+                job,
+                f"Files named like {held_out[0]}_1.jpg would go into train.",
+                {**readings, "To train on them": self._all_files()},
+            )
 
     def _check_unread_files(self) -> None:
         """No images are passed over or read twice."""

@@ -207,6 +207,14 @@ def test_naming_the_labels_does_not_make_absent_ones_present(cli, tmp_path):
     assert "differ in Confidence" in said
 
 
+def test_a_tables_own_words_for_yes_and_no(cli, tmp_path):
+    table = VERIFIED.replace(",1", ",confirmed").replace(",0", ",rejected")
+    said = shard(cli, tmp_path, table, expect=2).err
+    said = cli(*advised(said, "--present-column Confidence"), expect=2).err
+    cli(*advised(said, "confirmed=yes"))
+    assert classes_by_file(tmp_path / "out") == {"train": SEVERAL}
+
+
 def test_a_models_guesses_do_not_replace_the_annotations(cli, tmp_path):
     def result(labels):
         return [{"result": [{"value": {"choices": labels.split("+")}}]}]
@@ -311,6 +319,7 @@ def test_tables_that_are_refused(cli, tmp_path, table, words):
         "file,label,split\na1,oak,Train\na2,elm,train\na3,oak,valid",
         "file,label,is_valid\na1,oak,False\na2,elm,False\na3,oak,True",
         "file,label,group\na1,oak,train\na2,elm,train\na3,oak,val",
+        "file,label,holdout\na1,oak,0\na2,elm,0\na3,oak,1",
         "TRAIN,a1,oak\nTRAIN,a2,elm\nVALIDATION,a3,oak",
     ],
 )

@@ -146,6 +146,11 @@ AMBIGUOUS = {
         ("--unlabelled", "held-out split", "*/SPLIT"),
         dict.fromkeys(("train", "test"), UNLABELLED),
     ),
+    "splits in the files' names": (
+        images_at("elm/train_1.jpg", "elm/test_1.jpg", "oak/train_2.jpg", "oak/test_2.jpg"),
+        ("", "test_1.jpg", "!test"),
+        {"train": "elm oak"},
+    ),
     "one folder": (
         images_at("jpg/"),
         ("", "kinds of files", "--unlabelled"),
