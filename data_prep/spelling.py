@@ -10,7 +10,7 @@ from vitscale.data.class_list import class_name
 from vitscale.data.images import IMAGE_NAME
 
 TEST = "test"
-HELD_OUT = "held out"  # A word, such as eval, that is used both for validation and for testing.
+HELD_OUT = "holdout"  # A word, such as eval, that is used both for validation and for testing.
 VALIDATION = (VAL, "validation", "valid")
 
 _SPLIT_WORDS = {
