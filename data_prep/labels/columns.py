@@ -163,7 +163,10 @@ class Columns:
         self, likely: list[int], rivals: list[int], *class_columns: list[int]
     ) -> AmbiguousError:
         table, readings = self._table, dict[str, Any]()
-        flags = [n for n in rivals if likely and self._may_be_verdicts(n) and self._present is None]
+        flags = []
+        if likely and self._present is None:
+            verdicts = self._presence_flags(likely)
+            flags = [n for n in rivals if n in verdicts or holds_answers(table, n)]
         for flag in flags[:2]:
             readings[f"If a row's label applies only where {table.name(flag)} says yes"] = {
                 "label_columns": (table.name(likely[0]),),

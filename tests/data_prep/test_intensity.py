@@ -96,7 +96,7 @@ def test_a_later_split_takes_the_datasets_range(cli, tmp_path):
         "already has the intensity range 0,2"
         in cli("shard", source, "out", "--split=val", "--intensity=0,1", expect=2).err
     )
-    cli("shard", source, "out", "--split=val", "--workers=1")
+    cli("shard", source, "out", "--split=val", "--keep-copies", "--workers=1")
     assert reds(tmp_path / "out", "val")["whole/0.tif"].max() == 128
 
 
