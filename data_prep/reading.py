@@ -70,7 +70,10 @@ class Reading:
                     "--label-separator needs --labels, or a source that carries labels."
                 )
             if job.group_column not in (None, NONE):
-                raise UserError("--group-column needs --labels. For paths, use --group-pattern.")
+                raise UserError(
+                    f"The column of groups, {job.group_column}, needs a table in --labels. For "
+                    "paths use --group-pattern, and for no groups --group-column none."
+                )
         if (job.value_maps or job.present_column) and not job.tables:
             raise UserError("--map-value and --present-column need --labels.")
 
