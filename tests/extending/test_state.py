@@ -105,6 +105,15 @@ def test_a_change_that_is_not_saved_is_refused(cli, module, dataset, tmp_path, c
     assert not (tmp_path / "run/checkpoints/step-00000002").exists()
 
 
+def test_mended_code_simply_starts_again_if_no_step_was_saved(cli, module, dataset):
+    words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
+    module(code := UNSAVED.format("self.table += 1"))
+    cli("pretrain", *words, expect=2)
+    module(code.replace('("kept",)', '("kept", "table")').replace("ones(2)", "ones(3)"))
+    cli("pretrain", *words)
+    assert stored("run/checkpoints/step-00000002")["objective", "state.table"].tolist() == [3] * 3
+
+
 TWICE = """
     class Twice(api.Supervised):
         constant = ("noise",)
@@ -213,7 +222,7 @@ def test_a_checkpoint_from_before_buffers_were_saved_resumes(dataset, tmp_path, 
     job = train(small(dataset, run := tmp_path / "run", "train.checkpoint_every=5"))
     job = plan(small(dataset, resumed := rewind(run, tmp_path / "resumed", 5)))
     train_function(job, with_buffer, classification("softmax"))
-    assert "lacks the buffers seen" in capfd.readouterr().err
+    assert "lacks seen, which start" in capfd.readouterr().err
     assert column(resumed) == column(run)
 
 

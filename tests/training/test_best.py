@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from tests.support.runs import assert_identical, metrics, plan, rewind, small, stored, train, tune
+from tests.support.runs import assert_identical, metrics, plan, rewind, small, train, tune
 from vitscale.errors import Stopped, UserError
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
@@ -80,12 +80,16 @@ def test_a_validation_that_a_stop_cut_short_is_made_on_resuming(dataset, tmp_pat
     assert_identical("fork/final", "whole/final")
 
 
-def test_a_lost_best_is_written_again_or_chosen_anew(cli, dataset, trained, tmp_path):
+def test_a_lost_best_is_written_again_but_not_over_the_users_folder(
+    cli, dataset, trained, tmp_path
+):
     as_trained = "train.steps=20", "train.checkpoint_every=10"
     run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("best"))
     assert "has no best weights" in cli("evaluate", run / "best", dataset, expect=2).err
     train(small(dataset, run, *as_trained))
-    assert stored(run / "best").keys() == stored(run / "final").keys()
+    next(run.glob("best/*.safetensors")).write_bytes(b"cut")
+    train(small(dataset, run, *as_trained))
+    assert_identical(run / "best", run / "final")
 
     shutil.copytree(
         rewind(trained, tmp_path / "mine", 10) / "checkpoints/step-00000010",

@@ -8,7 +8,7 @@ from vitscale.runs.folder import RunFolder, checkpoint_folder, delete_weights
 from vitscale.storage.locations import Location, MissingFileError
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
 
-_PREFIX = "weights-"
+PREFIX = "weights-"  # Of the files' names.
 
 
 def publish_best(run: RunFolder, progress: Progress) -> bool:
@@ -16,12 +16,7 @@ def publish_best(run: RunFolder, progress: Progress) -> bool:
 
     Returns whether it has them. Only for the holder of the lock.
     """
-    names = run.best.entries().keys() - {Description.FILE}
-    if foreign := [name for name in names if not name.startswith((_PREFIX, "."))]:
-        raise UserError(
-            f"The run keeps its best weights in {run.best}, which holds {first_few(foreign)}. "
-            "Give that folder another name."
-        )
+    check_own(run.best)
     if step := progress.best_step:
         checkpoint = checkpoint_folder(run.root, step)
         with suppress(MissingFileError, DamagedFileError):
@@ -37,21 +32,35 @@ def publish_best(run: RunFolder, progress: Progress) -> bool:
 
 def copy_weights(source: Location, description: Description, target: Location) -> None:
     """Replace `target` with the described files. At each moment it is whole, as old or as new."""
-    names = [f"{_PREFIX}{file.sha256[:12]}.safetensors" for file in description.files]
-    pairs = list(zip(description.files, names, strict=True))
-    files = [file.model_copy(update={"name": name}) for file, name in pairs]
-    copy = description.model_copy(update={"files": files})
-    if _described(target) != copy or not target.entries().keys() >= set(names):
-        for file, name in pairs:
-            data = (source / file.name).read()
-            if hashlib.sha256(data).hexdigest() != file.sha256:
-                raise DamagedFileError(
-                    f"{source / file.name} is damaged: its checksum has changed."
-                )
-            (target / name).write(data)
-        copy.write(target)
-    for name in target.entries().keys() - {*names, Description.FILE}:
+    files = []
+    for file in description.files:
+        copy = file.model_copy(update={"name": f"{PREFIX}{file.sha256[:12]}.safetensors"})
+        if _checked_bytes(target, copy) is None:
+            if (data := _checked_bytes(source, file)) is None:
+                raise DamagedFileError(f"{source / file.name} is missing or damaged.")
+            (target / copy.name).write(data)
+        files.append(copy)
+    if (new := description.model_copy(update={"files": files})) != _described(target):
+        new.write(target)
+    for name in target.entries().keys() - {Description.FILE, *(file.name for file in files)}:
         (target / name).remove()
+
+
+def check_own(folder: Location) -> None:
+    """Refuses a folder of the user's that has the name of one of the run's copies."""
+    names = folder.entries().keys() - {Description.FILE}
+    if foreign := sorted(name for name in names if not name.startswith((PREFIX, "."))):
+        raise UserError(
+            f"The run keeps a copy of weights in {folder}, which holds {first_few(foreign)}. "
+            "Give that folder another name."
+        )
+
+
+def _checked_bytes(folder: Location, file: TensorFile) -> bytes | None:
+    with suppress(MissingFileError):
+        data = (folder / file.name).read()
+        return data if hashlib.sha256(data).hexdigest() == file.sha256 else None
+    return None
 
 
 def _scored_files(checkpoint: Description, metric: str) -> list[TensorFile]:

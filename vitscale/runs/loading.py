@@ -7,7 +7,7 @@ from torch import Tensor
 from vitscale.console import log
 from vitscale.models.classifier import Classifier
 from vitscale.models.resize import with_resolution
-from vitscale.runs.copies import copy_weights
+from vitscale.runs.copies import PREFIX, check_own, copy_weights
 from vitscale.runs.origin import is_foreign, locate_weights
 from vitscale.storage.locations import Location
 from vitscale.weights.description import MODEL, OBJECTIVE, Description, ModelInfo, Progress
@@ -45,6 +45,7 @@ def _as_stored(where: str, needs_pixels: bool) -> tuple[Classifier, ModelInfo]:
 
 def store_weights(weights: str, target: Location) -> None:
     """Write WEIGHTS in vitscale's own format, with the tensors of their objective."""
+    check_own(target)
     if not is_foreign(weights):
         folder, description = locate_weights(weights)
         alone = description.model_copy(update={"files": description.weight_files})
@@ -53,7 +54,7 @@ def store_weights(weights: str, target: Location) -> None:
     tensors = imported.model.state_dict()
     tensors |= {OBJECTIVE + name: tensor for name, tensor in imported.objective.items()}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    buffer = TensorBuffer(MODEL, "model.safetensors", shapes)
+    buffer = TensorBuffer(MODEL, f"{PREFIX}imported.safetensors", shapes)
     for name, tensor in tensors.items():
         buffer.tensors[name].copy_(tensor)
     files = [buffer.write(target)]

@@ -52,8 +52,10 @@ class Checkpoints:
 
     def restore(self) -> Progress:
         """Load the run's newest whole checkpoint. A fork that has none loads its parent's."""
-        damaged = []
-        for step in self._group.lead(lambda: checkpoint_steps(self._run)):
+        damaged, steps = [], self._group.lead(lambda: checkpoint_steps(self._run))
+        # A model that was just built is step 0, by the user's code as it is now.
+        is_fresh = self.saved_step is None and not self._job.parent
+        for step in filter(None, steps) if is_fresh else steps:
             folder = checkpoint_folder(self._run, step)
             if not self._group.lead(partial(Description.is_in, folder)):
                 self._warn(f"The checkpoint at step {step} was never completed: ignoring it.")
@@ -221,6 +223,7 @@ class Checkpoints:
 
     def _publish_if_best(self, progress: Progress) -> None:
         if self._job.recipe.train.keep_best and progress.best_step == progress.step:
+            self._before_write()
             publish_best(self._job.run, progress)
 
     def _prune(self, newest: Progress, saves: list[Future[None]]) -> None:

@@ -13,7 +13,7 @@ from vitscale.storage.locations import Location
 from vitscale.training.best import NO_BEST
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job
-from vitscale.training.replicated import BUFFERS
+from vitscale.training.replicated import BUFFERS, OBJECTIVE_STATE
 from vitscale.training.spike_baseline import unsettled, unwatched
 from vitscale.training.steering import LENGTH_KEYS
 from vitscale.training.zero.state import TrainingState
@@ -106,12 +106,11 @@ class Loader:
     ) -> None:
         stored = {(file.kind, name) for file in description.files for name in file.tensors}
         needed = {(kind, name) for kind, names in self._state.kinds.items() for name in names}
-        unsaved = {each for each in needed - stored if each[0] == BUFFERS}
-        if unsaved and self._group.world.is_leader:
-            log.warning(
-                "%s lacks the buffers %s, which start from their initial values.",
-                *(folder, first_few(sorted(name for _, name in unsaved))),
-            )
+        # The user has accepted the code that gained these, or forked with it.
+        unsaved = {each for each in needed - stored if each[0] in (BUFFERS, OBJECTIVE_STATE)}
+        if unsaved:
+            names = first_few(sorted(name for _, name in unsaved))
+            log.info("%s lacks %s, which start from their initial values.", folder, names)
         if odd := sorted(
             name for kind, name in stored ^ (needed - unsaved) if kind not in optional
         ):

@@ -73,8 +73,10 @@ def check_resume(job: Job) -> RunRecord | None:
 
 
 def _check_code(job: Job, record: RunRecord) -> None:
-    changed = job.run.changed_modules(job.code)
-    if not changed or (digest := code_digest(job.recipe)) == job.recipe.run.accept_code:
+    if not (changed := job.run.changed_modules(job.code)):
+        return
+    keeps_no_step = _steps_done(job.run, record) == (record.parent.step if record.parent else 0)
+    if keeps_no_step or (digest := code_digest(job.recipe)) == job.recipe.run.accept_code:
         return
     refusal = (
         f"The code in {first_few(changed)} has changed since {job.run.root} last used it, so it "
