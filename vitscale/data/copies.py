@@ -210,17 +210,22 @@ def _original(
 
 def _rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     """The same images, in batches of `size` and a last one of the rest."""
-    numbers, signatures, filled = np.empty(size, np.int64), np.empty(size, SIGNATURE), 0
-    for new_numbers, new_signatures in batches:
-        while count := min(len(new_numbers), size - filled):
-            numbers[filled : filled + count] = new_numbers[:count]
-            signatures[filled : filled + count] = new_signatures[:count]
-            new_numbers, new_signatures = new_numbers[count:], new_signatures[count:]
-            filled = (filled + count) % size
-            if not filled:
-                yield numbers, signatures  # They are overwritten once the caller has used them.
-    if filled:
-        yield numbers[:filled], signatures[:filled]
+    held: list[Batch] = []
+    room = size
+    for numbers, signatures in batches:
+        while count := min(len(numbers), room):
+            held.append((numbers[:count], signatures[:count]))
+            numbers, signatures, room = numbers[count:], signatures[count:], room - count
+            if not room:
+                yield _joined(held)
+                held, room = [], size
+    if held:
+        yield _joined(held)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    numbers, signatures = zip(*batches, strict=True)
+    return np.concatenate(numbers), np.concatenate(signatures)
 
 
 def _signatures(reader: SplitReader, shard: Shard) -> np.ndarray:
