@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -102,7 +103,7 @@ class Writer:
 
     def has_lock(self) -> bool:
         try:
-            return _holder_file(self.job).read().decode() == self.holder
+            return self.holder_file.read().decode() == self.holder
         except MissingFileError:
             return False
 
@@ -113,10 +114,11 @@ class Writer:
     def check(self) -> Attempt:
         """Raise if another command has taken over."""
         self.check_lock()
-        attempt = read_attempt(self.job)
-        if not attempt or attempt.options != Attempt.of(self.job).options:
-            raise SupersededError.of(self.job)
-        if self.plan not in (None, attempt.plan):
+        try:
+            attempt = Attempt(**read_json(self._attempt_file))
+        except MissingFileError:
+            raise SupersededError.of(self.job) from None
+        if attempt.options != self._options or self.plan not in (None, attempt.plan):
             raise SupersededError.of(self.job)
         return attempt
 
@@ -172,9 +174,22 @@ class Writer:
         self.check_lock()
         _discard(self.job, read_attempt(self.job) or Attempt.of(self.job))
 
+    @cached_property
+    def _options(self) -> str:
+        return Attempt.of(self.job).options
+
+    @cached_property
+    def _attempt_file(self) -> Location:
+        return _folder(self.job) / Attempt.of(self.job).name
+
+    @cached_property
+    def holder_file(self) -> Location:
+        """The lock's numbers start again once it is released, so they do not identify a holder."""
+        return self.job.root / WORK_FOLDER / LOCK / "holder"
+
     def _write_attempt(self, attempt: Attempt) -> None:
         content = json.dumps(attempt.model_dump()).encode()
-        _write_checked(_folder(self.job) / attempt.name, content, self.check_lock)
+        _write_checked(self._attempt_file, content, self.check_lock)
 
 
 @dataclass(frozen=True, repr=False)
@@ -257,13 +272,13 @@ def locked(job: ShardJob, wait: bool = False) -> Iterator[Writer]:
     lock, holder = _acquire(job, folder, wait), uuid.uuid4().hex
     writer = Writer(job, holder)
     try:
-        _holder_file(job).write(holder.encode())
+        writer.holder_file.write(holder.encode())
         _remove_partial_files(job.root, folder, _folder(job), job.root / INDEXES_FOLDER)
         yield writer
     finally:
         lock.close()
         if writer.has_lock():
-            _holder_file(job).remove()
+            writer.holder_file.remove()
             for name in (folder / "locks").entries():
                 if not (name.isdecimal() and int(name) > lock.number):
                     (folder / "locks" / name).remove()
@@ -279,11 +294,6 @@ def _remove_unpublished(job: ShardJob, existing: Manifest | None) -> None:
             if name.rsplit("-", 1)[0] not in kept:
                 (folder / name).remove()
         remove_if_empty(folder)
-
-
-def _holder_file(job: ShardJob) -> Location:
-    """The lock's numbers start again once it is released, so they do not identify its holder."""
-    return job.root / WORK_FOLDER / LOCK / "holder"
 
 
 def _acquire(job: ShardJob, folder: Location, wait: bool) -> RunLock:

@@ -1,8 +1,8 @@
 """Stage 2, the map: check one task's images and write them ordered by a hash of their bytes.
 
 A task writes one part, or several if it is large. A part's `.bin` holds a frame for each image (its
-signature, a line of JSON, then the image). Its `.table` has a TABLE record for each frame, and its
-`.sig` the signatures again. The task's Report is written last.
+signature, a line of JSON, then the image). Its `.table` has a TABLE record for each frame, and
+then the signatures again. The task's Report is written last.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cv2
@@ -25,6 +26,7 @@ from data_prep.samples import Sample, sample_options, samples
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
 from data_prep.sources.listing import has_changed
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source
+from data_prep.sources.webdatasets import Label
 from data_prep.stages.scan import WORK_FORMAT, Scan
 from vitscale.data.images import IMAGE_NAME, BadImageError, reads_heic
 from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, group_hash, mark_of, sign
@@ -103,7 +105,6 @@ def map_task(writer: Writer, scan: Scan, names: list[str], number: int) -> None:
     if not part_file(job, name, "json").exists():
         cv2.setNumThreads(0)
         report = _Mapper(writer, scan, name).run(number)
-        writer.check()
         write_json(part_file(job, name, "json"), report.model_dump())
     if copies := scan.tasks[number].copies:
         writer.check()
@@ -139,6 +140,7 @@ class _Mapper:
             set(numbering.wanted or numbering.classes or ()) if numbering.is_filter else None
         )
         self._dropped = set(numbering.dropped)
+        self._classes = lru_cache(4096)(self._sort_classes)
 
     def run(self, number: int) -> Report:
         frames, size = [], 0
@@ -161,16 +163,20 @@ class _Mapper:
         self._report.unlisted = sorted(self._unlisted - self._dropped)
         return self._report
 
+    def _sort_classes(self, labels: tuple[Label, ...]) -> tuple[list[str], tuple[str, ...]]:
+        """The names of an image's classes, and those of them that the dataset takes."""
+        names = sorted({self._scan.numbering.name(label) for label in labels})
+        kept = tuple(
+            n for n in names if n not in self._dropped and (not self._listed or n in self._listed)
+        )
+        self._unlisted.update(set(names) - set(kept))
+        return names, kept
+
     def _frame(self, item: Sample) -> _Frame | None:
         job, (file, split, labels, group, data) = self._job, item
         if isinstance(data, BadImageError):
             raise data
-        names = sorted({self._scan.numbering.name(label) for label in labels})
-        kept = [
-            n for n in names if n not in self._dropped and (not self._listed or n in self._listed)
-        ]
-        if len(kept) < len(names):
-            self._unlisted.update(set(names) - set(kept))
+        names, kept = self._classes(tuple(labels))
         if names and not kept:
             self._report.excluded.append(LeftOut(split, file, NOT_LISTED, names[0]))
             return None
@@ -184,7 +190,7 @@ class _Mapper:
         return _Frame(
             hashlib.sha256(b"%d:" % job.seed + data).digest()[:16],
             file,
-            (split, tuple(kept)),
+            (split, kept),
             json.dumps(header).encode() + b"\n" + content,
             Thumbnail.of(decoded.pixels, data, group_hash(group), has_colour=not decoded.span),
             mark_of(content) if job.append else 0,
@@ -212,8 +218,7 @@ class _Mapper:
         name = f"{self._name}-{len(self._report.parts)}"
         self._writer.check()  # Parts are named by their inputs, so a late one replaces only itself.
         part_file(self._job, name, "bin").write(content)
-        part_file(self._job, name, "sig").write(signatures.tobytes())
-        part_file(self._job, name, "table").write(table.tobytes())
+        part_file(self._job, name, "table").write(table.tobytes() + signatures.tobytes())
         self._report.parts.append(
             Part(
                 name=name,

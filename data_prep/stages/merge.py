@@ -120,7 +120,9 @@ class Tables:
                     table = self._whole(part)
                     numbers = part << 32 | table["offset"].astype(np.int64)
                     rows = is_wanted[table["placement"]] & _is_absent(numbers, passed_over)
-                    signatures = np.frombuffer(part_file(self._job, name, "sig").read(), SIGNATURE)
+                    end = len(table) * (TABLE.itemsize + SIGNATURE.itemsize)
+                    records = part_file(self._job, name, "table").read(table.nbytes, end)
+                    signatures = np.frombuffer(records, SIGNATURE)
                     yield numbers[rows], signatures[rows]
 
         def pixels(number: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import json
 import tarfile
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 
 import numpy as np
 from pydantic import BaseModel
@@ -55,9 +56,10 @@ def write_shard(writer: Writer, plan: ShardPlan, number: int) -> None:
         about = {**header, "label": lowest, "labels": labels}
         if others:
             about["duplicates"] = [json.loads(other)["source"] for _, other, _ in others]
-        offset = _add_member(tar, f"{key}.{about.pop('extension')}", image)
-        _add_member(tar, f"{key}.cls", str(lowest).encode())
-        _add_member(tar, f"{key}.json", json.dumps(about).encode())
+        add = partial(_add_member, tar, key.encode(), sum(key.encode()))
+        offset = add(about.pop("extension"), image)
+        add("cls", b"%d" % lowest)
+        add("json", json.dumps(about).encode())
         entries.append(Entry.of(offset, image, labels))
         sizes.append((about["width"], about["height"]))
     tar += bytes(2 * tarfile.BLOCKSIZE)
@@ -107,18 +109,27 @@ def read_receipt(job: ShardJob, planned: PlannedShard) -> Receipt | None:
     return receipt if all((job.root / str(path)).exists() for path in paths) else None
 
 
-def _add_member(tar: bytearray, name: str, content: bytes) -> int:
+def _add_member(tar: bytearray, key: bytes, key_sum: int, extension: str, content: bytes) -> int:
     """Append a file with no owner or date, and return where its content starts."""
-    # Only these fields differ between members, and tarfile takes ten times as long over a header.
-    header = bytearray(_BLANK_HEADER)
-    header[: len(name)] = name.encode()
-    header[124:135] = b"%011o" % len(content)
-    header[148:154] = b"%06o" % (_BLANK_SUM + sum(name.encode()) + sum(header[124:135]))
-    tar += header
+    before_sum, checksum, padding = _header_parts(len(key), extension, len(content))
+    tar += b"%b%b%06o%b" % (key, before_sum, checksum + key_sum, _BLANK_HEADER[154:])
     offset = len(tar)
     tar += content
-    tar += bytes(-len(content) % tarfile.BLOCKSIZE)
+    tar += padding
     return offset
+
+
+@lru_cache(4096)
+def _header_parts(key_length: int, extension: str, size: int) -> tuple[bytes, int, bytes]:
+    """What lies between a header's key and its checksum, that sum less the key's, and the padding.
+
+    Only these fields differ between members, and tarfile takes ten times as long over a header.
+    """
+    suffix, size_field = f".{extension}".encode(), b"%011o" % size
+    blank = _BLANK_HEADER[key_length + len(suffix) : 124]
+    checksum = _BLANK_SUM + sum(suffix) + sum(size_field)
+    padding = bytes(-size % tarfile.BLOCKSIZE)
+    return suffix + blank + size_field + _BLANK_HEADER[135:148], checksum, padding
 
 
 def _read_frames(
