@@ -20,10 +20,8 @@ from data_prep.attempts import Writer
 from data_prep.images import decode_fully
 from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout, folder_of
-from data_prep.leaks import leave_out_leaks
 from data_prep.pool import run_tasks
 from data_prep.record import recorded_options
-from data_prep.rejects import refuse_mostly_rejected
 from data_prep.scaling import DeepImages, refuse_unscaled
 from data_prep.shard_job import ShardJob, content_key, read_json
 from data_prep.sources.archives import TAR_SUFFIX, is_compressed
@@ -31,8 +29,10 @@ from data_prep.sources.listing import File, has_changed, own_manifest
 from data_prep.sources.source import Piece, Source
 from data_prep.sources.webdatasets import Label, is_webdataset, webdataset_records
 from data_prep.stages.check import LeftOut
+from data_prep.stages.leaks import leave_out_leaks
 from data_prep.stages.plan import PlannedSplit
 from data_prep.stages.publish import Addition, new_split, publish
+from data_prep.stages.rejects import refuse_mostly_rejected
 from data_prep.stages.scan import WORK_FORMAT
 from data_prep.stages.write import Receipt, write_index
 from vitscale.console import log

@@ -30,7 +30,7 @@ from data_prep.sources.webdatasets import Label
 from data_prep.stages.scan import WORK_FORMAT, Scan
 from vitscale.data.images import IMAGE_NAME, BadImageError, reads_heic
 from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, group_hash, mark_of, sign
-from vitscale.errors import UserError
+from vitscale.errors import UserError, escaped
 from vitscale.storage.locations import Location, MissingFileError
 
 TABLE = np.dtype(
@@ -55,6 +55,10 @@ class LeftOut(NamedTuple):
     file: str
     reason: str
     detail: str
+
+    @property
+    def explanation(self) -> str:
+        return escaped(f"{self.file}: {self.detail or self.reason}")
 
 
 class Part(BaseModel):

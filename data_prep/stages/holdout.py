@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from data_prep.leaks import IN_HELD_OUT, linked_to_stored_training
 from data_prep.record import first_val_per_class
 from data_prep.shard_job import TRAIN, VAL, ShardJob, content_key
 from data_prep.stages.check import LeftOut
+from data_prep.stages.leaks import IN_HELD_OUT, linked_to_stored_training
 from data_prep.stages.merge import Sample, Tables
 from vitscale.data.copies import Signed, copies_among
 from vitscale.data.multi_label import has_many_labels

@@ -9,15 +9,15 @@ from data_prep import record
 from data_prep.ambiguity import AmbiguousError
 from data_prep.attempts import Writer
 from data_prep.labels.plausibility import check_shard_labels
-from data_prep.leaks import leave_out_leaks
 from data_prep.pixel_survey import review_pixels
-from data_prep.rejects import refuse_mostly_rejected
 from data_prep.shard_job import VAL, ShardJob, content_key, read_json, write_json
 from data_prep.space import TAR_BYTES_A_SAMPLE
 from data_prep.stages.check import LeftOut, read_report, report_names
 from data_prep.stages.compare import Comparison, compare
 from data_prep.stages.holdout import hold_out
+from data_prep.stages.leaks import leave_out_leaks
 from data_prep.stages.merge import MAX_COPIES, Frame, Sample, Tables
+from data_prep.stages.rejects import refuse_mostly_rejected
 from data_prep.stages.scan import Scan
 from vitscale.console import log
 from vitscale.data.intensity import Intensity
@@ -244,8 +244,11 @@ class _Dealer:
 
 def _why_empty(job: ShardJob, reports: list[str], left_out: list[LeftOut], split: str) -> str:
     reasons = Counter(file.reason for file in left_out if file.split == split)
+    example = None
     for report in (read_report(job, name) for name in reports):
         reasons.update(f.reason for f in (*report.rejected, *report.excluded) if f.split == split)
+        example = example or next((f for f in report.rejected if f.split == split), None)
     listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+    detail = f"\nFor example, {example.explanation}" if example else ""
     why = f": {listed}" if listed else ""
-    return f"{Location.of(job.source)} has no usable image for the {split} split{why}."
+    return f"{Location.of(job.source)} has no usable image for the {split} split{why}.{detail}"

@@ -105,7 +105,7 @@ class Command(BaseModel):
 class Manifest(Document):
     FILE: ClassVar = "manifest.json"
     FORMAT: ClassVar = "vitscale-dataset"
-    VERSION: ClassVar = 2
+    VERSION: ClassVar = 3
 
     classes: list[str]
     dropped_classes: list[str]  # Left out on purpose, so later splits leave them out too.
@@ -123,6 +123,8 @@ class Manifest(Document):
 
     @property
     def oldest_version(self) -> int:
+        if any(split.negatives for split in self.splits.values()):
+            return 3
         return 2 if self.intensity or self.appends else 1
 
     def with_classes(self, classes: list[str]) -> Self:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from data_prep.ambiguity import shard_command
 from data_prep.shard_job import ShardJob
 from data_prep.stages.check import LeftOut
-from vitscale.errors import UserError, escaped
+from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
 
@@ -29,6 +29,6 @@ def refuse_mostly_rejected(
             raise UserError(
                 f"{count:,} of the {total:,} images for {split} in {Location.of(job.source)} "
                 f"cannot be used: {listed}.\n"
-                f"For example, {escaped(f'{example.file}: {example.detail or example.reason}')}\n"
+                f"For example, {example.explanation}\n"
                 f"Mend them, or to go on without them:\n  {again.replace('shard', command, 1)}"
             )
