@@ -16,7 +16,9 @@ from vitscale.errors import UserError
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
 COMMANDS = typer.main.get_command(app).commands
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMMAND = re.compile(r"(?:\bvitscale (?=[a-z])|launch/(?=\w+\.sh ))([\w-]+)(?:\.sh)?([^|>)\n]*)")
+COMMAND = re.compile(
+    r"(?:\bvitscale (?=[a-z])|launch/(?=\w+\.sh ))([\w-]+)(?:\.sh)?((?:'[^'\n]*'|[^|>)\n])*)"
+)
 
 
 def commands(page):
