@@ -1,4 +1,4 @@
-"""Stops --val-per-class where images evidently share a patient, a lesion or a slide."""
+"""Finds the images that evidently share a patient, a lesion or a slide, for --val-per-class."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from data_prep.ambiguity import AmbiguousError
 from data_prep.shard_job import NONE, ShardJob
 from data_prep.sources.webdatasets import MISSING
 from data_prep.spelling import words_of
-from vitscale.console import counted
+from vitscale.console import counted, log
 from vitscale.errors import UserError, first_few
 
 _SUBJECTS = (
@@ -23,11 +23,12 @@ _PATTERNS = (
     r"^(.*)/",  # A folder within a class.
 )
 _FEWEST_IDS = 4
+_ENOUGH_GROUPS = 4  # For each class.
 
 
 def check_group_columns(job: ShardJob, title: str, columns: Mapping[str, Sequence[str]]) -> None:
     """`columns` are those that are not read, each with a cell for every image."""
-    if not _is_needed(job):
+    if not job.val_per_class or job.group_column or job.group_pattern:
         return
     found = {}
     for heading, cells in columns.items():
@@ -44,8 +45,12 @@ def check_group_columns(job: ShardJob, title: str, columns: Mapping[str, Sequenc
         )
 
 
-def check_group_paths(job: ShardJob, classes: Mapping[str, object]) -> None:
-    """`classes` has the class of each of some training images, by its path."""
+def find_group_pattern(job: ShardJob, classes: Mapping[str, object], makes_val: bool) -> str | None:
+    """The pattern of the groups that the paths show, if none are stated and val is to be made.
+
+    `classes` has the class of each of some training images, by its path. Keeping a group together
+    does no harm, unless there are so few that val would be coarse. Then this stops.
+    """
     if (
         job.group_pattern
         and classes
@@ -54,8 +59,8 @@ def check_group_paths(job: ShardJob, classes: Mapping[str, object]) -> None:
         raise UserError(
             f"--group-pattern {job.group_pattern!r} fits no path, such as {first_few(classes, 3)}."
         )
-    if not _is_needed(job):
-        return
+    if not makes_val or job.group_column or job.group_pattern:
+        return None
     for pattern in (_NAMED_PATTERN, *_PATTERNS):
         search = re.compile(pattern).search
         groups = {path: found[1] for path in classes if (found := search(path))}
@@ -68,15 +73,13 @@ def check_group_paths(job: ShardJob, classes: Mapping[str, object]) -> None:
         if shared and divides_classes and (is_common or pattern == _NAMED_PATTERN):
             group = next(iter(shared.values()))
             example = first_few((path for path in shared if shared[path] == group), 2)
-            raise _stop(
-                job,
-                f"The paths {example} share {group}, which may be a patient or another subject.",
-                {"To keep each such group on one side": {"group_pattern": _plain(pattern, group)}},
-            )
-
-
-def _is_needed(job: ShardJob) -> bool:
-    return bool(job.val_per_class) and not (job.group_column or job.group_pattern)
+            evidence = f"The paths {example} share {group}, which may be a patient or the like."
+            if per_class.total() < _ENOUGH_GROUPS * len(per_class):
+                stated = {"group_pattern": _plain(pattern, group)}
+                raise _stop(job, evidence, {"To keep each such group on one side": stated})
+            log.info("%s Each such group is kept on one side.", evidence)
+            return _plain(pattern, group)
+    return None
 
 
 def _names_subjects(heading: str, counts: Counter[str]) -> bool:

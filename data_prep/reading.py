@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from data_prep.groups import check_group_columns, check_group_paths
+from data_prep.groups import check_group_columns, find_group_pattern
 from data_prep.labels.labelling import Labelling
 from data_prep.labels.numbering import Numbering
 from data_prep.layout.pattern import Layout, folder_of
 from data_prep.layout.survey import Survey
+from data_prep.record import makes_val
 from data_prep.shard_job import NONE, TRAIN, VAL, ShardJob
 from data_prep.sources.selection import Selection
 from data_prep.sources.source import Piece, Source
@@ -32,7 +33,7 @@ class Reading:
 
     def pieces(self) -> Iterator[tuple[Piece, bytes | None]]:
         job, selection = self._job, Selection(self._job.include)
-        room = _SAMPLED_IMAGES if job.val_per_class or job.group_pattern else 0
+        room = _SAMPLED_IMAGES if makes_val(job, [TRAIN]) or job.group_pattern else 0
         for piece, copy in self.source.pieces(skip=job.root):
             inner_archive = "" if self.source.archive else piece.home
             if job.include and not selection.picks(piece.name, inner_archive):
@@ -119,5 +120,5 @@ class Reading:
             labels = piece.labels if job.tables else name
             if labels is not None and (split if piece.split is None else piece.split) == TRAIN:
                 classes[piece.name] = labels
-        check_group_paths(job, classes)
+        layout.group_pattern = find_group_pattern(job, classes, makes_val(job, layout.split_names))
         return layout, found

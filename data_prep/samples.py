@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from data_prep.labels.cells import cut_cell
 from data_prep.layout.pattern import Layout, folder_of
-from data_prep.shard_job import ShardJob
+from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.items import items
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source, as_labelled
 from data_prep.sources.webdatasets import Label
@@ -25,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def sample_options(job: ShardJob) -> list[object]:
-    """The options that `samples` depends on, beyond the piece and the layout."""
+    """The options that a sample depends on, beyond the piece and the layout."""
     return [
         bool(job.tables),
         job.label_columns,
@@ -36,32 +37,37 @@ def sample_options(job: ShardJob) -> list[object]:
     ]
 
 
-def samples(
-    job: ShardJob,
-    source: Source,
-    layout: Layout,
-    labelled_shards: bool,
-    piece: Piece,
-    copy: bytes | None,
-) -> Iterator[Sample]:
-    """The images of one piece. `copy` holds the piece's bytes if it is stored as a copy."""
-    if labelled_shards:
-        if piece.kind not in (*LABELLED_KINDS, "tar", "broken link"):
-            return  # A README or the like.
-        piece = as_labelled(piece)
-    split, folder_class = layout.place(folder_of(piece))
-    if not (split := split if piece.split is None else piece.split):
-        return
-    for name, labels, data, group in items(source, piece, copy):
-        if labelled_shards and job.unlabelled:
-            labels = [UNLABELLED]
-        elif labelled_shards and labels and job.label_separator:
-            cells = [label for label in labels if isinstance(label, str)]
-            labels = [n for cell in cells for n in cut_cell(cell, job.label_separator)] or labels
-        elif folder_class and not (job.tables or labelled_shards):
-            labels = [folder_class]
-        if labels is None and isinstance(data, bytes):
-            data = BadImageError("no class", "it has no class folder or label")
-        if job.group_pattern and (found := re.search(job.group_pattern, name)):
-            group = found[1]
-        yield Sample(name, split, labels or [], group or None, data)
+class SampleReader:
+    """Reads the pieces of a source as the scan has settled."""
+
+    def __init__(
+        self, job: ShardJob, source: Source, layout: Layout, labelled_shards: bool
+    ) -> None:
+        self._job, self._source, self._labelled_shards = job, source, labelled_shards
+        self._place, self._found_pattern = cache(layout.place), layout.group_pattern
+
+    def samples(self, piece: Piece, copy: bytes | None) -> Iterator[Sample]:
+        """The images of one piece. `copy` holds the piece's bytes if it is stored as a copy."""
+        job, labelled_shards = self._job, self._labelled_shards
+        if labelled_shards:
+            if piece.kind not in (*LABELLED_KINDS, "tar", "broken link"):
+                return  # A README or the like.
+            piece = as_labelled(piece)
+        split, folder_class = self._place(folder_of(piece))
+        if not (split := split if piece.split is None else piece.split):
+            return
+        # Groups that nobody stated only divide train. They take no image out of it.
+        pattern = job.group_pattern or (self._found_pattern if split == TRAIN else None)
+        for name, labels, data, group in items(self._source, piece, copy):
+            if labelled_shards and job.unlabelled:
+                labels = [UNLABELLED]
+            elif labelled_shards and labels and job.label_separator:
+                cells = [label for label in labels if isinstance(label, str)]
+                labels = [n for c in cells for n in cut_cell(c, job.label_separator)] or labels
+            elif folder_class and not (job.tables or labelled_shards):
+                labels = [folder_class]
+            if labels is None and isinstance(data, bytes):
+                data = BadImageError("no class", "it has no class folder or label")
+            if pattern and (found := re.search(pattern, name)):
+                group = found[1]
+            yield Sample(name, split, labels or [], group or None, data)

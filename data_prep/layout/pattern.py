@@ -52,6 +52,7 @@ class Layout(BaseModel):
     levels: Folder | None = None  # The pattern within the wrappers.
     classless: list[str] = []  # Held-out splits whose folders are not classes.
     listed_splits: list[str] | None = None  # If --labels puts the images into splits.
+    group_pattern: str | None = None  # If the training images' paths show groups by themselves.
 
     @classmethod
     def of_folders(cls, folders: Collection[Folder], only: str | None, by_class: bool) -> "Layout":

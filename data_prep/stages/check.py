@@ -22,7 +22,7 @@ from data_prep.images import Decoded, decode_fully, for_storage
 from data_prep.layout.pattern import folder_of
 from data_prep.pixel_survey import PixelSurvey
 from data_prep.record import NOT_LISTED
-from data_prep.samples import Sample, sample_options, samples
+from data_prep.samples import Sample, SampleReader, sample_options
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
 from data_prep.sources.listing import has_changed
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source
@@ -249,11 +249,13 @@ class _Mapper:
             if piece.kind == "skipped folder" and (split := scan.layout.place(folder_of(piece))[0]):
                 self._report.excluded.append(LeftOut(split, piece.name, piece.kind, piece.note))
 
+        reader = SampleReader(job, source, scan.layout, scan.labelled_shards)
+
         def read(piece: Piece) -> Iterator[Sample]:
             copy = (
                 copied[piece.start : piece.start + piece.size] if piece.stored == "copy" else None
             )
-            return samples(job, source, scan.layout, scan.labelled_shards, piece, copy)
+            return reader.samples(piece, copy)
 
         if source.given.is_local or any(p.kind in (*LABELLED_KINDS, "tar") for p in pieces):
             for piece in pieces:

@@ -2,7 +2,6 @@
 
 import bz2
 import os
-import re
 import shlex
 import tracemalloc
 
@@ -13,7 +12,7 @@ from data_prep.sources import source
 from tests.support.archives import class_tars, parquet_of, tar_of, zip_of
 from tests.support.pictures import write_files
 from tests.support.shards import checksums, rejects
-from tests.support.sources import advised, images_at, summary, trees_under
+from tests.support.sources import advised, classes_by_file, images_at, summary, trees_under
 
 TREES = "elm elm oak oak"
 
@@ -328,29 +327,30 @@ def test_names_that_are_about_files_are_classes_only_if_that_is_stated(cli, tmp_
 @pytest.mark.parametrize(
     "path", ["{c}/patient{p:03}_{n}.jpg", "{c}/{p}_{side}.jpg", "{c}/x{p}y/{n}.jpg"]
 )
-def test_paths_that_show_a_shared_subject_stop_a_holdout(cli, tmp_path, path):
-    fields = [
-        {"c": ("elm", "oak")[p % 2], "p": p, "n": n, "side": ("left", "right")[n]}
+def test_paths_that_show_a_shared_subject_keep_it_on_one_side(cli, tmp_path, path):
+    subjects = {
+        path.format(c=("elm", "oak")[p % 2], p=p, n=n, side=side): p
         for p in range(8)
-        for n in range(2)
-    ]
-    files = images_at(*(path.format(**each) for each in fields))
-    options = ("--val-per-class=2", "--layout=CLASS", "--dry-run")
-    command = advised(shard(cli, tmp_path, files, *options, expect=2).err, "--group-pattern")
-    pattern = command[command.index("--group-pattern") + 1]
-    subjects = {(re.search(pattern, path.format(**each))[1], each["p"]) for each in fields}
-    assert len(subjects) == len(dict(subjects)) == 8
-    cli(*command, "--dry-run")
+        for n, side in enumerate(("left", "right", "top"))
+    }
+    shard(cli, tmp_path, images_at(*subjects), "--val-per-class=3", "--layout=CLASS")
+    train, val = (set(map(subjects.get, f)) for f in classes_by_file(tmp_path / "out").values())
+    assert val
+    assert not train & val
+
+
+def test_too_few_groups_to_hold_out_stop_the_job(cli, tmp_path):
+    files = images_at(*(f"{'ab'[p % 2]}/slide{p}_{n}.jpg" for p in range(4) for n in range(3)))
+    options = ("--val-per-class=1", "--dry-run")
+    cli(*advised(shard(cli, tmp_path, files, *options, expect=2).err, "--group-pattern"), *options)
     shard(cli, tmp_path, None, *options, "--group-column=none")
-    assert (
-        "fits no path" in shard(cli, tmp_path, None, *options, "--group-pattern=(zz)", expect=2).err
-    )
+    assert "fits no path" in shard(cli, tmp_path, None, "--group-pattern=(zz)", expect=2).err
 
 
 @pytest.mark.parametrize("path", ["n0000000{c}/n0000000{c}_{n}.JPEG", "{c}/IMG_2024010{n}_{c}.jpg"])
 def test_ordinary_names_show_no_subject(cli, tmp_path, path):
     files = images_at(*(path.format(c=c, n=n) for c in range(5) for n in range(5)))
-    shard(cli, tmp_path, files, "--val-per-class=2", "--dry-run")
+    assert "group" not in shard(cli, tmp_path, files, "--val-per-class=2", "--dry-run").err
 
 
 @pytest.mark.parametrize(
