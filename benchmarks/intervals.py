@@ -98,6 +98,8 @@ POPULATIONS = {
 }
 # The images of a split, and whether it is scored as those beyond `ranking.EXACT_SCORES` are.
 SIZES = ((30, False), (300, False), (3000, False), (10_000, True))
+CASES = [(title, *size) for title in POPULATIONS for size in SIZES]
+CASES.append(("near-perfect", 50_000, True))
 
 
 def coverage(population: Population, images: int, binned: bool, trials: int) -> dict[str, float]:
@@ -123,11 +125,10 @@ def main() -> None:
     arguments.add_argument("--trials", type=int, default=1000, help="splits for each case")
     arguments.add_argument("--only", default="", help="only the cases with this in their names")
     options, rows = arguments.parse_args(), []
-    for title, population in POPULATIONS.items():
-        for images, binned in SIZES:
-            if options.only in (case := f"{title}, {images} images{', binned' * binned}"):
-                found = coverage(population, images, binned, options.trials)
-                rows += [harness.rate_row(f"{case}: {key}", found[key], LEAST) for key in found]
+    for title, images, binned in CASES:
+        if options.only in (case := f"{title}, {images} images{', binned' * binned}"):
+            found = coverage(POPULATIONS[title], images, binned, options.trials)
+            rows += [harness.rate_row(f"{case}: {key}", found[key], LEAST) for key in found]
     harness.show(rows, options.json)
 
 

@@ -62,15 +62,16 @@ def sweep(
     from launch.slurm import sbatch as queue
     from launch.slurm.container import Container
     from launch.slurm.training_jobs import check_dry_run, training_script
-    from launch.sweeps.fairness import check_fairness
+    from launch.sweeps.fairness import check_fairness, check_scoring
     from launch.sweeps.record import check_folder, open_parent, publish
     from launch.sweeps.results import Results, metric_of
     from launch.sweeps.running import run_here, table_script
     from launch.sweeps.trials import Sweep
+    from launch.sweeps.validation import with_validation
     from vitscale.training.cost.layout import micro_batch_size
 
     name, overrides = split_recipe("finetune", words or [])
-    whole = Sweep.of(name, overrides)
+    whole = with_validation(Sweep.of(name, overrides))
     if trial is not None:
         chosen = whole.trial(trial)
         return train_here(chosen.stage, chosen.words, devices, ranks, context.obj)
@@ -94,8 +95,8 @@ def sweep(
         check_dry_run(lambda: jobs.extend(whole.resolve_jobs(count)), recipes)
     check_folder(whole)
     check_fairness(jobs)
-    if jobs and metric_of(whole, jobs).startswith("val_") and jobs[0].val_split == "test":
-        log.warning("A winner chosen on the test split scores too well on it. Use data.holdout.")
+    if jobs:
+        metric_of(whole, jobs)
 
     if slurm:
         title, given = queue.job_name(whole.root.name), [name, *overrides]
@@ -112,6 +113,7 @@ def sweep(
 
     if not table:
         run_here(whole, jobs, count)
+        check_scoring(jobs)  # The data or the code may have changed between two trials.
     results = Results.of(whole, jobs)
     publish(whole, jobs, results)
     facts = {"metric": results.metric, "rows": results.rows}

@@ -1,20 +1,23 @@
 """Refuses a sweep whose trials could not be compared with each other."""
 
-from pathlib import PurePosixPath
 from typing import Any
 
+from vitscale.config.code import module_digest
 from vitscale.config.keys import flatten
+from vitscale.config.schema import Recipe
 from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError
+from vitscale.evaluation.reuse import check_unchanged
 from vitscale.runs.folder import RunFolder
 from vitscale.runs.origin import is_foreign, locate_weights, step_of
 from vitscale.storage.locations import Location
 from vitscale.training.datasets import by_section
 from vitscale.training.job import Job
+from vitscale.weights.description import Description
 
 
 def check_fairness(jobs: list[Job]) -> None:
-    for init in {job.recipe.init for job in jobs}:
+    for init in {job.recipe.init for job in jobs if not job.run.record()}:
         if init and not is_foreign(init):
             folder, _ = locate_weights(init)
             if folder.parent.parent.url == Location.of(init).url and folder.name.startswith(
@@ -43,15 +46,24 @@ def check_fairness(jobs: list[Job]) -> None:
                     f"{used.root} has grown since some of the trials began. To train the rest on "
                     f"the same images, add {section}.version={min(first, version)}."
                 )
+    check_scoring(jobs)
+
+
+def check_scoring(jobs: list[Job]) -> None:
+    """A finished trial keeps its scores only if it would be scored alike today."""
     for job in jobs:
-        if job.run.is_finished():
-            then, now = _scoring(job, recorded=True), _scoring(job, recorded=False)
-            if changed := [key for key in now if then.get(key, now[key]) != now[key]]:
-                key = changed[0]
-                raise UserError(
-                    f"{job.run.root} was scored with {key} {then[key]}, which is {now[key]} now. "
-                    "Restore that setting, or choose another run.dir."
-                )
+        digests = {module: module_digest(text) for module, text in job.code.items()}
+        now = _scoring(job, job.recipe, job.scored_on, digests)
+        if job.is_finished() and (record := job.run.record()):
+            code = {} if job.recipe.run.accept_code else record.code
+            then = _scoring(job, job.run.recipe(), record.scored_on or _validated_on(job), code)
+            shared = [key for key in now if key in then]  # An evaluation may have been added.
+            check_unchanged(
+                f"{job.run.root} and a new trial would have scores",
+                {key: then[key] for key in shared},
+                {key: now[key] for key in shared},
+                "Restore what has changed, or choose another run.dir.",
+            )
 
 
 def _check_starts(jobs: list[Job]) -> None:
@@ -67,18 +79,26 @@ def _check_starts(jobs: list[Job]) -> None:
             )
 
 
-def _scoring(job: Job, recorded: bool) -> dict[str, Any]:
+def _scoring(
+    job: Job, recipe: Recipe, images: dict[str, str], code: dict[str, str]
+) -> dict[str, Any]:
     """What a single run may change when it resumes, although its scores depend on it."""
-    recipe = job.run.recipe() if recorded else job.recipe
-    split = recipe.data.val_split or job.dataset.held_out_split()
-    settings: dict[str, Any] = {"data.val_split": split, "eval.crop": recipe.eval.crop}
-    settings["eval.multi_label"] = is_multi_label(job.dataset, recipe.eval.multi_label)
-    if (probe := recipe.fewshot).data:
-        settings["fewshot.data"] = PurePosixPath(probe.data).name  # It may have moved.
-        settings |= {"fewshot.split": probe.split, "fewshot.seeds": probe.seeds}
-    if (knn := recipe.knn).data:
-        settings["knn.data"] = PurePosixPath(knn.data).name
-        settings |= {
-            f"knn.{key}": getattr(knn, key) for key in ("split", "k", "train_images", "images")
-        }
-    return settings
+    found: dict[str, Any] = {f"{name} images": value for name, value in images.items()}
+    found |= {f"module {name}": value for name, value in code.items()}
+    found["eval.crop"] = recipe.eval.crop
+    found["eval.multi_label"] = is_multi_label(job.dataset, recipe.eval.multi_label)
+    if recipe.eval.evaluator:
+        found |= {"eval.evaluator": recipe.eval.evaluator, "evaluator": recipe.evaluator}
+    if recipe.fewshot.data:
+        found["fewshot.seeds"] = recipe.fewshot.seeds
+    if recipe.knn.data:
+        found |= {f"knn.{key}": getattr(recipe.knn, key) for key in ("k", "train_images", "images")}
+    return found
+
+
+def _validated_on(job: Job) -> dict[str, str]:
+    """Of a run whose record does not have its images. Its weights name those of its best metric."""
+    progress = Description.read(job.run.final).progress
+    if not (progress.validated_on and progress.best_metric.startswith("val_")):
+        return {}
+    return {"val": progress.validated_on.partition(",")[0]}

@@ -1,5 +1,6 @@
 """A sweep's ranked table and its plot, from the trials' metrics."""
 
+import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,11 +8,11 @@ from typing import Any, Self
 
 from launch.sweeps.trials import Sweep, Trial
 from vitscale.config.metrics import Goal, metric_logged_as
-from vitscale.console import log
 from vitscale.console.redaction import redact
 from vitscale.errors import UserError, did_you_mean
+from vitscale.evaluation.intervals import Interval, logged_interval, over_seeds, shown
 from vitscale.runs.metrics import read_metrics
-from vitscale.training.best import evaluated_metrics
+from vitscale.training.best import evaluated_metrics, how_to_choose, unnamed_test_split
 from vitscale.training.job import Job
 
 Row = dict[str, Any]
@@ -36,6 +37,13 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
         raise UserError(
             "The loss against a model's own teacher does not say which trial is best. Set knn.data."
         )
+    is_held_out = metric.startswith(("val_", "eval_", "knn_", "fewshot_"))
+    for job in jobs if is_held_out else ():
+        if key := unnamed_test_split(job, metric):
+            raise UserError(
+                f"Ranking by {metric} would choose the winner on the test split, whose score would "
+                f"then be too good. {how_to_choose(key)}"
+            )
     return metric
 
 
@@ -78,18 +86,21 @@ class Results:
 
     def table(self) -> str:
         others = sorted({key for row in self.rows for key in row["others"]})
-        lines = [["", "variant", *self.rows[0]["settings"], self.metric, *others, "run"]]
+        scores = [self.metric, "95% interval", "seeds", *others]
+        lines = [["", "variant", *self.rows[0]["settings"], *scores, "run"]]
         for rank, row in enumerate(self.rows, 1):
-            score = "unfinished" if row["value"] is None else self.form.format(row["value"])
+            place, score = str(rank), self.form.format(row["value"] or 0)
+            if row["value"] is None:
+                place, score = "", "undefined" if row["finished"] else "unfinished"
+            ends, seeds = " to ".join(map(self.form.format, row["interval"] or ())), ""
             if row["values"] and len(row["runs"]) > 1:
-                seeds = f"{len(row['values'])} of {len(row['runs'])} seeds"
-                score += f" +- {self.form.format(row['std'])} ({seeds})"
-            extras = [f"{row['others'][key]:.2%}" if key in row["others"] else "" for key in others]
-            place, run = (
-                "" if row["value"] is None else str(rank),
-                row["runs"][0].rpartition("/")[2],
-            )
-            lines.append([place, row["variant"], *row["settings"].values(), score, *extras, run])
+                seeds = f"{len(row['values'])} of {len(row['runs'])}"
+                seeds += f", std {self.form.format(row['std'])}"
+            extras = dict.fromkeys(others, "")
+            for key, value in row["others"].items():
+                extras[key] = shown(value, row["other_intervals"][key])
+            cells = [*row["settings"].values(), score, ends, seeds, *extras.values()]
+            lines.append([place, row["variant"], *cells, row["runs"][0].rpartition("/")[2]])
         columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
@@ -104,14 +115,14 @@ class Results:
             x = None  # As when the command line has fixed that axis.
         x = x or next(iter(axes), None)
         if x is None:
-            bars = [(_label(r["variant"], r["settings"]), r["value"], r["std"]) for r in rows]
+            bars = [(_label(r["variant"], r["settings"]), r["value"], r["interval"]) for r in rows]
             return ranking(bars, self.metric, "%" in self.form)
         lines = defaultdict(list)
         for row in rows:
             hidden = {x, *_COMPUTED_FROM.get(x, ())}
             rest = {key: value for key, value in row["settings"].items() if key not in hidden}
             place = row[x] if x in _COMPUTED else float(row["settings"][x])
-            lines[_label(row["series"], rest)].append((place, row["value"], row["std"]))
+            lines[_label(row["series"], rest)].append((place, row["value"], row["interval"]))
         return comparison(
             dict(sorted(lines.items())), _COMPUTED.get(x, x), self.metric, "%" in self.form
         )
@@ -119,22 +130,24 @@ class Results:
 
 def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
     trial, job = members[0]
-    lasts = [read_metrics(j.run.metrics)[-1] for _, j in members if j.is_finished()]
-    if lasts and _may_be_users(metric, job) and metric not in lasts[0]:
-        raise UserError(
-            f"sweep.metric is {metric}, which {trial.name} did not log."
-            f"{did_you_mean(metric, lasts[0])} Correct it and run again: the trials are kept."
-        )
-    if any(last.get(metric) is None for last in lasts):  # It may predate the metric or the probe.
-        log.warning("%s has finished with no value for %s, and is not ranked.", trial.name, metric)
-    lasts = [last for last in lasts if metric in last]
-    values = [last[metric] for last in lasts if last[metric] is not None]
-    shown = {
-        "knn_top1",
-        "val_top1",
-        "val_average_top1",
-        *(f"fewshot_{n}" for n in job.recipe.fewshot.shots),
-    }
+    finished = [each for _, each in members if each.is_finished()]
+    lasts = [read_metrics(each.run.metrics)[-1] for each in finished]
+    for each, last in zip(finished, lasts, strict=True):
+        if metric not in last:
+            raise UserError(
+                f"sweep.metric is {metric}, which {each.run.root.name} did not log."
+                f"{did_you_mean(metric, last)} Set another and run again: the trials are kept. "
+                f"Or delete {each.run.root} to train that one anew."
+            )
+    scored = [last for last in lasts if last.get(metric) is not None]
+    values = [last[metric] for last in scored]
+    usual = {"knn_top1", "val_top1", "val_average_top1"}
+    usual |= {f"fewshot_{n}" for n in job.recipe.fewshot.shots}
+    others = [
+        key
+        for key in sorted(usual - {metric})
+        if scored and all(last.get(key) is not None for last in scored)
+    ]
     per_image = job.cost.mean_flops(job.phases) * job.steps
     return {
         "variant": trial.variant,
@@ -143,16 +156,23 @@ def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
         "value": statistics.fmean(values) if values else None,
         "std": statistics.pstdev(values) if values else None,
         "values": values,
-        "others": {
-            key: statistics.fmean(last[key] for last in lasts)
-            for key in sorted(shown - {metric})
-            if lasts and all(key in last for last in lasts)
-        },
+        "interval": _interval(scored, metric),
+        "finished": len(lasts),
+        "others": {key: statistics.fmean(last[key] for last in scored) for key in others},
+        "other_intervals": {key: _interval(scored, key) for key in others},
         "parameters": job.model.architecture.parameters,
         "flops": per_image * job.recipe.train.batch_size,
         "images": job.samples,
         "runs": [str(j.run.root) for _, j in members],
     }
+
+
+def _interval(lasts: list[Row], key: str) -> Interval | None:
+    """Of the mean over the seeds, if the runs have logged their own."""
+    own = [ends for last in lasts if (ends := logged_interval(last, key))]
+    if not own or len(own) < len(lasts):
+        return None
+    return over_seeds([last[key] for last in lasts], own, math.inf if "loss" in key else 1)
 
 
 def _label(name: str, settings: dict[str, str]) -> str:

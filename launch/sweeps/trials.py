@@ -24,6 +24,7 @@ from vitscale.storage.locations import Location
 from vitscale.training.job import Job
 
 MAX_TRIALS = 1000
+HOLDOUT = "data.holdout"
 _NEVER_SWEPT = ("run.", "tracking.", "sweep.", "fewshot.shots")
 _LABELS = ("name", "series")  # The keys of a variant that are not settings.
 
@@ -44,21 +45,27 @@ class Trial:
     def stage(self) -> str:
         return stage_of(self.recipe).name
 
+    def sets(self, key: str) -> bool:
+        return any(word.startswith(f"{key}=") for word in self.words[1:])
+
 
 @dataclass(frozen=True)
 class Sweep:
     recipe: Recipe  # What the trials share.
     root: Location
     trials: list[Trial]
+    holdout: float | None  # The share that its grid holds out for want of a validation split.
 
     @classmethod
     def of(cls, name: str, overrides: list[str]) -> Self:
         fixed, axes = _fixed_and_axes(overrides)
         recipe = load_recipe(name, fixed)
         taken = dict(word.partition("=")[::2] for word in fixed)
+        written = flatten(recipe.sweep.grid)
+        holdout = written.pop(HOLDOUT) if isinstance(written.get(HOLDOUT), float) else None
         grid = {
             key: [_text(value) for value in (values if isinstance(values, list) else [values])]
-            for key, values in flatten(recipe.sweep.grid).items()
+            for key, values in written.items()
             if key not in taken and values is not None
         } | axes
         variants = [flatten(variant) for variant in recipe.sweep.variants] or [{"name": ""}]
@@ -88,7 +95,7 @@ class Sweep:
             trials.append(Trial(folder, words, title, str(variant.get("series", title)), point))
         if twice := [folder for folder, n in Counter(t.name for t in trials).items() if n > 1]:
             raise UserError(f"The sweep has the same trial more than once: {first_few(twice)}.")
-        return cls(recipe, Location.of(root), trials)
+        return cls(recipe, Location.of(root), trials, holdout)
 
     def resolve_jobs(self, ranks: int) -> list[Job]:
         identify = cache(origin_of)  # It reads the whole of another library's weights.
@@ -98,8 +105,6 @@ class Sweep:
             else finetuning.resolve_job(recipe, ranks, identify)
             for recipe in (trial.recipe for trial in self.trials)
         ]
-
-    plan = resolve_jobs  # Its name in earlier releases.
 
     def trial(self, name: str) -> Trial:
         for trial in self.trials:

@@ -11,7 +11,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator, PercentFormatter
 
-Point = tuple[float, float, float]  # x, y, and the spread of y
+Ends = Sequence[float] | None  # Of a value's interval.
+Point = tuple[float, float, Ends]  # x and y
 
 
 def filters(components: np.ndarray) -> bytes:
@@ -107,8 +108,8 @@ def comparison(lines: dict[str, list[Point]], x: str, y: str, percent: bool) -> 
     figure = Figure((6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel=_literal(x), ylabel=_literal(y))
     for (name, points), marker in zip(lines.items(), itertools.cycle("osD^v")):
-        xs, ys, spread = zip(*sorted(points), strict=True)
-        axes.errorbar(xs, ys, spread, marker=marker, label=_literal(name))
+        xs, ys, ends = zip(*sorted(points, key=lambda point: point[:2]), strict=True)
+        axes.errorbar(xs, ys, _margins(ys, ends), marker=marker, label=_literal(name))
     places = sorted({point[0] for points in lines.values() for point in points})
     if places[-1] >= 5 * places[0] > 0:
         axes.set_xscale("log")
@@ -124,16 +125,22 @@ def comparison(lines: dict[str, list[Point]], x: str, y: str, percent: bool) -> 
     return _png(figure)
 
 
-def ranking(bars: Sequence[tuple[str, float, float]], metric: str, percent: bool) -> bytes:
-    names, values, spread = zip(*reversed(bars), strict=True)
+def ranking(bars: Sequence[tuple[str, float, Ends]], metric: str, percent: bool) -> bytes:
+    names, values, ends = zip(*reversed(bars), strict=True)
     figure = Figure((6, min(1 + 0.3 * len(bars), 200)), layout="constrained")
     axes = figure.add_subplot(xlabel=_literal(metric))
-    axes.errorbar(values, range(len(bars)), xerr=spread, fmt="o")
+    axes.errorbar(values, range(len(bars)), xerr=_margins(values, ends), fmt="o")
     axes.set_yticks(range(len(bars)), [_literal(name[-60:]) for name in names])
     if percent:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     return _png(figure)
+
+
+def _margins(values: Sequence[float], ends: Sequence[Ends]) -> np.ndarray:
+    """Below and above each value."""
+    filled = [own or (value, value) for value, own in zip(values, ends, strict=True)]
+    return np.abs(np.transpose(filled) - np.array(values))
 
 
 def _cut(name: str) -> str:
