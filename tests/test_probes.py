@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional as F
 
 from tests.support.pictures import encode, picture, write_files
-from tests.support.runs import metrics, small, train
+from tests.support.runs import metrics, small, train, tune
 from vitscale import api
 from vitscale.evaluation import knn
 from vitscale.evaluation.frozen import Held
@@ -88,3 +88,16 @@ def test_a_probe_needs_labels_and_a_second_split(cli, trained, images, command):
     assert "--val-per-class" in cli(command, trained, "one", expect=2).err
     cli("shard", images / "train", "none", "--unlabelled")
     assert "at least two classes" in cli(command, trained, "none", expect=2).err
+
+
+def test_a_probe_stops_at_images_that_the_run_or_its_init_was_trained_on(
+    cli, trained, dataset, images, hard
+):
+    cli("shard", images / "val", "swapped", "--workers=1")
+    cli("shard", images / "train", "swapped", "--split=val", "--workers=1")
+    train(tune(trained, hard, "tuned", "train.steps=1"))
+    for command, weights in {"knn": trained, "linear": "tuned", "fewshot": "tuned"}.items():
+        said = cli(command, weights, "swapped", expect=2).err
+        assert f"{trained} was trained on 100 copies" in said
+    assert "100 images of val" in cli("knn", trained, "swapped", "--keep-copies").out
+    assert "37 images of val" in cli("knn", trained, dataset).out

@@ -16,9 +16,11 @@ from launch.cli.flags import (
 from launch.cli.scoring import (
     BatchSize,
     Crop,
+    KeepCopies,
     Precision,
     Squash,
     Workers,
+    check_unseen,
     counts,
     framed,
     say,
@@ -52,6 +54,7 @@ def knn(
     workers: Workers = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
+    keep_copies: KeepCopies = False,
 ) -> None:
     """Measure k-nearest-neighbour accuracy on frozen features.
 
@@ -66,6 +69,7 @@ def knn(
     task = _task(dataset, split, train_images)
     ks = list(dict.fromkeys(min(each, task.train_images) for each in ks))
     start_ranks(context, devices)
+    check_unseen(weights, task.dataset, task.split, keep_copies)
 
     from vitscale.evaluation.intervals import of_accuracy, shown
     from vitscale.evaluation.knn import score_knn
@@ -93,6 +97,7 @@ def linear(
     workers: Workers = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
+    keep_copies: KeepCopies = False,
 ) -> None:
     """Measure the accuracy of a linear probe on all the training images.
 
@@ -105,6 +110,7 @@ def linear(
     """
     task = _task(dataset, split, train_images)
     start_ranks(context, devices)
+    check_unseen(weights, task.dataset, task.split, keep_copies)
 
     from vitscale.evaluation.intervals import of_accuracy, shown
     from vitscale.evaluation.linear import score_linear

@@ -21,6 +21,7 @@ from vitscale.distributed.world import World
 from vitscale.errors import UserError, escaped
 
 if TYPE_CHECKING:
+    from vitscale.data.manifest import Dataset
     from vitscale.weights.description import ModelInfo
 
 BatchSize = Annotated[int, Option(min=1, help="Process this many images at a time on each rank.")]
@@ -41,6 +42,10 @@ Crop = Annotated[
 ]
 Squash = Annotated[
     bool, Option("--squash", help="Resize the entire image, ignoring its aspect ratio.")
+]
+KeepCopies = Annotated[
+    bool,
+    Option("--keep-copies", help="Score the images even if the run was trained on copies of them."),
 ]
 
 
@@ -156,6 +161,7 @@ def fewshot(
     workers: Workers = None,
     devices: DevicesOption = None,
     as_json: JsonOption = False,
+    keep_copies: KeepCopies = False,
 ) -> None:
     """Measure few-shot accuracy with a linear probe.
 
@@ -172,6 +178,7 @@ def fewshot(
     wanted = None if shots is None else counts(shots, "--shots")
     task = FewshotTask.of(Dataset.open(dataset), split, wanted, seeds)
     start_ranks(context, devices)
+    check_unseen(weights, task.dataset, task.split, keep_copies)
 
     from vitscale.evaluation.fewshot.scoring import score_fewshot
     from vitscale.evaluation.inference import Inference
@@ -272,6 +279,13 @@ def start_ranks(context: typer.Context, devices: int | None) -> None:
 
     if (count := local_ranks(devices)) > 1:
         raise typer.Exit(run_ranks(context.obj, count))
+
+
+def check_unseen(weights: str, dataset: "Dataset", split: str, keep_copies: bool) -> None:
+    from vitscale.training.probe_leaks import check_probe
+
+    if World.from_environment().is_leader and not keep_copies:
+        check_probe(weights, dataset, split)
 
 
 def say(facts: dict[str, object], lines: list[str], as_json: bool) -> None:

@@ -84,7 +84,7 @@ def sweep(
     if not slurm and (for_sbatch or nodes * (gpus_per_node or 1) > 1):
         raise UserError("--dry-run, --nodes and the other options for sbatch need --slurm.")
 
-    gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node, default=1)
+    gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node)
     recipes = [each.recipe for each in whole.trials]
     count = nodes * gpus_per_node if slurm else 1 if table else local_ranks(devices)
     for recipe in recipes:

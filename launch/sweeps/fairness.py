@@ -5,6 +5,7 @@ from typing import Any
 from vitscale.config.code import module_digest
 from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe
+from vitscale.console.redaction import redact
 from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError
 from vitscale.evaluation.reuse import check_unchanged
@@ -67,9 +68,16 @@ def check_scoring(jobs: list[Job]) -> None:
 
 
 def _check_starts(jobs: list[Job]) -> None:
-    """A finished run goes on if it is lengthened."""
+    """A finished run goes on if it is lengthened, and any weights may be replaced."""
     steps: dict[str, int] = {}
+    weights: dict[str | None, str] = {}
     for job in jobs:
+        own = (job.init_fingerprint or "").partition(", outputs")[0]
+        if not job.recipe.fork and weights.setdefault(job.recipe.init, own) != own:
+            raise UserError(
+                f"{redact(job.recipe.init or '')} holds other weights than when some of the trials "
+                "began. Restore them, or choose another run.dir."
+            )
         record, source = job.run.record(), job.recipe.fork or job.recipe.init
         step = job.parent.step if job.parent else record.init_step if record else step_of(source)
         if source and step is not None and (other := steps.setdefault(source, step)) != step:

@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 from mlflow import MlflowClient
+from scipy.stats import binomtest
 
 from launch.sweeps.trials import Sweep, split_values
+from launch.sweeps.validation import with_validation
 from tests.support.runs import (
     BIN,
     execute,
@@ -74,12 +76,10 @@ def test_variants_share_a_grid_and_seeds_share_a_row(cli, dataset, tmp_path):
     for row in rows:
         a, b = (metrics(run)[-1]["val_loss"] for run in row["runs"])
         assert (row["value"], row["std"]) == pytest.approx(((a + b) / 2, abs(a - b) / 2))
-    assert "scored with eval.crop None" in cli("sweep", *words, "eval.crop=0.5", expect=2).err
-    assert (
-        "scored with data.val_split" in cli("sweep", *words, "data.val_split=train", expect=2).err
-    )
+        assert row["interval"][0] < min(a, b) <= max(a, b) < row["interval"][1]
+    assert "eval.crop: None then, 0.5 now" in cli("sweep", *words, "eval.crop=0.5", expect=2).err
     shutil.rmtree(f"{rows[0]['runs'][0]}/final")
-    assert "(1 of 2 seeds)" in cli("sweep", *words, "--table").out.splitlines()[-1]
+    assert "1 of 2, std" in cli("sweep", *words, "--table").out.splitlines()[-1]
     (tmp_path / "out/sweep.json").unlink()
     assert "would overwrite" in cli("sweep", *words, expect=2).err
     (tmp_path / "out").rename(tmp_path / "elsewhere")
@@ -93,6 +93,68 @@ def test_a_probe_that_only_some_seeds_had_is_left_out(cli, dataset):
     train(second.words)
     (row,) = json.loads(cli("sweep", *words, "--table", "--json").out)["rows"]
     assert (len(row["values"]), row["others"]) == (2, {})
+
+
+def begun(words):
+    """The sweep's first trial is trained, in this process."""
+    train(with_validation(Sweep.of(words[0], words[1:])).trials[0].words)
+    return ["sweep", *words, "--table", "--json"]
+
+
+def holdouts(name, *overrides):
+    trials = with_validation(Sweep.of(name, list(overrides))).trials
+    return {trial.recipe.data.holdout for trial in trials}
+
+
+def test_a_validation_split_is_used_and_a_test_split_only_by_name(cli, dataset, images):
+    assert holdouts("finetune_cifar", f"data.root={dataset}") == {0}
+    assert holdouts("finetune_cifar", f"data.root={dataset}", "data.holdout=0.1") == {0.1}
+    cli("shard", images / "train", "data", "--workers=1")
+    cli("shard", images / "val", "data", "--split=test", "--workers=1")
+    assert holdouts("finetune_cifar", "data.root=data") == {0.2}
+    assert holdouts("finetune_cifar", "data.root=data", "data.val_split=test") == {0}
+
+    words = small("data", "out", "train.steps=2", "train.lr=1e-3,1e-2")
+    for more, remedy in {
+        "data.holdout=0": "data.val_split=test",
+        "fewshot.data=data sweep.metric=fewshot_5": "fewshot.split=test",
+        "knn.data=data sweep.metric=knn_top1": "knn.split=test",
+    }.items():
+        assert remedy in cli("sweep", *words, *more.split(), expect=2).err
+    row = json.loads(cli(*begun(words)).out)["rows"][0]
+    count = metrics("out/lr-1e-3")[-1]["val_count"]
+    assert (row["images"], count) == (80, 20)
+    exact = binomtest(round(row["value"] * count), count).proportion_ci()
+    assert row["interval"] == pytest.approx(list(exact))
+
+
+def test_later_trials_hold_out_what_the_first_did(dataset):
+    words = small(dataset, "out", "train.steps=1", "seed=0,1")
+    begun([*words, "data.holdout=0.1"])
+    assert holdouts(*words) == {0.1}
+
+
+def test_scores_of_other_images_or_other_code_are_not_ranked(cli, images, tmp_path, monkeypatch):
+    def shard():
+        shutil.rmtree("data", ignore_errors=True)
+        cli("shard", source, "data", "--workers=1")
+
+    monkeypatch.syspath_prepend(tmp_path)
+    code, source = tmp_path / "swept_loss.py", shutil.copytree(images, tmp_path / "source")
+    code.write_text(text := "from vitscale.losses import softmax_loss as loss\n")
+    shard()
+    command = begun(small("data", "out", "train.steps=1", "train.loss=swept_loss:loss", "seed=0,1"))
+    cli(*command)
+    code.write_text(text.replace("softmax", "sigmoid"))
+    assert "swept_loss has changed" in cli(*command, expect=2).err
+    code.write_text(text)
+
+    min(source.glob("val/red/*")).rename(source / "val/blue/moved.jpg")
+    shard()
+    assert "differ in their val images" in cli(*command, expect=2).err
+    record = tmp_path / "out/seed-0/run.json"  # As an earlier release wrote it.
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"scored_on": {}}))
+    assert "differ in their val images" in cli(*command, expect=2).err
 
 
 def test_a_run_that_goes_on_is_no_starting_point(cli, trained, dataset, tmp_path):
@@ -125,8 +187,8 @@ def test_the_ranking_job_has_room_for_weights_that_a_recipe_names(cli, tmp_path)
     ],
 )
 def test_the_recipes_bring_the_papers_grids(name, rates, share):
-    found = [(t.recipe.train.lr, t.recipe.data.holdout) for t in Sweep.of(name, []).trials]
-    assert found == [(rate, share) for rate in rates]
+    sweep = Sweep.of(name, [])
+    assert ([t.recipe.train.lr for t in sweep.trials], sweep.holdout) == (rates, share)
     fixed = Sweep.of(name, ["train.lr=0.5", "seed=1,2"]).trials
     assert [(t.recipe.train.lr, t.recipe.seed) for t in fixed] == [(0.5, 1), (0.5, 2)]
 

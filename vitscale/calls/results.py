@@ -43,6 +43,7 @@ class TrainedRun:
     metrics: list[dict[str, float | None]] = field(repr=False)  # The rows of metrics.jsonl.
     best_metric: str = "val_top1"
     best_value: float | None = None
+    best_weights: str | None = None  # If the run has chosen a best checkpoint.
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
@@ -60,6 +61,7 @@ class TrainedRun:
             metrics=rows,
             best_metric=progress.best_metric,
             best_value=progress.best_value,
+            best_weights=run.best.url if Description.is_in(run.best) else None,
         )
 
     def __fspath__(self) -> str:

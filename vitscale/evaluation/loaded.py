@@ -26,6 +26,8 @@ class Preprocess:
     info: ModelInfo
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
+        if self.info.unknown_pixels:
+            raise UserError(self.info.unknown_pixels)
         try:
             intensity = self.info.preprocessing.intensity
             rgb = as_trained(image, intensity, is_stated=bool(intensity))
