@@ -129,3 +129,18 @@ def test_a_sigmoid_model_gives_independent_probabilities(cli, dataset, images):
     train(small(dataset, "run", "train.loss=sigmoid", "train.steps=1", "train.lr=1e-30"))
     (result,) = json.loads(cli("predict", "run", next(images.glob("val/*/*")), "--json").out)
     assert [p["probability"] for p in result["predictions"]] == pytest.approx([0.25] * 3)
+
+
+def test_deep_images_that_were_scaled_by_another_range_are_refused(cli, tmp_path):
+    for source, highest in {"wide": 4000, "narrow": 2000}.items():
+        for n in range(6):
+            (folder := tmp_path / source / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+            values = np.random.default_rng(n).integers(0, highest, (16, 16), np.uint16)
+            Image.fromarray(values).save(folder / f"{n}.png")
+    cli("shard", "wide", "data", "--intensity=0,4000", "--workers=1")
+    train(small("data", "run", "train.steps=1"))
+    cli("shard", "narrow", "own", "--split=test", "--workers=1")
+    for command, *more in (["evaluate"], ["embed", "out"], ["predict"], ["predict", "--out=a.csv"]):
+        assert "--intensity 0,4000" in cli(command, "run", "own", *more, expect=2).err
+    cli("shard", "narrow", "alike", "--split=test", "--intensity=0,4000", "--workers=1")
+    cli("evaluate", "run", "alike")

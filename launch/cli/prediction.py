@@ -103,19 +103,24 @@ def predict(
     if out is not None and context and (count := local_ranks(devices)) > 1:
         raise typer.Exit(run_ranks(context.obj, count))
 
-    from launch.prediction.inputs import Inputs
+    from launch.prediction.inputs import Inputs, is_dataset, is_folder
     from launch.prediction.output import Output
     from launch.prediction.printing import print_results, results
     from launch.prediction.writing import distinct, write_predictions
+    from vitscale.data.manifest import Dataset
     from vitscale.distributed.devices import pick_device
     from vitscale.evaluation.parts import group_of
     from vitscale.evaluation.prediction import Predictor
+    from vitscale.evaluation.ranges import check_range
     from vitscale.runs.loading import load_model
     from vitscale.storage.locations import Location
 
     model, info = load_model(weights, resolution, classes)
     info.outputs_for([])  # Refuses a model with no head.
     info.preprocessing.intensity = levels or info.preprocessing.intensity
+    for place in map(Location.of, images if info.preprocessing.intensity else ()):
+        if is_folder(place) and is_dataset(place):
+            check_range(Dataset.open(place), info.preprocessing.intensity)
     if threshold is None and info.loss == "sigmoid":
         threshold = 0.5
     device = pick_device(world)

@@ -93,6 +93,7 @@ def evaluate(
     from vitscale.data.manifest import Dataset
     from vitscale.data.multi_label import is_multi_label
     from vitscale.data.reader import SplitReader
+    from vitscale.evaluation.ranges import check_range
     from vitscale.runs.origin import origin_of
 
     opened = Dataset.open(dataset)
@@ -101,6 +102,7 @@ def evaluate(
     info = framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
     names = opened.classes_up_to(split)
     info.outputs_for(names)
+    check_range(opened, info.preprocessing.intensity)
     start_ranks(context, devices)
 
     from vitscale.evaluation import summary

@@ -14,6 +14,7 @@ from vitscale.data.manifest import Dataset
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
+from vitscale.evaluation.ranges import check_range
 from vitscale.models.classifier import Classifier
 from vitscale.runs.folder import RunFolder
 from vitscale.runs.loading import load_model
@@ -59,7 +60,7 @@ class Report:
     ) -> Self:
         """An earlier report in the folder will be replaced; anything else there is refused."""
         folder, dataset = Location.of(destination), Dataset.open(data) if data else None
-        present = folder.entries()
+        present = [name for name in folder.entries() if not name.endswith(".partial")]
         is_report = PAGE in present and f"<title>{_TITLE}".encode() in (folder / PAGE).read(0, 1000)
         if (present and not is_report) or (folder.exists() and not folder.is_folder()):
             raise UserError(f"{folder} is not empty. Choose a new folder.")
@@ -67,6 +68,8 @@ class Report:
         if dataset:
             dataset.split(split)
         model, info = load_model(weights, resolution, classes)
+        if dataset:
+            check_range(dataset, info.preprocessing.intensity)
         model.to(pick_device(World()))
         return cls(redact(weights), model, info, run_of(weights), dataset, split, folder, weights)
 

@@ -22,6 +22,7 @@ from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.parts import LOCK, PartWriter, group_of
+from vitscale.evaluation.ranges import check_range
 from vitscale.evaluation.reuse import check_unchanged
 from vitscale.models.classifier import Classifier, Output
 from vitscale.storage.documents import Document
@@ -64,6 +65,7 @@ def embed(
     """All ranks call this, and each writes whole parts. A damaged sample ends the job."""
     folder, reader = Location.of(destination), SplitReader(dataset, split)
     info = inference.info
+    check_range(dataset, info.preprocessing.intensity)
     blank = torch.zeros(1, 3, *info.architecture.resolution, device=inference.device)
     with torch.no_grad():
         shape = tuple(inference.model(blank, output=features).shape[1:])

@@ -28,8 +28,8 @@ def check_probe(weights: str, dataset: Dataset, split: str) -> None:
                     f"{run.root} was trained on {counted(len(copies), 'copy', 'copies')} of the "
                     f"images in {split} of {dataset.root}, whose score would be too good. For "
                     f"example, {trained.describe(copy)} is {held.describe(original)}.\n"
-                    "Train on a dataset without them:\n"
-                    f"  vitscale shard {trained.root} NEW_DATASET --exclude {dataset.root / split}\n"
+                    f"Train on a dataset without them:\n  vitscale shard {trained.root} "
+                    f"NEW_DATASET --exclude {dataset.root / split}\n"
                     "To match a benchmark that has the same overlap, add --keep-copies."
                 )
 
