@@ -30,8 +30,9 @@ def test_a_model_that_makes_no_mistake_is_not_certain_to_be_perfect():
     truth = np.eye(4, dtype=bool).repeat(8, 0)
     found = assessed(9 * truth.astype(np.float32), truth)
     ends = intervals(found)
-    for name in ("top1", "balanced_accuracy", "macro_f1", "map", "auroc"):
+    for name in ("top1", "balanced_accuracy", "macro_f1", "map"):
         assert ends[name] == pytest.approx((0.025 ** (1 / 32), 1))
+    assert ends["auroc"][0] < 0.95
     assert ends["loss"][1] > 0.5
     assert ends["ece"][0] == 0 < 0.1 < ends["ece"][1]
     assert class_table(found)["c0"]["intervals"]["recall"] == pytest.approx((0.025 ** (1 / 8), 1))

@@ -212,4 +212,6 @@ def _auroc(ranking: Ranking) -> Rate:
     of_negatives = ratio(np.array([higher, higher + here / 2]), positives) - value[classes]
     of_positives = 1 - ratio(ranking.outranking, negatives) - value[classes]
     effects = np.vstack([of_negatives * _weight(negatives), of_positives * _weight(positives)])
-    return Rate.of(value, value, np.minimum(ranking.positives, ranking.negatives), effects.T)
+    images = np.minimum(ranking.positives, ranking.negatives)
+    # An image that looks like the other side is still ranked rightly to half of that side.
+    return Rate(value, value, images, ratio(0.5, images), effects.T)

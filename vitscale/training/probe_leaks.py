@@ -53,7 +53,8 @@ def _training_images(run: RunFolder) -> list[tuple[SplitReader, str]]:
     recipe, record = run.recipe(), run.record()
     if recipe.eval.keep_copies or not record:
         return []
-    recipe.run.dir, split = run.root.url, recipe.data.train_split  # The run may have moved.
+    place = recipe.run.model_copy(update={"dir": run.root.url})  # The run may have moved.
+    recipe, split = recipe.model_copy(update={"run": place}), recipe.data.train_split
     with suppress(UserError):
         dataset = open_dataset(recipe)
         if dataset.fingerprint(split) == record.setting("dataset"):
