@@ -21,7 +21,7 @@ def with_validation(sweep: Sweep) -> Sweep:
         data = trial.recipe.data
         if not (data.holdout or data.val_split or trial.sets(HOLDOUT)):
             undecided[data.root, data.train_split].append(trial)
-    decided = {}
+    decided: dict[str, Trial] = {}
     for trials in undecided.values():
         if share := _share(sweep, trials):
             setting = f"{HOLDOUT}={share}"

@@ -58,8 +58,8 @@ class Assessment:
     def scores(self) -> dict[str, float]:
         """One that is undefined, such as AUROC with a single class, is NaN."""
         classes = self.classes
-        found = {name: ratio(*counts) for name, counts in self.proportions.items()}
-        found |= {
+        found: dict[str, np.ndarray | float] = {
+            **{name: ratio(*counts) for name, counts in self.proportions.items()},
             "loss": self.verdicts.loss.numpy().mean(),
             "balanced_accuracy": macro_mean(classes.recall),
             "macro_f1": macro_mean(classes.f1),

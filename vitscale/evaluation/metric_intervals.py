@@ -70,7 +70,7 @@ def intervals(found: Assessment, resamples: int = RESAMPLES) -> dict[str, Interv
     decisions = _decisions(found, ranks.sample)
     ends = {name: proportion(*counts) for name, counts in found.proportions.items()}
     is_sparse = len(found.numbers) < _SPARSE_BELOW * len(found.outputs)
-    missed = is_sparse * np.count_nonzero(ranking.positives == 0)
+    missed = int((ranking.positives == 0).sum()) if is_sparse else 0
     ends |= {
         "balanced_accuracy": _macro(_balanced_accuracy(found), decisions, missed),
         "macro_f1": _macro(_f1(found.confusions), decisions, missed),
