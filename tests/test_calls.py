@@ -45,7 +45,7 @@ def test_it_gives_what_the_command_gives(cli, images, tmp_path):
     cli("shard", images, "command", "--short-side=8")
     assert checksums(tmp_path / "call") == checksums(tmp_path / "command")
     assert made.classes == ["blue", "green", "red"]
-    assert api.shard(images, made, exist_ok=True) == made
+    assert api.shard(images, made, short_side=8, exist_ok=True) == made
     with pytest.raises(api.UserError, match="already has"):
         api.shard(images, made)
 
