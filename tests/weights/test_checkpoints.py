@@ -214,8 +214,12 @@ def test_a_bare_clip_gets_a_command_for_each_activation(cli):
 
 
 def test_pixels_are_not_guessed_without_an_image_processor(cli):
-    saved_by_transformers("vit-no-bias", "saved")
+    model = saved_by_transformers("vit-no-bias", "saved")
     Path("saved/preprocessor_config.json").unlink()
+    loaded = api.load("saved")
+    close(loaded.model(PIXELS), model(PIXELS).logits)
+    with pytest.raises(api.UserError, match="vitscale import saved"):
+        loaded.at(16).preprocess(picture(0))
     imagenet, google = commands(cli, "saved")
     cli(*imagenet)
     assert load_model(imagenet[2])[1].preprocessing.mean == (0.485, 0.456, 0.406)
