@@ -163,13 +163,13 @@ DryRunOption = Annotated[
 ]
 
 
-def gpus_on_each_node(nodes: int, gpus_per_node: int | None, default: int = 1) -> int:
+def gpus_on_each_node(nodes: int, gpus_per_node: int | None) -> int:
     if gpus_per_node is None and nodes > 1:
         log.warning(
             "--nodes %d is read as %d GPUs, one on each node. Add --gpus-per-node to use more.",
             *(nodes, nodes),
         )
-    return gpus_per_node or default
+    return gpus_per_node or 1
 
 
 MultiLabelOption = Annotated[

@@ -38,8 +38,9 @@ class Cluster:
         return inside if self.nodes == 1 else min(inside, self.network_gbit * 1e9 / 8)
 
     def resized(self, ranks: int) -> Self:
-        """With nodes of this size, or as near as divides the ranks."""
-        per_node = ranks if ranks <= self.gpus_per_node else math.gcd(ranks, self.gpus_per_node)
+        """With nodes of this size, or as near as divides the ranks. A lone GPU tells no size."""
+        size = self.gpus_per_node if self.ranks > 1 else 8
+        per_node = ranks if ranks <= size else math.gcd(ranks, size)
         return replace(self, nodes=ranks // per_node, gpus_per_node=per_node)
 
 

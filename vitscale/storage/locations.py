@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -119,10 +119,12 @@ class Location:
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         """A range that passes the end of the file gives what there is."""
+        if self.is_local and start is None and end is None:
+            # Setting up fsspec and the retries costs more than a small read. They name a failure.
+            with suppress(OSError), io.FileIO(self.url) as file:
+                return file.readall()
 
         def fetch(fs: Any, path: str) -> bytes:
-            if self.is_local and start is None and end is None:
-                return Path(path).read_bytes()  # fsspec's own set-up costs as much as a small read.
             if not (_is_s3(fs) and start is not None and end is not None and start < end):
                 return _cat_file(fs, path, start, end)
             from vitscale.storage.signed_reads import read_signed, review_signed_reads
