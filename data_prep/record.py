@@ -24,7 +24,7 @@ _FILES = {"labels", "classes", "exclude", "split_lists"}
 _NOT_INHERITED = {"split", "append", "intensity", "min_per_class", "val_per_class", *_FILES}
 _TABLE_OPTIONS = {"label_columns", "label_separator", "value_maps", "present_column"}
 _GROUP_OPTIONS = {"group_column", "group_pattern"}
-_STRETCHES, _STRETCH_BYTES = 256, 65_536
+_STRETCHES, _STRETCH_BYTES = 256, 16_384
 
 
 class SourceKey:
