@@ -173,7 +173,8 @@ def sized_recipe(
 
 
 def _record(recipe: Recipe) -> RunRecord | None:
-    return run.record() if (run := RunFolder.of_recipe(recipe)) else None
+    folder = RunFolder.of_recipe(recipe)
+    return folder.record() if folder else None
 
 
 def _began_in_version_1(recipe: Recipe) -> bool:
