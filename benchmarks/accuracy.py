@@ -1,9 +1,10 @@
 """Wall time to the accuracy that a tuned timm reaches, with the `tiny` architecture.
 
-IMAGES holds train/ and test/, as CIFAR-10 does. Each time is that of a whole process: imports,
-training and one pass over the test split. If our median accuracy is below the peer's, all our runs
-are repeated with more epochs. Each side has ten tuning trials, which `--tune` runs with seed 0. The
-comparison leaves that seed out.
+IMAGES holds train/ and test/, as CIFAR-10 does, and 500 training images of each class are held out
+for validation. Both sides run the same trials with seed 0, and each keeps its best. With other
+seeds, our runs are then lengthened until their median validation accuracy is the peer's. Only the
+runs that are reported ever see the test images. Each time is that of a whole process: imports,
+training and one pass over the validation images.
 """
 
 import json
@@ -15,8 +16,7 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,93 +24,111 @@ import harness
 
 from data_prep.pipeline import shard
 from data_prep.shard_job import ShardJob
-from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset, Manifest
 from vitscale.runs.tracking import code_version
 from vitscale.storage.locations import Location
 
 HERE = Path(__file__).parent
-_FAST = "--momentum 0.9 --schedule linear --warmup 0.05 --clip 1"  # As in tiny_fast.
-# Each list begins with its best trial on CIFAR-10.
-PEER_TRIALS = [
-    f"{_FAST} --lr 7e-3 --epochs 1.5 --patch_drop 0.25",
-    "--lr 5e-3",
-    f"{_FAST} --lr 7e-3",
-    f"{_FAST} --lr 8e-3 --epochs 1.15 --batch 256",
-    f"{_FAST} --lr 8e-3 --epochs 1.4 --batch 256 --patch_drop 0.25",
-    f"{_FAST} --lr 8e-3 --epochs 1.75 --batch 256 --patch_drop 0.5",
-    f"{_FAST} --lr 7e-4 --epochs 1.25 --optimizer adamw",
-    f"{_FAST} --lr 7e-3 --epochs 1.35",
-    f"{_FAST} --lr 6e-3 --epochs 1.4 --momentum 0.85 --ns_steps 4",
-    f"{_FAST} --lr 6e-3 --epochs 1.55 --momentum 0.8 --batch 192 --patch_drop 0.25",
-]
-_PLAIN = "momentum=0.9 batch_size=128 patch_drop=0"
-# Changes to the recipe's `train` section. The last nine follow the peer's first nine.
-OUR_TRIALS = [
-    "",
-    f"{_PLAIN} lr=7e-3 epochs=1.5 patch_drop=0.25",
-    f"{_PLAIN} lr=5e-3 epochs=1 momentum=0.95 schedule=cosine warmup_fraction=0.1 clip=0",
-    f"{_PLAIN} lr=7e-3 epochs=1",
-    f"{_PLAIN} lr=8e-3 epochs=1.15 batch_size=256",
-    f"{_PLAIN} lr=8e-3 epochs=1.4 batch_size=256 patch_drop=0.25",
-    f"{_PLAIN} lr=8e-3 epochs=1.75 batch_size=256 patch_drop=0.5",
-    f"{_PLAIN} lr=7e-4 epochs=1.25 optimizer=adamw",
-    f"{_PLAIN} lr=7e-3 epochs=1.35",
-    f"{_PLAIN} lr=6e-3 epochs=1.4 momentum=0.85",
-]
+RECIPE = "tiny_faster"  # A trial replaces all of its settings that were tuned.
 LENGTHENING, MOST_LENGTHENINGS = 1.15, 6
 
 
-class Result(NamedTuple):
-    top1: float
+class Trial(NamedTuple):
+    """The names are keys of a recipe's `train` section, and options of timm_cifar.py."""
+
+    lr: float
+    epochs: float
+    batch_size: int = 128
+    momentum: float = 0.9
+    patch_drop: float = 0.0
+    optimizer: str = "muon"
+    schedule: str = "linear"
+    warmup_fraction: float = 0.05
+    clip: float = 1.0
+
+
+TRIALS = [
+    Trial(7e-3, 1.5, patch_drop=0.25),
+    Trial(6e-3, 1.75, batch_size=192, momentum=0.8, patch_drop=0.5),
+    Trial(6e-3, 1.55, batch_size=192, momentum=0.8, patch_drop=0.25),
+    Trial(7e-3, 1.35),
+    Trial(6e-3, 1.4, momentum=0.85),
+    Trial(8e-3, 1.4, batch_size=256, patch_drop=0.25),
+    Trial(8e-3, 1.75, batch_size=256, patch_drop=0.5),
+    Trial(8e-3, 1.15, batch_size=256),
+    Trial(5e-3, 1.0, momentum=0.95, schedule="cosine", warmup_fraction=0.1, clip=0.0),
+    Trial(7e-4, 1.25, optimizer="adamw"),
+]
+
+
+class Run(NamedTuple):
+    val_top1: float
     seconds: float
+    weights: str
 
     @property
     def merit(self) -> float:
         """In these runs, a tenth more time is worth about a point of accuracy."""
-        return self.top1 - 0.1 * math.log(self.seconds)
+        return self.val_top1 - 0.1 * math.log(self.seconds)
 
 
-class Contest:
-    def __init__(self, images: Path, folder: Path, recipe: str) -> None:
-        self.folder, self.recipe, self.data = folder, recipe, folder / "data"
-        if not Manifest.is_in(Location.of(self.data)):
-            shard(ShardJob(source=str(images), dataset=str(self.data)), workers=2)
-        self.test = Dataset.open(str(self.data)).held_out_split()
-        if not self.test:
-            sys.exit(f"{images} must hold train/ and test/")
+class Side(ABC):
+    """One of the two trainers. It keeps each finished run in `folder`."""
 
-    def peer(self, trial: str, seed: int) -> Result:
-        words = [HERE / "timm_cifar.py", self.data, self.test, *trial.split(), f"--seed={seed}"]
-        name = f"timm-{zlib.crc32(trial.encode()):08x}-seed{seed}"
-        return self._timed(name, lambda: float(_python(*words)))
+    def __init__(self, data: Path, folder: Path) -> None:
+        self.data, self.folder = data, folder
 
-    def ours(self, trial: str, seed: int, lengthenings: int = 0) -> Result:
-        changes = dict(word.split("=") for word in trial.split())
-        changes["micro_batch_size"] = "256"
-        settings = [f"train.{key}={value}" for key, value in changes.items()]
-        recipe = load_recipe(self.recipe, settings)
-        epochs = recipe.train.epochs * LENGTHENING**lengthenings
-        version = zlib.crc32(f"{code_version()} {recipe}".encode())  # --keep must not mix them.
-        name = f"{Path(self.recipe).stem}-{version:08x}-epochs{epochs:g}-seed{seed}"
-        settings += [f"train.epochs={epochs}", f"seed={seed}"]
-        return self._timed(name, partial(self._train, self.folder / name, settings))
+    @abstractmethod
+    def train(self, trial: Trial, seed: int, weights: Path) -> float:
+        """Trains from scratch, and returns the accuracy on the validation split."""
 
-    def _train(self, run: Path, changes: list[str]) -> float:
-        Location.of(run).remove()  # A resumed run would have a head start.
-        settings = [*changes, f"data.root={self.data}", f"run.dir={run}"]
-        settings += ["eval.every=1000000", "tracking.enabled=false"]
-        _python("-m", "vitscale", "pretrain", self.recipe, *settings, "--devices=1")
-        return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["val_top1"]
+    @abstractmethod
+    def test(self, run: Run) -> float:
+        """The accuracy on the test split."""
 
-    def _timed(self, name: str, run: Callable[[], float]) -> Result:
-        record = self.folder / f"{name}.json"
+    def run(self, trial: Trial, seed: int) -> Run:
+        manifest = (self.data / "manifest.json").read_text()
+        key = zlib.crc32(f"{code_version()} {manifest} {trial} {seed}".encode())
+        weights = self.folder / f"{type(self).__name__.lower()}-{key:08x}"
+        record = weights.with_suffix(".json")
         if not record.exists():
+            Location.of(weights).remove()  # A resumed run would have a head start.
             started = time.perf_counter()
-            record.write_text(json.dumps([run(), time.perf_counter() - started]))
-        result = Result(*json.loads(record.read_text()))
-        print(f"{name}: {result.top1:.2%} in {result.seconds:.0f} s", file=sys.stderr, flush=True)
-        return result
+            top1 = self.train(trial, seed, weights)
+            record.write_text(json.dumps([top1, time.perf_counter() - started]))
+        run = Run(*json.loads(record.read_text()), str(weights))
+        print(f"{weights.name}: {run.val_top1:.2%} in {run.seconds:.0f} s", file=sys.stderr)
+        return run
+
+    def best(self, trials: list[Trial]) -> Trial:
+        best = max(trials, key=lambda trial: self.run(trial, seed=0).merit)
+        print(f"{type(self).__name__} does best with {best}.", file=sys.stderr)
+        return best
+
+
+class Timm(Side):
+    def train(self, trial: Trial, seed: int, weights: Path) -> float:
+        options = [f"--{name}={value}" for name, value in trial._asdict().items()]
+        return self._top1("val", weights, *options, f"--seed={seed}")
+
+    def test(self, run: Run) -> float:
+        return self._top1("test", run.weights)
+
+    def _top1(self, *words: object) -> float:
+        return float(_python(HERE / "timm_cifar.py", self.data, *words))
+
+
+class Vitscale(Side):
+    def train(self, trial: Trial, seed: int, weights: Path) -> float:
+        settings = [f"train.{key}={value}" for key, value in trial._asdict().items()]
+        settings += ["train.micro_batch_size=256", f"seed={seed}", "eval.every=1000000"]
+        settings += [f"data.root={self.data}", f"run.dir={weights}", "tracking.enabled=false"]
+        _python("-m", "vitscale", "pretrain", RECIPE, *settings, "--devices=1")
+        return json.loads((weights / "metrics.jsonl").read_text().splitlines()[-1])["val_top1"]
+
+    def test(self, run: Run) -> float:
+        words = ["evaluate", run.weights, self.data, "--split=test", "--json"]
+        return json.loads(_python("-m", "vitscale", *words))["top1"]
 
 
 def _python(*words: object) -> str:
@@ -125,44 +143,43 @@ def _python(*words: object) -> str:
     return done.stdout
 
 
-def median(results: list[Result]) -> Result:
-    return Result(*map(statistics.median, zip(*results, strict=True)))
+def median_top1(runs: list[Run]) -> float:
+    return statistics.median(run.val_top1 for run in runs)
 
 
-def tuned(contest: Contest) -> tuple[str, str]:
-    """The peer's best trial, and ours."""
-    merits = [
-        (contest.peer(theirs, 0).merit, contest.ours(ours, 0).merit)
-        for theirs, ours in zip(PEER_TRIALS, OUR_TRIALS, strict=True)
-    ]
-    theirs, ours = (side.index(max(side)) for side in zip(*merits, strict=True))
-    print(f"The best trials are timm's {theirs + 1} and our {ours + 1}.", file=sys.stderr)
-    return PEER_TRIALS[theirs], OUR_TRIALS[ours]
-
-
-def compare(contest: Contest, peer_trial: str, our_trial: str, seeds: range) -> list[harness.Row]:
-    pairs = [(contest.peer(peer_trial, seed), contest.ours(our_trial, seed)) for seed in seeds]
-    peer, ours = (median(list(side)) for side in zip(*pairs, strict=True))
-    lengthenings = 0
-    while ours.top1 < peer.top1:
-        if (lengthenings := lengthenings + 1) > MOST_LENGTHENINGS:
-            sys.exit(f"{contest.recipe} did not reach {peer.top1:.2%}")
-        ours = median([contest.ours(our_trial, seed, lengthenings) for seed in seeds])
-    length = f"{LENGTHENING**lengthenings:.2f} times the recipe's epochs"
+def compare(ours: Side, peer: Side, trials: list[Trial], seeds: range) -> list[harness.Row]:
+    peer_trial, our_trial = peer.best(trials), ours.best(trials)
+    peer_runs = [peer.run(peer_trial, seed) for seed in seeds]
+    for lengthenings in range(MOST_LENGTHENINGS + 1):
+        epochs = our_trial.epochs * LENGTHENING**lengthenings
+        our_runs = [ours.run(our_trial._replace(epochs=epochs), seed) for seed in seeds]
+        if median_top1(our_runs) >= median_top1(peer_runs):
+            break
+    else:
+        sys.exit(f"vitscale did not reach {median_top1(peer_runs):.2%}")
+    sides = [(ours, our_runs), (peer, peer_runs)]
+    seconds = [statistics.median(run.seconds for run in runs) for _, runs in sides]
+    top1 = [statistics.median(map(side.test, runs)) for side, runs in sides]
     return [
-        harness.limit_row(f"seconds, with {length}", ours.seconds, peer.seconds),
-        harness.rate_row("top-1", ours.top1, peer.top1),
+        harness.limit_row(f"seconds, with {epochs:.2f} epochs", *seconds),
+        harness.rate_row("top-1 on the test split", *top1),
     ]
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--recipe", default="tiny_faster")
-    parser.add_argument("--tune", action="store_true", help="run both sides' trials again")
+    parser.add_argument("--trials", type=int, default=len(TRIALS), help="for each side")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="keep finished runs here, and go on from them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        contest = Contest(options.images, options.keep or Path(scratch), options.recipe)
-        trials = tuned(contest) if options.tune else (PEER_TRIALS[0], OUR_TRIALS[0])
-        harness.show(compare(contest, *trials, range(1, 1 + options.seeds)), options.json)
+        folder = options.keep or Path(scratch)
+        data = folder / "data"
+        if not Manifest.is_in(Location.of(data)):
+            job = ShardJob(source=str(options.images), dataset=str(data), val_per_class=500)
+            shard(job, workers=2)
+        if "test" not in Dataset.open(str(data)).manifest.splits:
+            sys.exit(f"{options.images} must hold train/ and test/")
+        trials, seeds = TRIALS[: options.trials], range(1, 1 + options.seeds)
+        rows = compare(Vitscale(data, folder), Timm(data, folder), trials, seeds)
+        harness.show(rows, options.json)

@@ -17,14 +17,13 @@ SETTINGS = {
     "optimizer": "muon",
     "lr": 3e-3,
     "epochs": 1.0,
-    "batch": 128,
+    "batch_size": 128,
     "momentum": 0.95,
     "weight_decay": 0.05,
     "schedule": "cosine",
-    "warmup": 0.1,
+    "warmup_fraction": 0.1,
     "clip": 0.0,
     "patch_drop": 0.0,
-    "ns_steps": 5,
     "seed": 0,
 }
 
@@ -56,19 +55,12 @@ def new_optimizer(model: torch.nn.Module, given: argparse.Namespace) -> torch.op
         return torch.optim.AdamW(groups, lr=given.lr, fused=True)
     muon = timm.optim.muon  # It orthogonalises in bf16, which most CPUs only emulate.
     muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
-    options = {"momentum": given.momentum, "nesterov": True, "ns_steps": given.ns_steps}
+    options = {"momentum": given.momentum, "nesterov": True}
     return timm.optim.Muon(groups, given.lr, algo=given.optimizer, **options)
 
 
-def train(given: argparse.Namespace) -> float:
-    """Top-1 on the test split."""
-    manifest = json.loads((given.root / "manifest.json").read_text())
-    steps = round(given.epochs * manifest["splits"]["train"]["samples"] / given.batch)
-    torch.manual_seed(given.seed)
-    size = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}
-    model = timm.models.VisionTransformer(
-        **size, num_classes=len(manifest["classes"]), patch_drop_rate=given.patch_drop
-    )
+def train(model: torch.nn.Module, samples: int, given: argparse.Namespace) -> None:
+    steps = round(given.epochs * samples / given.batch_size)
     optimizer = new_optimizer(model, given)
     kinds = {
         "cosine": timm.scheduler.CosineLRScheduler,
@@ -77,12 +69,12 @@ def train(given: argparse.Namespace) -> float:
     schedule = kinds[given.schedule](
         optimizer,
         steps,
-        warmup_t=round(given.warmup * steps),
+        warmup_t=round(given.warmup_fraction * steps),
         warmup_lr_init=1e-6,
         t_in_epochs=False,
     )
     stream = itertools.chain.from_iterable(
-        batches(given.root, "train", given.batch, seed)
+        batches(given.root, "train", given.batch_size, seed)
         for seed in itertools.count(1000 * given.seed)
     )
     for step, (pixels, labels) in enumerate(itertools.islice(stream, steps), 1):
@@ -94,11 +86,25 @@ def train(given: argparse.Namespace) -> float:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step_update(step)
+
+
+def top1(given: argparse.Namespace) -> float:
+    manifest = json.loads((given.root / "manifest.json").read_text())
+    torch.manual_seed(given.seed)
+    size = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}
+    model = timm.models.VisionTransformer(
+        **size, num_classes=len(manifest["classes"]), patch_drop_rate=given.patch_drop
+    )
+    if given.weights.exists():
+        model.load_state_dict(torch.load(given.weights, weights_only=True))
+    else:
+        train(model, manifest["splits"]["train"]["samples"], given)
+        torch.save(model.state_dict(), given.weights)
     model.eval()
     with torch.inference_mode():
         hits = [
             model(normalised(pixels)).argmax(1) == torch.as_tensor(labels)
-            for pixels, labels in batches(given.root, given.test, 128)
+            for pixels, labels in batches(given.root, given.split, 128)
         ]
     return torch.cat(hits).double().mean().item()
 
@@ -106,7 +112,8 @@ def train(given: argparse.Namespace) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
-    parser.add_argument("test", help="the split to score")
+    parser.add_argument("split", help="the split to score")
+    parser.add_argument("weights", type=Path, help="trained first, if the file does not exist")
     for name, default in SETTINGS.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    print(train(parser.parse_args()))
+    print(top1(parser.parse_args()))

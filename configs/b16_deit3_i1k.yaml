@@ -3,7 +3,7 @@
 #   deepspeed launch/pretrain.sh b16_deit3_i1k data.root=DATASET
 #
 # The published ImageNet top-1 accuracy is 83.8% after finetune_deit3 at 224 px, and 85.0% at 384
-# px. This has not been reproduced with vitscale. `vitscale plan` estimates 45 H100-hours.
+# px. This has not been reproduced with vitscale. `vitscale plan` estimates 44 H100-hours.
 base: b16_deit3_i21k
 model:
   name: B/16

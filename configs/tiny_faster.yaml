@@ -2,8 +2,8 @@
 #
 #   deepspeed launch/pretrain.sh tiny_faster data.root=DATASET
 #
-# It is not from the paper, so there is no published result. docs/performance.md has our results on
-# CIFAR-10 and Fashion-MNIST.
+# It is not from the paper, so there is no published result. benchmarks/accuracy.py compares it
+# with timm.
 base: tiny_fast
 train:
   epochs: 1.75
