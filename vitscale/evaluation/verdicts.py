@@ -16,10 +16,6 @@ class Verdicts(NamedTuple):
     top5: Tensor
     loss: Tensor
 
-    def scores(self) -> dict[str, float]:
-        means = {name: getattr(self, name).mean().item() for name in ("top1", "top5", "loss")}
-        return {**means, "count": len(self.label)}
-
     def per_class(self, names: list[str]) -> dict[str, dict[str, float]]:
         counts = self.label.long().bincount().tolist()
         hits = self.label.long().bincount(self.top1).tolist()
