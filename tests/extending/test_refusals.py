@@ -216,12 +216,12 @@ def test_an_optimizer_that_deepspeed_would_replace_is_refused(cli, dataset):
 
 def test_a_sweep_ranks_by_an_evaluators_metric(cli, module, dataset):
     module("def e(inference, samples, size=0.0): return {'stop_size': size}")
-    words = small(dataset, "out", "train.steps=1", "eval.evaluator=mine:e", "train.lr=0.1,0.2")
-    for size, rate in ((7, 0.1), (3, 0.2)):
-        train([*words, f"run.dir=out/lr-{rate}", f"train.lr={rate}", f"evaluator.size={size}"])
+    words = small(dataset, "out", "train.steps=1", "eval.evaluator=mine:e", "evaluator.size=7,3")
+    for size in (7, 3):
+        train([*words, f"run.dir=out/size-{size}", f"evaluator.size={size}"])
     ranked = ["sweep", *words, "--table", "sweep.metric=eval_stop_size"]
     assert "sweep.goal" in cli(*ranked, expect=2).err
-    for goal, best in (("max", ["1", "0.1", "7"]), ("min", ["1", "0.2", "3"])):
+    for goal, best in (("max", ["1", "7", "7"]), ("min", ["1", "3", "3"])):
         assert cli(*ranked, f"sweep.goal={goal}").out.splitlines()[1].split()[:3] == best
     misspelt = cli(*ranked, "sweep.goal=max", "sweep.metric=eval_stop_siz", expect=2)
     assert "Did you mean eval_stop_size?" in misspelt.err
