@@ -24,6 +24,7 @@ class Container:
     runtime: str
     mounts: Sequence[str]  # Each has the same path inside as outside.
     created: Sequence[str]  # Folders that the job makes on each node, so that they can be mounted.
+    sources: Sequence[str]  # Mounted if they exist. A run that has begun has its own copies.
 
     @classmethod
     def of(
@@ -41,19 +42,20 @@ class Container:
                 raise UserError("--container-runtime and --mount need --container IMAGE.")
             return None
         runtime = runtime or _runtime_for(image)
-        read, written = [".", *mounts], [output]
+        read, written, sources = [".", *mounts], [output], []
         if Path(recipe_name).is_file():
-            read.append(str(Path(recipe_name).parent))
+            sources.append(str(Path(recipe_name).parent))
         for recipe in recipes:
             names = recipe.transfer.classes, recipe.objective.get("teacher_classes")
             read += [*recipe.datasets, *filter(None, names)]
             # A checkpoint's recipe is in its run's folder, which also outlasts it.
             for weights in filter(None, (*recipe.weights, recipe.fork)):
-                read.append(RunFolder.of_fork(Location.of(weights)).root.url)
+                sources.append(RunFolder.of_fork(Location.of(weights)).root.url)
             written += [recipe.data.cache_dir, _database_folder(recipe)]
         created = _local_paths(written)
         paths = _mount_points([*_local_paths(read), *created])
-        return cls(_image_for(runtime, image), runtime, paths, created)
+        others = [p for p in _mount_points([*paths, *_local_paths(sources)]) if p not in paths]
+        return cls(_image_for(runtime, image), runtime, paths, created, others)
 
     def shell_lines(self) -> list[str]:
         """Lines that prepare the nodes, and set `container` to the words between srun and task."""
@@ -66,6 +68,8 @@ class Container:
         ]
         if self.created:
             lines.append(f"srun mkdir -p {' '.join(shell_words(self.created))}")
+        for path in shell_words(self.sources):
+            lines.append(f"if [[ -e {path} ]]; then mounts+=,{path}:{path}; fi")
         if self.runtime != "pyxis":  # Apptainer shares /dev, and with it InfiniBand, by itself.
             words = [f"{self.runtime} exec --nv", '--bind "$mounts"', '--pwd "$PWD"', image]
             return [*lines, shell_array("container", words)]

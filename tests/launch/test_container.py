@@ -36,7 +36,8 @@ def test_apptainer_mounts_what_the_recipe_names(cli, tmp_path):
     options = ["--container=my image.sif", "--mount=../extra", "--after=1", "--dry-run"]
     done = cli("submit", "finetune", *words, *options)
     assert f"Warning: There is no image at {tmp_path}/work/my image.sif" in done.err
-    names = "cache", "extra", "it's $(data)", "runs", "weights", "work"
+    names = "cache", "extra", "it's $(data)", "runs", "work", "weights"
+    (tmp_path / "weights").mkdir()
     mounts = ",".join(f"{tmp_path}/{name}:{tmp_path}/{name}" for name in names)
     assert srun_arguments(done.out)[1:] == [
         *("exec", "--nv", "--bind", mounts, "--pwd", f"{tmp_path}/work"),
