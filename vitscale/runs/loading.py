@@ -10,10 +10,9 @@ from vitscale.models.resize import with_resolution
 from vitscale.runs.copies import PREFIX, check_own, copy_weights
 from vitscale.runs.origin import is_foreign, locate_weights
 from vitscale.storage.locations import Location
-from vitscale.weights.description import MODEL, OBJECTIVE, Description, ModelInfo, Progress
+from vitscale.weights.description import ModelInfo
 from vitscale.weights.importing import import_weights
-from vitscale.weights.native import read_model, read_parts
-from vitscale.weights.tensors import TensorBuffer
+from vitscale.weights.native import read_model, read_parts, write_weights
 
 
 def load_model(
@@ -51,14 +50,8 @@ def store_weights(weights: str, target: Location) -> None:
         alone = description.model_copy(update={"files": description.weight_files})
         return copy_weights(folder, alone, target)
     imported = import_weights(weights)
-    tensors = imported.model.state_dict()
-    tensors |= {OBJECTIVE + name: tensor for name, tensor in imported.objective.items()}
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    buffer = TensorBuffer(MODEL, f"{PREFIX}imported.safetensors", shapes)
-    for name, tensor in tensors.items():
-        buffer.tensors[name].copy_(tensor)
-    files = [buffer.write(target)]
-    Description(progress=Progress(), files=files, model=imported.info).write(target)
+    file = f"{PREFIX}imported.safetensors"
+    write_weights(target, file, imported.model, imported.info, imported.objective)
 
 
 def objective_tensors(weights: str) -> tuple[dict[str, Tensor], ModelInfo]:

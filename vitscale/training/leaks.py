@@ -3,27 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vitscale.console import counted
 from vitscale.data.copies import find_copies
 from vitscale.data.manifest import Dataset, is_held_out
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
 from vitscale.training.job import Job
+from vitscale.training.probe_leaks import describe_leak
 
 
 def check_for_leaks(job: Job) -> None:
     """It reads a signature of every training image, so one rank calls it, and a resume seldom."""
-    if job.recipe.eval.keep_copies or job.run.is_finished():
+    if job.recipe.eval.keep_copies or job.is_finished():
         return
     for trained, held, dataset, split in _comparisons(job):
-        if copies := find_copies(trained, held):
-            copy, original = min(copies.items())
+        if leak := describe_leak(trained, held, dataset, split):
             raise UserError(
-                f"The run would train on {counted(len(copies), 'copy', 'copies')} of held-out "
-                f"images of {dataset.root} ({split}), whose scores would then be too good. For "
-                f"example, {trained.describe(copy)} is {held.describe(original)}.\n"
-                "Train on a dataset without them:\n"
-                f"  vitscale shard {trained.root} NEW_DATASET --exclude {dataset.root / split}\n"
+                f"The run would train on {leak}\n"
                 "To match a benchmark that has the same overlap, add eval.keep_copies=true."
             )
 

@@ -1,5 +1,6 @@
 """Refuses to score a probe on images that the weights were trained on."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -22,16 +23,27 @@ def check_probe(weights: str, dataset: Dataset, split: str) -> None:
         for trained, name in _training_images(run):
             # Sharding has kept a dataset's own splits apart.
             is_own = trained.root.resolved() == dataset.root.resolved() and name != split
-            if not is_own and (copies := find_copies(trained, held)):
-                copy, original = min(copies.items())
+            if not is_own and (leak := describe_leak(trained, held, dataset, split)):
                 raise UserError(
-                    f"{run.root} was trained on {counted(len(copies), 'copy', 'copies')} of the "
-                    f"images in {split} of {dataset.root}, whose score would be too good. For "
-                    f"example, {trained.describe(copy)} is {held.describe(original)}.\n"
-                    f"Train on a dataset without them:\n  vitscale shard {trained.root} "
-                    f"NEW_DATASET --exclude {dataset.root / split}\n"
+                    f"{run.root} was trained on {leak}\n"
                     "To match a benchmark that has the same overlap, add --keep-copies."
                 )
+
+
+def describe_leak(
+    trained: SplitReader, held: SplitReader, dataset: Dataset, split: str
+) -> str | None:
+    """The copies of `held` that `trained` has, if any, and the command that leaves them out."""
+    if not (copies := find_copies(trained, held)):
+        return None
+    copy, original = min(copies.items())
+    words = [str(trained.root), "NEW_DATASET", "--exclude", str(dataset.root / split)]
+    return (
+        f"{counted(len(copies), 'copy', 'copies')} of held-out images of {dataset.root} ({split}), "
+        f"whose scores would be too good. For example, {trained.describe(copy)} is "
+        f"{held.describe(original)}.\n"
+        f"Train on a dataset without them:\n  vitscale shard {shlex.join(words)}"
+    )
 
 
 def _lineage(run: RunFolder | None) -> Iterator[RunFolder]:

@@ -32,10 +32,17 @@ def read_parts(folder: Location, description: Description) -> tuple[Tensors, Ten
 
 
 def write_model(folder: Location, model: Classifier, info: ModelInfo, objective: Tensors) -> None:
+    name = "model.safetensors"
+    with new_folder(folder, [name, Description.FILE]):
+        write_weights(folder, name, model, info, objective)
+
+
+def write_weights(
+    folder: Location, file: str, model: Classifier, info: ModelInfo, objective: Tensors
+) -> None:
+    """All of the tensors in one file of that name, and then their description."""
     tensors = model.state_dict() | {OBJECTIVE + name: t for name, t in objective.items()}
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    buffer = TensorBuffer(MODEL, "model.safetensors", shapes)
+    buffer = TensorBuffer(MODEL, file, {name: tuple(t.shape) for name, t in tensors.items()})
     for name, tensor in tensors.items():
         buffer.tensors[name].copy_(tensor)
-    with new_folder(folder, [buffer.name, Description.FILE]):
-        Description(progress=Progress(), files=[buffer.write(folder)], model=info).write(folder)
+    Description(progress=Progress(), files=[buffer.write(folder)], model=info).write(folder)
