@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -41,6 +42,9 @@ from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import OBJECTIVE, Progress
 
 _START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
+_SEARCH_SECONDS_AN_IMAGE = 1e-3  # Enough for several searches of a slow store.
+
+T = TypeVar("T")
 
 
 def train_objective(
@@ -80,12 +84,12 @@ def train(
         job = fitted_to_devices(job, group)
         watchdog.feed(_START_SECONDS)
         _check_agreement(job, group)
-        group.lead(lambda: check_for_leaks(job))
-        if not group.lead(job.run.holds_a_run):
-            watchdog.feed(_START_SECONDS)
-            job = replace(job, unscored=group.lead(lambda: holdout_copies(job)))
-            if job.parent:
-                check_parent(job, group)
+        is_new = not group.lead(job.run.holds_a_run)
+        _search(check_for_leaks, job, group, watchdog)
+        if is_new:
+            job = replace(job, unscored=_search(holdout_copies, job, group, watchdog))
+        if is_new and job.parent:
+            check_parent(job, group)
 
         journal = stack.enter_context(closing(Journal(job)))
         stack.callback(watchdog.close)  # Closing the journal has a time limit of its own.
@@ -155,6 +159,17 @@ def _check_agreement(job: Job, group: Group) -> None:
         )
         error.on_all_ranks = True
         raise error
+
+
+def _search(search: Callable[[Job], T], job: Job, group: Group, watchdog: Watchdog) -> T:
+    """Collective. The leader searches for copies, under a time limit that grows with the data."""
+    images = max(job.samples, job.dataset.split(job.recipe.data.train_split).samples)
+    seconds = max(_START_SECONDS, images * _SEARCH_SECONDS_AN_IMAGE)
+    watchdog.feed(seconds)
+    patient = Group(group.world, group.device, max(group.timeout_seconds, seconds + 60))
+    found = patient.lead(lambda: search(job))
+    watchdog.feed(_START_SECONDS)
+    return found
 
 
 def _until_rollback(loop: Loop, progress: Progress) -> int | None:
