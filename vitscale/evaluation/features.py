@@ -7,7 +7,7 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -39,6 +39,7 @@ class Features(Document):
     features: str
     shape: tuple[int, ...]  # Of one image's.
     weights: str  # A hash of the model's tensors.
+    architecture: dict[str, Any] | None = None  # Earlier releases did not record it.
     resolution: tuple[int, int]
     preprocessing: Preprocessing
     precision: str
@@ -74,6 +75,7 @@ def embed(
         features=features,
         shape=shape,
         weights=weights_digest(model),
+        architecture=info.model_dump(mode="json")["architecture"],
         resolution=info.architecture.resolution,
         preprocessing=info.preprocessing,
         precision=inference.precision,
@@ -121,6 +123,7 @@ def _check(folder: Location, description: Features) -> None:
     for place in (folder, folder / WORK_FOLDER):
         if Features.is_in(place):
             stored, now = Features.read(place).model_dump(), description.model_dump()
+            stored["architecture"] = stored["architecture"] or now["architecture"]
             check_unchanged(f"{folder} holds other features,", stored, now, remedy)
             return
     present = {*folder.entries(), *(folder / WORK_FOLDER).entries().keys() - {LOCK}}
