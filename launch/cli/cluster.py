@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from launch.cli import flags
 from launch.cli.flags import DevicesOption, JsonOption, RecipeArgument
-from launch.cli.training import split_recipe
+from launch.cli.training import split_recipe, training_recipe
 from vitscale.console import log
 from vitscale.errors import UserError
 
@@ -142,16 +142,17 @@ def submit(
     from vitscale.config.recipes import load_recipe
     from vitscale.training.cost.layout import micro_batch_size
 
-    name, overrides = split_recipe(stage, words or [])
+    name, overrides = training_recipe(stage, words or [])
     gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node)
     recipe, ranks = load_recipe(name, overrides), nodes * gpus_per_node
-    micro_batch_size(recipe.train.batch_size, ranks, 1)
     if not after:  # Otherwise the dataset or the weights may not exist yet.
         check = partial(STAGES[stage].resolve_job, recipe, ranks)
         if dry_run:
             check_dry_run(check, [recipe])
         else:
             check()
+    if after or dry_run:  # With no dataset to size it by, the batch is the recipe's own.
+        micro_batch_size(recipe.train.batch_size, ranks, 1)
     site = queue.Site(partition, account, time, after or (), sbatch or (), setup or ())
     title = queue.job_name(PurePosixPath(recipe.run.dir or name).name)
     image = Container.of(container, container_runtime, mount or (), name, [recipe], recipe.run.dir)

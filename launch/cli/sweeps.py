@@ -87,12 +87,13 @@ def sweep(
     gpus_per_node = flags.gpus_on_each_node(nodes, gpus_per_node)
     recipes = [each.recipe for each in whole.trials]
     count = nodes * gpus_per_node if slurm else 1 if table else local_ranks(devices)
-    for recipe in recipes:
-        micro_batch_size(recipe.train.batch_size, count, 1)
     # With --after, the dataset or the weights may not exist yet.
     jobs = [] if after or dry_run else whole.resolve_jobs(count)
     if dry_run and not after:
         check_dry_run(lambda: jobs.extend(whole.resolve_jobs(count)), recipes)
+    if not jobs:  # With no dataset to size it by, the batch is the recipe's own.
+        for recipe in recipes:
+            micro_batch_size(recipe.train.batch_size, count, 1)
     check_folder(whole)
     check_fairness(jobs)
     if jobs:

@@ -8,6 +8,7 @@ from launch.cli.flags import DevicesOption, RanksOption, RecipeArgument
 from vitscale.errors import Stopped, UserError
 
 DEFAULT_RECIPES = {"pretrain": "l16_i21k", "finetune": "finetune_adamw"}
+_RELEASED_DEFAULT = "finetune_imagenet_384"  # That of `finetune` up to release 7c0677d.
 
 
 def pretrain(
@@ -76,6 +77,21 @@ def split_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
     return DEFAULT_RECIPES[stage], words
 
 
+def training_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
+    """The same, but a run that an earlier release began with no recipe's name keeps its recipe."""
+    from vitscale.runs.folder import RunFolder
+    from vitscale.storage.locations import Location
+
+    name, overrides = split_recipe(stage, words)
+    if stage != "finetune" or overrides != words:
+        return name, overrides
+    stated = dict(word.lstrip("-").partition("=")[::2] for word in words).get("run.dir")
+    run = RunFolder(Location.of(stated or f"runs/{_RELEASED_DEFAULT}"))
+    if (record := run.record()) and record.predates_corrections:
+        name = _RELEASED_DEFAULT if stated or not run.is_finished() else name
+    return name, overrides
+
+
 def train_here(
     stage: str, words: list[str], devices: int | None, ranks: int | None, arguments: list[str]
 ) -> None:
@@ -96,7 +112,7 @@ def train_here(
             raise Stopped("Stopped before the start.")
 
     with waiting_out_outages(TrainSettings().outage_seconds, heed_stop):
-        recipe = load_recipe(*split_recipe(stage, words))
+        recipe = load_recipe(*training_recipe(stage, words))
     with waiting_out_outages(recipe.train.outage_seconds, heed_stop):
         job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
         count = local_ranks(devices)

@@ -144,10 +144,10 @@ def micro_batch_size(batch_size: int, ranks: int, at_most: int, group_size: int 
     """
     share, rest = divmod(batch_size, ranks)
     if rest:
-        nearest = " or ".join(str(n * ranks) for n in (share, share + 1) if n)
+        nearest = " or ".join(f"train.batch_size={n * ranks}" for n in (share, share + 1) if n)
         raise UserError(
             f"{ranks} ranks cannot divide train.batch_size={batch_size} evenly. "
-            f"Use a batch of {nearest}, or a number of ranks that divides it."
+            f"Add {nearest} to the command, or use a number of ranks that divides it."
         )
     sizes = [n for n in range(min(at_most, share), 0, -1) if share % n == 0]
     return next((n for n in sizes if n * ranks % group_size == 0), sizes[0])
