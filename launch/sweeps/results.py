@@ -42,7 +42,7 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
         if key := unnamed_test_split(job, metric):
             raise UserError(
                 f"Ranking by {metric} would choose the winner on the test split, whose score would "
-                f"then be too good. {how_to_choose(key)}"
+                f"then be too good. {how_to_choose(job, key)}"
             )
     return metric
 

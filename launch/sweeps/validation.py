@@ -35,7 +35,7 @@ def _share(sweep: Sweep, trials: list[Trial]) -> float:
     for name in (trial.name for trial in trials if trial.name in present):
         if record := RunFolder(sweep.root / name).record():
             return float(record.setting(HOLDOUT))
-    if not recipe.data.root:
+    if recipe.fork or not recipe.data.root:  # A fork's parent has trained on every image.
         return 0
     try:
         dataset = Dataset.open(recipe.data.root)

@@ -76,10 +76,12 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings."""
     given = dict(_parse_overrides(overrides))
     file = _forks_own_recipe(recipe, given) or _find(recipe)
-    settings = {"run.dir": f"runs/{PurePosixPath(file.name).stem}", **_read(file, ())}
+    settings, stated = _read(file, ())
+    settings = {"run.dir": f"runs/{PurePosixPath(file.name).stem}", **settings}
     settings = _overlay(settings, given, "the command line")
+    users_keys = (key for key in {*stated, *given} if settings.get(key) is not None)
     try:
-        return _with_settings_checked(Recipe.model_validate(nest(settings)))
+        return _with_settings_checked(Recipe.of(nest(settings), users_keys))
     except ValidationError as error:
         problems = {}
         for problem in error.errors():
@@ -146,7 +148,8 @@ def _find(recipe: str, beside: Location | None = None) -> Location:
     )
 
 
-def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
+def _read(file: Location, derived: tuple[Location, ...]) -> tuple[dict[str, Any], set[str]]:
+    """The settings of a file and its bases, and the keys that the user's own files state."""
     if file in derived or len(derived) > 20:
         raise UserError(f"{file} is its own base.")
     text = file.read(0, _MAX_RECIPE_BYTES + 1)
@@ -160,7 +163,7 @@ def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise UserError(redact(f"{file} is not a valid recipe: {error}")) from None
     base = tree.pop("base", None)
-    below = _read(_find(str(base), beside=file), (*derived, file)) if base else {}
+    below, stated = _read(_find(str(base), beside=file), (*derived, file)) if base else ({}, set())
     sections = {key.partition(".")[0] for key in KEYS if "." in key} | set(_OPEN_SECTIONS)
     # A section whose every line is commented out reads as null.
     tree = {key: value for key, value in tree.items() if key not in sections or value is not None}
@@ -168,7 +171,10 @@ def _read(file: Location, derived: tuple[Location, ...]) -> dict[str, Any]:
         del sweep["grid"]
     if isinstance(data := tree.get("data"), dict) and data.get("mix", {}) is None:
         del data["mix"]
-    return _overlay(below, flatten(tree), str(file))
+    layer = flatten(tree)
+    if file.parent != Location.of(RECIPES):
+        stated |= layer.keys()
+    return _overlay(below, layer, str(file)), stated
 
 
 def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:

@@ -1,9 +1,10 @@
 """The keys of a recipe: types, defaults, meanings, and whether a resume may change them."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
@@ -262,7 +263,10 @@ class SpikeSettings(Section):
         10, "The number of steps, ending with the spike, that may have caused it.", "free"
     )
     max_rollbacks: Count = setting(
-        3, "After this many rollbacks, a spike gives only a warning.", "free"
+        3,
+        "After this many rollbacks, `rollback` only warns, and `auto` ends a run that does not "
+        "recover.",
+        "free",
     )
 
     @property
@@ -419,6 +423,22 @@ class Recipe(Section):
         "stage and precision cannot be set here.",
         "free",
     )
+    _users_keys: frozenset[str] = frozenset()
+
+    def __eq__(self, other: object) -> bool:
+        """By the settings alone, whoever has set them."""
+        return isinstance(other, Recipe) and self.model_dump() == other.model_dump()
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], users_keys: Iterable[str]) -> Self:
+        recipe = cls.model_validate(settings)
+        recipe._users_keys = frozenset(users_keys)
+        return recipe
+
+    @property
+    def users_keys(self) -> frozenset[str]:
+        """Those that the command or the user's own files have given a value."""
+        return self._users_keys
 
     @property
     def datasets(self) -> list[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Self
 
@@ -28,7 +28,7 @@ _DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
 }
 _DEFAULTS |= {"data.mix": None, "spikes.action": "warn"}
 # Where the recipes of release 7c0677d differed from their sources: a key, its value then, and the
-# source's. A run that began with the one resumes with the other.
+# source's. A run that began with the one resumes with the other, if a built-in recipe gives it.
 _CORRECTIONS = [
     ("train.schedule", "cosine", "constant"),
     ("augment.randaugment_variant", "vit", "timm"),
@@ -60,20 +60,27 @@ class RunRecord(Document):
     code: dict[str, str] = Field(default={})  # The digest of each user's module, as last used.
     unscored: tuple[int, ...] = ()  # The images of data.holdout that have a copy in training.
     scored_on: dict[str, str] = Field(default={})  # The images of each evaluation.
+    corrected: dict[str, Any] = Field(default={})  # The corrections that it has resumed with.
 
     def setting(self, key: str) -> Any:
         """A key that a later release added is not in the record, and was at its default."""
-        return self.experiment.get(key, _DEFAULTS.get(key))
+        return self.corrected.get(key, self.experiment.get(key, _DEFAULTS.get(key)))
 
     def changes(self, experiment: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The recorded and the given value of each key in which they differ."""
         known = filter(self.knows, experiment)
         pairs = {key: (self.setting(key), experiment[key]) for key in known}
-        corrected = _CORRECTIONS if self.predates_corrections else []
+        return {key: (then, now) for key, (then, now) in pairs.items() if then != now}
+
+    def corrections(
+        self, experiment: Mapping[str, Any], users_keys: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The new value of each change that is a recipe's correction, and not the user's."""
+        changes = self.changes(experiment) if self.predates_corrections else {}
         return {
-            key: (then, now)
-            for key, (then, now) in pairs.items()
-            if then != now and (key, then, now) not in corrected
+            key: now
+            for key, (then, now) in changes.items()
+            if (key, then, now) in _CORRECTIONS and key not in users_keys
         }
 
     @property
@@ -225,6 +232,7 @@ class RunFolder:
         record = RunRecord.read(self.root)
         gained = {key: value for key, value in experiment.items() if not record.knows(key)}
         digests = record.code | {module: module_digest(text) for module, text in code.items()}
+        fields["corrected"] = record.corrected | record.corrections(experiment)
         self.amend(experiment=record.experiment | gained, code=digests, **fields)
         self.config.write(dump_recipe(recipe).encode())
 

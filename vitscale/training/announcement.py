@@ -70,7 +70,7 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
     if metric in evaluated_metrics(job) and (key := unnamed_test_split(job, metric)):
         log.info(
             "%s is measured on the test split, so no best checkpoint is chosen. %s",
-            *(metric, how_to_choose(key)),
+            *(metric, how_to_choose(job, key)),
         )
 
 

@@ -55,11 +55,13 @@ def unnamed_test_split(job: Job, metric: str) -> str | None:
     return "data.val_split" if job.sampling.falls_back_on_test else None
 
 
-def how_to_choose(key: str) -> str:
+def how_to_choose(job: Job, key: str) -> str:
     """`key` is what `unnamed_test_split` returned."""
     other = "Add data.holdout=0.02 to choose on training images that are set aside"
     if key != "data.val_split":
         other = "Shard that dataset with --val-per-class to choose on validation images"
+    elif job.parent:
+        other = "Fork a run that has data.holdout to choose on images that are set aside"
     return f"{other}, or add {key}={TEST} to choose on the test split."
 
 
@@ -92,7 +94,7 @@ def check_best_metric(job: Job) -> None:
     if split_key := unnamed_test_split(job, key):
         raise UserError(
             f"train.best_metric={key} would choose a checkpoint on the test split, whose score "
-            f"would then be too good. {how_to_choose(split_key)}"
+            f"would then be too good. {how_to_choose(job, split_key)}"
         )
 
 

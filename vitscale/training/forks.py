@@ -104,6 +104,19 @@ def check_length(point: ForkPoint, steps: int) -> None:
         )
 
 
+def check_holdout(point: ForkPoint, data: Mapping[str, Any]) -> None:
+    """Refuses to hold out images that the parent has trained on. `data` decides the samples."""
+    if not (record := point.record) or record.setting("dataset") != data["dataset"]:
+        return
+    before = record.setting("data.holdout")
+    if record.setting("data.subset") * (1 - before) > 1 - data["data.holdout"]:
+        raise UserError(
+            f"{point.run.root} has trained on images that data.holdout={data['data.holdout']} "
+            f"would hold out, so their scores would be too good. Set data.holdout={before:g}, or "
+            "add eval.keep_copies=true to score them all the same."
+        )
+
+
 def parent_of(
     point: ForkPoint,
     run: RunFolder,
@@ -122,7 +135,9 @@ def parent_of(
     known = record or RunRecord(id="", experiment=dict(experiment) | shape)
     changes = known.changes(experiment)
     sizes = {f"objective.{key}" for key in stored.objective}
-    if refused := unforkable(changes) | {key: changes[key] for key in sizes & changes.keys()}:
+    corrections = known.corrections(experiment)
+    refused = {key: pair for key, pair in unforkable(changes).items() if key not in corrections}
+    if refused := refused | {key: changes[key] for key in sizes & changes.keys()}:
         lines = [f"  {key}: {then} there, {now} now" for key, (then, now) in refused.items()]
         recipe = f"Use its own recipe, {point.run.config}" if record else "Restore them"
         raise UserError(

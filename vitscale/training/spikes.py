@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from vitscale.errors import UnhealthyRunError
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.spike_baseline import (
@@ -42,6 +43,10 @@ class SpikeWatch:
     def count(self) -> int:
         return len(self._progress.spikes) + len(self._rollbacks)
 
+    @property
+    def _has_rollbacks_left(self) -> bool:
+        return len(self._rollbacks) < self._settings.max_rollbacks
+
     def check(self) -> bool:
         """For after each step. Returns whether it began a spike, or raises RollBack."""
         progress, loss, norm = self._progress, self._engine.loss, self._engine.grad_norm
@@ -71,7 +76,7 @@ class SpikeWatch:
 
     def _answer(self, finding: str) -> None:
         action, progress = self._settings.action, self._progress
-        if self._settings.may_roll_back and len(self._rollbacks) >= self._settings.max_rollbacks:
+        if action == "rollback" and not self._has_rollbacks_left:
             answer = "The run has used up spikes.max_rollbacks, and goes on."
         elif action == "rollback":
             self._journal.warn(finding)
@@ -79,7 +84,8 @@ class SpikeWatch:
         elif action == "auto" and progress.step in self._rollbacks:
             answer = "Other batches gave one at this step too, so the run goes on."
         elif action == "auto":
-            answer = "The run will go back unless the loss recovers."
+            outcome = "go back" if self._has_rollbacks_left else "stop"
+            answer = f"The run will {outcome} unless the loss recovers."
             progress.spike_baseline = watched(progress.spike_baseline, progress.step)
         elif action == "skip":
             answer = "Such steps are skipped."
@@ -99,9 +105,20 @@ class SpikeWatch:
             state["watched_votes"] += 1 if loss <= state["watched_level"] else -1
         progress.spike_baseline = state if step < end else unwatched(state)
         has_recovered = end > latest and state["watched_votes"] >= 0
-        if step >= end and not has_recovered and self._settings.may_roll_back:
-            self._journal.warn(f"The loss has not recovered from the spike at step {spike}.")
+        if step < end or has_recovered or not self._settings.may_roll_back:
+            return
+        finding = f"The loss has not recovered from the spike at step {spike}."
+        if self._has_rollbacks_left:
+            self._journal.warn(finding)
             raise RollBack(spike)
+        # The end of a phase may leave too few steps to end a run on.
+        if self._settings.action == "auto" and end == latest + _CALM_STEPS:
+            raise UnhealthyRunError(
+                f"{finding} The run has used up its spikes.max_rollbacks.\n"
+                "Fork it from before that step with a lower train.lr. Or add "
+                f"spikes.max_rollbacks={len(self._rollbacks) + 1} to go back once more, or "
+                "spikes.action=warn to go on as it is."
+            )
 
     def _tag(self) -> None:
         if steps := sorted([*self._progress.spikes, *self._rollbacks])[-100:]:

@@ -62,6 +62,8 @@ def with_lineage(job: Job) -> Job:
     course = forks.inherited_course(point, job.sampling.identity, job.recipe.train.batch_size)
     job = replace(job, course=course)
     parent = forks.parent_of(point, job.run, job.experiment, job.model, job.code)
+    if not job.recipe.eval.keep_copies:
+        forks.check_holdout(point, job.sampling.identity)
     return replace(job, parent=parent)
 
 
@@ -89,11 +91,12 @@ def _check_code(job: Job, record: RunRecord) -> None:
 
 
 def _check_experiment(job: Job) -> RunRecord | None:
+    experiment = _without_corrections(job)
     try:
-        return job.run.check(job.experiment)
+        return job.run.check(experiment)
     except DifferentExperimentError as error:
         record, refusal = RunRecord.read(job.run.root), str(error)
-    changes, limit = record.changes(job.experiment), record.setting("train.steps")
+    changes, limit = record.changes(experiment), record.setting("train.steps")
     if changes.keys() <= set(LENGTH_KEYS):
         shared, done = _shared_steps(job, record), _steps_done(job.run, record)
         is_saved = not job.run.is_finished() or done in whole_checkpoints(job.run.root)
@@ -119,10 +122,17 @@ def _check_experiment(job: Job) -> RunRecord | None:
     raise DifferentExperimentError(refusal)
 
 
+def _without_corrections(job: Job) -> dict[str, Any]:
+    """The part of the job's experiment that must be as its run has recorded it."""
+    record = job.run.record()
+    corrections = record.corrections(job.experiment, job.recipe.users_keys) if record else {}
+    return {key: value for key, value in job.experiment.items() if key not in corrections}
+
+
 def lengthen(job: Job, done: int) -> bool:
     """Record the job's length, if it is new. For the lock's holder, once step `done` is loaded."""
     run, record = job.run, RunRecord.read(job.run.root)
-    if not (changes := record.changes(job.experiment)):
+    if not (changes := record.changes(_without_corrections(job))):
         return False
     if run.is_finished() and done != record.setting("train.steps"):
         raise UserError(

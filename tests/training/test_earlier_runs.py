@@ -1,0 +1,50 @@
+"""What a run that an earlier release began may change when it resumes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from launch.cli.training import training_recipe
+from tests.support.runs import plan, rewind, train
+from vitscale.errors import UserError
+
+BRIEF = ["train.steps=2", "train.batch_size=4", "train.checkpoint_every=1", "model.resolution=16"]
+BRIEF += ["train.keep_checkpoints=9", "small_data=false", "tracking.enabled=false"]
+
+
+def left_unfinished(words, folder):
+    """As release 7c0677d would have left it."""
+    train([*words, "run.dir=whole"])
+    file = rewind(Path("whole"), Path(folder), 1) / "run.json"
+    record = json.loads(file.read_text())
+    del record["experiment"]["augment.randaugment_variant"]
+    file.write_text(json.dumps(record))
+
+
+def test_a_recipes_correction_is_taken_once_and_a_users_change_is_refused(trained, dataset):
+    words = [*BRIEF, f"init={trained}", f"data.root={dataset}", "run.dir=run"]
+    released = ["train.schedule=cosine", "augment.randaugment_variant=vit"]
+    left_unfinished(["finetune_dinov2", *words, *released], "run")
+    Path("mine.yaml").write_text("base: finetune_dinov2\ntrain.schedule: constant")
+    for own in (["finetune_dinov2", "train.schedule=constant"], ["mine.yaml"]):
+        with pytest.raises(UserError, match="schedule: cosine there, constant now"):
+            plan([*own, *words])
+    fork = plan(["finetune_dinov2", *words, "fork=run", "run.dir=fork"])
+    assert fork.parent.changes["train.schedule"] == "cosine to constant"
+
+    Path("mine.yaml").write_text("base: finetune_dinov2")
+    train(["mine.yaml", *words])
+    assert plan(["run/config.yaml", "run.dir=run"]).recipe.train.schedule == "constant"
+    assert plan(["finetune_dinov2", *words]).run.record().predates_corrections
+    with pytest.raises(UserError, match="schedule: constant there, cosine now"):
+        plan(["finetune_dinov2", *words, *released])
+
+
+def test_a_command_with_no_recipe_resumes_the_run_that_it_began(cli, trained, dataset):
+    words = [*BRIEF, "train.warmup_steps=1", f"init={trained}", f"data.root={dataset}"]
+    left_unfinished(["finetune_imagenet_384", *words], "runs/finetune_imagenet_384")
+    assert training_recipe("finetune", [*words, "run.dir=new"])[0] == "finetune_adamw"
+    assert "after step 1" in cli("finetune", *words).err
+    assert training_recipe("finetune", words)[0] == "finetune_adamw"
+    assert "already finished" in cli("finetune", *words, "run.dir=runs/finetune_imagenet_384").err
