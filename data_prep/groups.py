@@ -11,36 +11,44 @@ from data_prep.spelling import words_of
 from vitscale.console import counted, log
 from vitscale.errors import UserError, first_few
 
-_SUBJECTS = (
-    "patient|subject|participant|person|lesion|slide|wsi|case|study|series|scan|exam|specimen|donor"
-    "|video|scene|sequence|session|group"
-)
+_PEOPLE = "patient|subject|participant|person|donor|case|sub|pid|mrn"
+_THINGS = "lesion|slide|wsi|specimen|video|scene"
+_VISITS = "study|series|scan|exam|sequence|session|group"  # Each subject may have a scan1.
+_SUBJECTS = f"{_PEOPLE}|{_THINGS}|{_VISITS}"
+_ID_WORDS = "u?id|no|nr|nbr|num|number|name|code|barcode|hash|key|identifier"
 _LABEL_WORDS = {"label", "class", "category", "target"}
-_NAMED_PATTERN = rf"(?i)(?<![a-z])((?:{_SUBJECTS}|sub|pid)[-_ ]?[a-z]?\d+)"
-_PATTERNS = (
+_NAMED = r"(?i)(?<![a-z])((?:{})[-_ ]?[a-z]?\d+)"
+_NAMED_PATTERNS = [_NAMED.format(words) for words in (_PEOPLE, _THINGS, _VISITS)]
+_PATTERNS = (  # Those that give the widest groups come first.
+    *_NAMED_PATTERNS[:2],
     r"(?:^|/)(TCGA-\w\w-\w{4})",
-    r"(?:^|/)((?:[^\d/]*[-_])?(?!(?:19|20)\d{6})[A-Za-z]*\d[^-_./]*)[-_][^/]+$",  # 17_left.jpg
-    r"^(.*)/",  # A folder within a class.
+    # As in 17_left.jpg, P17 (2).jpg and P17.2.jpg.
+    r"(?:^|/)((?:[^\d/]*[-_])?(?!(?:19|20)\d{6})[A-Za-z]*\d[^-_ ./]*)[-_ .][^/]+\.\w+$",
+    *(rf"^((?:[^/]+/){{{depth}}})" for depth in range(1, 7)),  # A folder within a class.
+    _NAMED_PATTERNS[2],
 )
 _FEWEST_IDS = 4
 _ENOUGH_GROUPS = 4  # For each class.
 
 
-def check_group_columns(job: ShardJob, title: str, columns: Mapping[str, Sequence[str]]) -> None:
-    """`columns` are those that are not read, each with a cell for every image."""
+def check_group_columns(
+    job: ShardJob, title: str, columns: Mapping[str, Sequence[str]], labels: Sequence[object] = ()
+) -> None:
+    """`columns` are those that are not read. Like any `labels`, each has a cell for every image."""
     if not job.val_per_class or job.group_column or job.group_pattern:
         return
     found = {}
     for heading, cells in columns.items():
         counts = Counter(cell for cell in cells if cell and not MISSING.fullmatch(cell))
-        if 1 < len(counts) < counts.total() and _names_subjects(heading, counts):
+        may_group = 1 < len(counts) < counts.total() and _LABEL_WORDS.isdisjoint(words_of(heading))
+        if may_group and (_names_subjects(heading, counts) or _subdivides(cells, labels)):
             found[heading] = counts
     if found:
         fewest_first = sorted(found, key=lambda heading: len(found[heading]))
-        value, count = found[fewest_first[0]].most_common(1)[0]
+        count = max(found[fewest_first[0]].values())
         raise _stop(
             job,
-            f"In {title}, {counted(count, 'image')} share the {fewest_first[0]} {value}.",
+            f"In {title}, up to {counted(count, 'image')} share one {fewest_first[0]}.",
             {f"To keep each {name} on one side": {"group_column": name} for name in fewest_first},
         )
 
@@ -61,7 +69,11 @@ def find_group_pattern(job: ShardJob, classes: Mapping[str, object], makes_val: 
         )
     if not makes_val or job.group_column or job.group_pattern:
         return None
-    for pattern in (_NAMED_PATTERN, *_PATTERNS):
+    existing = job.existing()
+    for command in existing.commands if existing else ():
+        if command.found_groups:  # A few new images would not show them again.
+            return command.found_groups
+    for pattern in _PATTERNS:
         search = re.compile(pattern).search
         groups = {path: found[1] for path in classes if (found := search(path))}
         counts = Counter(groups.values())
@@ -70,35 +82,34 @@ def find_group_pattern(job: ShardJob, classes: Mapping[str, object], makes_val: 
         per_class = Counter(name for _, name in {(g, classes[path]) for path, g in groups.items()})
         divides_classes = 2 * sum(count > 1 for count in per_class.values()) > len(per_class)
         is_common = 4 * len(shared) > len(classes) and len(counts) > max(len(per_class), 3)
-        if shared and divides_classes and (is_common or pattern == _NAMED_PATTERN):
+        if shared and divides_classes and (is_common or pattern in _NAMED_PATTERNS):
             group = next(iter(shared.values()))
             example = first_few((path for path in shared if shared[path] == group), 2)
             evidence = f"The paths {example} share {group}, which may be a patient or the like."
             if per_class.total() < _ENOUGH_GROUPS * len(per_class):
-                stated = {"group_pattern": _plain(pattern, group)}
+                stated = {"group_pattern": pattern}
                 raise _stop(job, evidence, {"To keep each such group on one side": stated})
             log.info("%s Each such group is kept on one side.", evidence)
-            return _plain(pattern, group)
+            return pattern
     return None
 
 
 def _names_subjects(heading: str, counts: Counter[str]) -> bool:
     """By its heading, or else by values such as P017."""
     words = words_of(heading)
-    if _LABEL_WORDS.intersection(words):
-        return False
-    if words and re.fullmatch(rf"({_SUBJECTS})s?(u?id|no|nr|number|name|code)?", "".join(words)):
+    if words and re.fullmatch(rf"({_SUBJECTS})s?({_ID_WORDS})?", "".join(words)):
         return True
     are_ids = all(re.fullmatch(r"(?=.*\d)[A-Za-z][\w.-]*", value) for value in counts)
     is_id = bool(words) and words[-1] in ("id", "uid", "pid")
     return (are_ids or is_id) and len(counts) >= _FEWEST_IDS
 
 
-def _plain(pattern: str, group: str) -> str:
-    """The pattern of named subjects, cut down to the name that this source uses."""
-    if pattern != _NAMED_PATTERN:
-        return pattern
-    return rf"(?i)({group.rstrip('0123456789')}\d+)"
+def _subdivides(cells: Sequence[str], labels: Sequence[object]) -> bool:
+    """Whether a column cuts the classes into many groups, as one of subjects does by any name."""
+    groups = len(set(cells))
+    if not labels or not _ENOUGH_GROUPS * len(set(labels)) <= groups <= 0.75 * len(cells):
+        return False
+    return len(set(zip(cells, labels, strict=True))) == groups
 
 
 def _stop(job: ShardJob, evidence: str, readings: dict[str, dict[str, str]]) -> AmbiguousError:

@@ -20,7 +20,7 @@ from vitscale.errors import UserError, first_few
 _FEW_WORDS = 60
 _MAX_LIST_LENGTH = 1_000_000
 _KAGGLE_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv: the class, then boxes.
-_PERHAPS_MISSING = ("NA", "None", "?", "-")
+_PERHAPS_MISSING = re.compile(r"NA|None|NONE|na|[Nn]\.[Aa]\.?|\\N|\?+|-+")
 
 
 class Separator(NamedTuple):
@@ -95,7 +95,8 @@ class Cells:
         meanings = {v: "" if MISSING.fullmatch(v) else _tidy(v) for v in unstated}
         has_zero = any(plain_number(value) == "0" for value in files)
         for value, label in meanings.items():
-            if label in _PERHAPS_MISSING or means_no_label(label) or (label == "-1" and has_zero):
+            is_mark = _PERHAPS_MISSING.fullmatch(label) or (label == "-1" and has_zero)
+            if is_mark or means_no_label(label):
                 raise AmbiguousError(
                     job,
                     f"{self._title} has {value} for {files[value]}, which may mean no label.",
@@ -106,17 +107,18 @@ class Cells:
                 )
             if any(unicodedata.category(letter) == "Cc" for letter in label):
                 raise UserError(f"The label {label!r} in {self._title} has a control character.")
-        seen: dict[str, str] = {}
-        for label in sorted(set(meanings.values())):
-            if (twin := seen.setdefault(_likeness(label), label)) != label:
-                raise AmbiguousError(
-                    job,
-                    f"{self._title} has the labels {twin!r} and {label!r}.",
-                    {
-                        **mapping(job, "If they are one class", {twin: label}),
-                        **mapping(job, "If they are two", {twin: twin}),
-                    },
-                )
+        seen = {_likeness(label): label for label in sorted(set(meanings.values()))}
+        usual = {value: seen[_likeness(label)] for value, label in meanings.items()}
+        if twins := {value: usual[value] for value in meanings if usual[value] != meanings[value]}:
+            twin = min(twins)
+            raise AmbiguousError(
+                job,
+                f"{self._title} has the labels {twin!r} and {twins[twin]!r}.",
+                {
+                    **mapping(job, "If they are one class", twins),
+                    **mapping(job, "If they are two", {value: meanings[value] for value in twins}),
+                },
+            )
         return {value: meanings.get(value, stated[value]) for value in files}
 
     def _class_names(self, labels: set[str]) -> dict[str, str]:
@@ -155,6 +157,12 @@ def find_separator(cells: set[str], known: set[str]) -> Separator | None:
         are_reused = len(cut) > len(parts) or 1.5 * len(parts) <= sum(sizes) <= _FEW_WORDS
         if separator == ";" or (are_reused and (len(set(sizes)) > 1 or parts & alone)):
             return Separator(separator, False, list(cut))
+    for separator in "+/&":  # Names have these too, so only the parts can suggest a list.
+        cut = {cell: cut_cell(cell, separator) for cell in sorted(cells) if separator in cell}
+        alone = cells | known
+        lists = [cell for cell in cut if cut[cell][1:] and alone.issuperset(cut[cell])]
+        if 2 * len(lists) > len(cut):
+            return Separator(separator, False, lists)
     return None
 
 

@@ -18,6 +18,7 @@ from data_prep.sources.webdatasets import MISSING
 from data_prep.spelling import is_generic, split_spellings, words_of
 from vitscale.errors import UserError, first_few
 
+_VERDICT_HEADINGS = ("present", "presence", "confidence")
 _MAX_READINGS = 6
 _MANY_VALUES = 50  # A column of text with more is no column of classes beside the labels.
 _MANY_ROWS, _SAMPLED_ROWS = 16, 5000
@@ -34,11 +35,11 @@ class Columns:
         stated = list(map(table.column, job.label_columns)) if has_labels else []
         self._group = self._stated(job.group_column) if has_labels else None
         self._present = self._stated(job.present_column) if has_labels else None
-        split, self._splits = find_splits(job, table, [self._group, *stated])
-        taken = (table.file, split, self._group, self._present)
+        of_splits, self._splits = find_splits(job, table, [self._group, *stated])
+        taken = (table.file, *of_splits, self._group, self._present)
         others = [n for n in range(table.width) if n not in taken and self._has_data(n)]
         self._others = [n for n in others if n in stated or not self._counts_rows(n, others)]
-        self._is_ragged = has_labels and not stated and split is None and self._has_ragged_rows()
+        self._is_ragged = has_labels and not (stated or of_splits) and self._has_ragged_rows()
         self.labels = stated  # The columns that hold them.
         if has_labels and not (stated or self._is_ragged):
             self.labels = self._find_labels()
@@ -206,7 +207,7 @@ class Columns:
             name = table.name(flags[0])
             raise table.ambiguity(
                 self._job,
-                f"The rows of one image in {table.title} differ in {name}.",
+                f"The rows of {table.title} differ in {name}, which may mark absent labels.",
                 {
                     f"If a label applies only where {name} says yes": {"present_column": name},
                     "If every row's label applies": {"present_column": NONE},
@@ -216,14 +217,24 @@ class Columns:
             rows = list({row[table.file]: row for row in table.rows}.values())
             unread = [n for n in self._others if n not in self.labels]
             columns = {table.name(n): [cell_of(row, n) for row in rows] for n in unread}
-            check_group_columns(job, table.title, columns)
+            labels = [tuple(cell_of(row, n) for n in self.labels) for row in rows]
+            check_group_columns(job, table.title, columns, labels)
 
     def _presence_flags(self, labels: list[int]) -> list[int]:
         """The columns that may say whether a row's label applies, unless that is stated."""
         if self._job.present_column or len(labels) > 1:
             return []
         others = (n for n in self._others if n not in labels)
-        return [n for n in others if self._may_be_verdicts(n) and self._varies_within_files(n)]
+        return [
+            n
+            for n in others
+            if self._may_be_verdicts(n)
+            and (self._varies_within_files(n) or self._is_headed_as_verdicts(n))
+        ]
+
+    def _is_headed_as_verdicts(self, column: int) -> bool:
+        heading, values = self._table.heading(column), self._table.values(column)
+        return heading.removeprefix("is") in _VERDICT_HEADINGS and len(values) > 1
 
     def _stated(self, name: str | None) -> int | None:
         return None if name is None or name == NONE else self._table.column(name)

@@ -9,12 +9,13 @@ from data_prep.labels.cells import find_separator, separator_readings
 from data_prep.labels.tables import LABEL_HEADINGS, plain_heading
 from data_prep.layout.class_folders import are_nearly_all_single, warn_of_one_class
 from data_prep.shard_job import ShardJob
-from data_prep.spelling import split_spellings
+from data_prep.spelling import split_spellings, words_of
 from vitscale.console import log
 from vitscale.errors import UserError, first_few
 
-_FRACTION = re.compile(r"[-+]?(\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
+_FRACTION = re.compile(r"(?i)[-+]?(\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?|\d+e-\d+)( ?%| ?[kcmµn]?[gml])?")
 _FEW_NUMBERS = 10
+_CLASS_WORDS = {"label", "labels", "class", "category", "cls"}
 _UNLABELLED = {
     "unlabelled": True,
     **dict.fromkeys(("labels", "label_separator", "present_column", "group_column")),
@@ -73,13 +74,16 @@ def check_table_labels(
 
 
 def _may_be_quantities(labels: Collection[str], column: str) -> bool:
-    """Many whole numbers are classes if the heading says so, or else if they count up."""
-    if len(labels) <= _FEW_NUMBERS or not all(re.fullmatch(r"-?\d{1,18}", x) for x in labels):
+    """Whole numbers are classes if the heading says so, they count up, or are few and small."""
+    if len(labels) < 4 or not all(re.fullmatch(r"-?\d{1,18}", x) for x in labels):
         return False
     numbers, heading = sorted(map(int, labels)), plain_heading(column)
-    if heading == "target" or heading.isdecimal():
-        return numbers[0] not in (0, 1) or numbers[-1] - numbers[0] >= len(numbers)
-    return heading not in LABEL_HEADINGS
+    if heading != "target" and (heading in LABEL_HEADINGS or _CLASS_WORDS & {*words_of(column)}):
+        return False
+    if len(numbers) <= _FEW_NUMBERS:
+        return not heading.isdecimal() and numbers[-1] > 2 * _FEW_NUMBERS
+    counts_up = numbers[0] in (0, 1) and numbers[-1] - numbers[0] < len(numbers)
+    return not (counts_up and (heading in ("target", "y") or heading.isdecimal()))
 
 
 def check_shard_labels(job: ShardJob, counts: Counter[str]) -> None:

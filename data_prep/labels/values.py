@@ -24,7 +24,7 @@ class ValueMap:
         self._meanings = {}
         for each in job.value_maps:
             value, _, meaning = each.rpartition("=")
-            if bool(split_word(meaning) == meaning and meaning != value) == of_splits:
+            if (split_word(meaning) == meaning != value.lower().rstrip(".")) == of_splits:
                 self._meanings["" if value == BLANK else plain_number(value)] = meaning
 
     def __contains__(self, value: str) -> bool:

@@ -105,7 +105,11 @@ def plan_shards(writer: Writer, scan: Scan) -> ShardPlan:
     plan = ShardPlan(
         base=dataset_key(existing),
         command=Command(
-            splits=written, options=options, inputs=scan.content, unlisted=sorted(tables.unlisted)
+            splits=written,
+            options=options,
+            inputs=scan.content,
+            unlisted=sorted(tables.unlisted),
+            found_groups=scan.layout.group_pattern,
         ),
         exclusions=scan.exclusions,
         reports=reports,

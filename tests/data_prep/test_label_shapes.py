@@ -174,6 +174,16 @@ AMBIGUOUS = {
     "verified absent": (VERIFIED, "Confidence", "--present-column Confidence", SEVERAL),
     "-1 beside 0": ("a1,0\na2,1\na3,-1", "no label", "=skip", {"a1.jpg": "0", "a2.jpg": "1"}),
     "NA": ("a1,oak\na2,elm\na3,NA", "no label", "NA=NA", SINGLE | {"a3.jpg": "NA"}),
+    "n.a.": ("a1,oak\na2,elm\na3,n.a.", "no label", "=skip", FIRST_TWO),
+    "plus signs": ("a1,oak\na2,elm\na3,oak + elm", "several labels", "separator +", SEVERAL),
+    "two spellings of a split's word": (
+        *("a1,train\na2,bus\na3,Train", "'Train' and 'train'", "Train=train"),
+        {"a1.jpg": "train", "a2.jpg": "bus", "a3.jpg": "train"},
+    ),
+    "numbers under a heading about splits": (
+        *("file,label,data_split\na1,oak,1\na2,elm,1\na3,oak,2", "data_split", "1=train"),
+        FIRST_TWO,
+    ),
     "two spellings": ("a1,oak\na2,elm\na3,Oak", "'Oak' and 'oak'", "Oak=oak", SINGLE),
     "an empty cell among lists": (
         *("file,label\na1,oak\na2,\na3,oak|elm", "empty cell", "blank=[]"),
@@ -205,6 +215,52 @@ def test_an_ambiguous_table_stops_with_a_command_that_settles_it(cli, tmp_path, 
 def test_naming_the_labels_does_not_make_absent_ones_present(cli, tmp_path):
     said = shard(cli, tmp_path, VERIFIED, "--label-column=LabelName", expect=2).err
     assert "differ in Confidence" in said
+    table = "file,label,present\na1,oak,1\na2,elm,1\na3,oak,0"
+    said = shard(cli, tmp_path, table, "--label-column=label", expect=2).err
+    cli(*advised(said, "--present-column present"))
+    assert classes_by_file(tmp_path / "out") == {"train": SINGLE | {"a3.jpg": ""}}
+
+
+def test_another_word_does_not_hide_a_column_of_splits(cli, tmp_path):
+    table = "file,label,stage\na1,oak,train\na2,oak,test\na3,oak,spare"
+    said = shard(cli, tmp_path, table, "--label-column=label", expect=2).err
+    cli(*advised(said, "spare=skip"))
+    assert summary(tmp_path / "out") == {"train": "oak", "test": "oak"}
+
+
+@pytest.mark.parametrize("headings", ["is_val,is_test", "val,in_test_set", "train,val,test"])
+def test_several_columns_of_splits_are_read_together(cli, tmp_path, headings):
+    flags = [",".join(row[-1 - headings.count(",") :]) for row in ("100", "010", "001")]
+    rows = (f"{file},oak,{each}" for file, each in zip(FILES, flags, strict=True))
+    shard(cli, tmp_path, "\n".join([f"file,label,{headings}", *rows]), "--label-column=label")
+    splits = {split: list(files) for split, files in classes_by_file(tmp_path / "out").items()}
+    assert splits == {"train": ["a1.jpg"], "val": ["a2.jpg"], "test": ["a3.jpg"]}
+
+
+@pytest.mark.parametrize(
+    ("heading", "values", "expect"),
+    [
+        ("fine_label", range(12), 0),
+        ("y", range(12), 0),
+        ("digit", (3, 5, 8, 9), 0),
+        ("age", (30, 37, 44, 51), 2),
+        ("size", ("0.5 mm", "1.5 mm"), 2),
+    ],
+)
+def test_numbered_classes_are_told_from_quantities(cli, tmp_path, heading, values, expect):
+    files = images_at(*(f"x{n}.jpg" for n in range(24)))
+    table = f"file,{heading}\n" + "".join(f"x{n},{values[n % len(values)]}\n" for n in range(24))
+    shard(cli, tmp_path, table, "--dry-run", files=files, expect=expect)
+
+
+@pytest.mark.parametrize("heading", ["patient_hash", "Tier"])
+def test_a_column_of_subjects_stops_the_job_and_is_not_shown(cli, tmp_path, heading):
+    files = images_at(*(f"x{n}.jpg" for n in range(24)))
+    rows = (f"x{n},{n // 12},{765430 + n // 3}\n" for n in range(24))
+    table = f"file,label,{heading}\n{''.join(rows)}"
+    said = shard(cli, tmp_path, table, "--val-per-class=3", files=files, expect=2).err
+    assert f"--group-column {heading}" in said
+    assert "76543" not in said
 
 
 def test_a_tables_own_words_for_yes_and_no(cli, tmp_path):

@@ -23,8 +23,10 @@ UNLABELLED = "unlabelled"  # The only class of a dataset whose images came with 
 
 
 def is_held_out(split: str) -> bool:
-    """Whether a split is named as one to evaluate on, as val, Test and test_2024 are."""
-    words = set(re.findall("[a-z]+", split.lower()))
+    """Whether a split is named as one to evaluate on, as val, testset and test_2024 are."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", split).lower()
+    name = re.sub("(?<=h[oe]ld)[-_](?=out)", "", name)
+    words = {word.removesuffix("set").removesuffix("data") for word in re.findall("[a-z]+", name)}
     return "train" not in words and not words.isdisjoint({*HELD_OUT_SPLITS, *_ALSO_HELD_OUT})
 
 
@@ -100,6 +102,7 @@ class Command(BaseModel):
     options: dict[str, Any]  # One that names files is just True.
     inputs: str  # A key of the content of the source and of those files.
     unlisted: list[str] = _optional([])  # The source's classes that --classes left out.
+    found_groups: str | None = _optional(None)  # The pattern of those that the paths showed.
 
 
 class Manifest(Document):
