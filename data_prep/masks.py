@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -50,7 +50,7 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
             by_stem[stem].append(mask)
     images: dict[str, str] = {}  # By mask.
     for file in (file for file in files if file not in masks):
-        for mask in by_stem.get(PurePosixPath(file).stem, ()):
+        for mask in _namesakes(file, by_stem):
             if not _are_stated_classes(job, layout, mask, file):
                 images[mask] = max(images.get(mask, file), file, key=partial(_likeness, mask))
     by_pattern = defaultdict(list)
@@ -75,6 +75,15 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
             "If they are images to train on": {"include": (*job.include, EVERYTHING)},
         },
     )
+
+
+def _namesakes(image: str, masks: Mapping[str, list[str]]) -> Iterator[str]:
+    """`masks` are by their shortened stems. In one folder, 1_mask.png may belong to 1_sat.jpg."""
+    whole, *shortened = _shortened_stems(image)
+    yield from masks.get(whole, ())
+    folder = image.rpartition("/")[0]
+    for stem in (stem for stem in shortened if re.search(r"\d", stem)):
+        yield from (mask for mask in masks.get(stem, ()) if mask.rpartition("/")[0] == folder)
 
 
 def _shortened_stems(mask: str) -> Iterator[str]:

@@ -45,7 +45,10 @@ def pattern_apart(path: str, namesake: str) -> str:
         return f"*{own.suffix}"
     if own.stem.startswith(other.stem):
         return f"*{own.stem.removeprefix(other.stem).rstrip('0123456789_-')}*"
-    return f"{own.stem.removesuffix(other.stem)}*"
+    if own.stem.endswith(other.stem):
+        return f"{own.stem.removesuffix(other.stem)}*"
+    word = next((w for w in re.findall(r"[^\W\d_]+", own.stem) if w not in namesake), own.stem)
+    return f"{word}*" if own.stem.startswith(word) else f"*{word}*"
 
 
 def _compiled(patterns: Iterable[str]) -> re.Pattern[str] | None:

@@ -79,6 +79,8 @@ def mask(number, format="PNG"):
         ("{n}.jpg", "{n}.png", "PNG", ["--unlabelled"], "!*.png"),
         ("{c}/{n}.jpg", "{c}/{n}_mask_1.png", "PNG", [], "!*_mask*"),
         ("scan_{n}.jpg", "seg_scan_{n}.jpg", "JPEG", [], "!seg_*"),
+        ("img_{n}.jpg", "lbl_{n}.png", "PNG", ["--unlabelled"], "!lbl*"),
+        ("{c}/{n}_sat.jpg", "{c}/{n}_road.png", "PNG", [], "!*road*"),
         ("bilder/{n}.jpg", "umrisse/{n}.png", "PNG", [], "!umrisse/*"),
     ],
 )
