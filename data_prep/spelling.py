@@ -53,7 +53,8 @@ def file_key(path: str) -> str:
 
 
 def words_of(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=h[oe]ld)[-_ ](?=out)", "", spaced))
 
 
 def split_word(name: str) -> str | None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.webdatasets import Label
 from vitscale.data.class_list import WORDNET_ID, class_name
-from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
+from vitscale.data.manifest import UNLABELLED, is_held_out
 from vitscale.errors import UserError, first_few
 
 _MAX_NUMBERED_CLASSES = 1_000_000
@@ -73,7 +73,7 @@ class Numbering(BaseModel):
 
     def check(self, job: ShardJob, found: Mapping[str, Collection[str]]) -> None:
         """Refuse splits whose classes, given by split, do not fit the dataset's."""
-        trained = {n for split in found.keys() - set(HELD_OUT_SPLITS) for n in found[split]}
+        trained = {n for split in found if not is_held_out(split) for n in found[split]}
         added = self._added(trained)
         self._check_added(job, added)
         can_grow = bool(self.classes) and not job.append
@@ -91,7 +91,7 @@ class Numbering(BaseModel):
                     f"{first_few(unknown)}.\n"
                     "Rename or remove them, or list the classes with --classes."
                     + " To add them to the dataset, use --append."
-                    * (can_grow and split not in HELD_OUT_SPLITS)
+                    * (can_grow and not is_held_out(split))
                 )
 
     def ordered(self, found: Collection[str]) -> list[str]:

@@ -33,7 +33,7 @@ from vitscale.data.manifest import UNLABELLED
 from vitscale.errors import UserError, first_few
 
 _FIRST_SHARD = re.compile(r"(^|\D)0+(-of-\d+)?\.[a-z.]+$")
-_SPLIT_PREFIX = re.compile(r"(train|test|val)(ing|id|idation)?[-_ ]?\d")
+_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|val)(ing|id|idation)?([-_ ]?\d|$)")
 _LABEL_TABLE = re.compile(r"(?i)(label|metadata|annotation)[^/]*\.(.sv|jsonl?)$|\.parquet$")
 
 
@@ -50,7 +50,8 @@ class Survey:
         self.others = SideFiles()
         self._side_texts = source.side_texts = SideTexts()
         self._stems: dict[Folder, array[int]] = defaultdict(lambda: array("I"))  # Their CRC-32s.
-        self._prefixes: dict[Folder, set[str]] = defaultdict(set)  # Such as test in test_1.jpg.
+        # For oak_test_1.jpg: what stands before the split's word, less its digits, and that word.
+        self._prefixes: dict[Folder, set[tuple[str, str]]] = defaultdict(set)
         self._loose: set[Folder] = set()  # The folders of images that are in no inner archive.
         self._archives: dict[Folder, str] = {}  # The inner archives with images, and their names.
         self._labelled: Counter[tuple[Folder, str | None, tuple[str, ...]]] = Counter()
@@ -130,6 +131,8 @@ class Survey:
             self._check_left_out(layout)
             if layout.pattern and folders != {()}:
                 log.info("Reading the folders as %s.", "/".join(layout.pattern))
+        elif job.append and not (layout.unlabelled or self._known & counts[first].keys()):
+            self._check_remembered_layout(counts[first])
         return layout
 
     def conclude(self, layout: Layout) -> dict[str, set[str]]:
@@ -202,8 +205,10 @@ class Survey:
 
     def _note_name(self, folder: Folder, stem: str) -> None:
         self._stems[folder].append(stem_checksum(stem))
-        if stem.startswith(("train", "test", "val")) and (found := _SPLIT_PREFIX.match(stem)):
-            self._prefixes[folder].add(found[1])
+        if "train" in stem or "test" in stem or "val" in stem:
+            found = _SPLIT_IN_NAME.search(stem)
+            if found and re.search(r"\d", stem):
+                self._prefixes[folder].add((re.sub(r"\d+", "*", stem[: found.start()]), found[1]))
 
     def _folder_counts(self, layout: Layout) -> dict[str, Counter[str]]:
         counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
@@ -252,6 +257,20 @@ class Survey:
         folders.check_contents()
         sizes = Counter[str]() if self.tars else counts
         folders.check_names(sizes, are_shards, self._without_class_folders())
+
+    def _check_remembered_layout(self, counts: Counter[str]) -> None:
+        """An append's source may be laid out otherwise than the one that --layout was given for."""
+        try:
+            own = Layout.of_folders({*self.images, *self.tars}, self._job.split, by_class=True)
+        except UnclearSplitsError:
+            return
+        if any(self._known & names.keys() for names in self._folder_counts(own).values()):
+            raise AmbiguousError(
+                self._job,
+                f"With --layout {self._job.layout}, {first_few(counts)} would become a new class, "
+                "but it holds the dataset's classes. If it is one, list it with --classes.",
+                {"To add to those classes": _layout(*own.pattern)},
+            )
 
     def _check_left_out(self, layout: Layout) -> None:
         """Every image has a place, but for annotations and the odd illustration."""
@@ -316,16 +335,18 @@ class Survey:
         job = self._job
         folders = self._training_folders(layout) if self._prefixes else ()
         prefixes = {prefix for folder in folders for prefix in self._prefixes.get(folder, ())}
-        held_out = sorted(prefixes - {TRAIN})
-        if TRAIN in prefixes and held_out and EVERYTHING not in job.include:
-            without = (f"!{prefix}*.*" for prefix in held_out)
+        held_out = sorted(p for p in prefixes if p[1] != TRAIN and (p[0], TRAIN) in prefixes)
+        if held_out and EVERYTHING not in job.include:
+            splits = {f"{start and '*'}{start[-1:]}{word}*.*": word for start, word in held_out}
+            without = (f"!{pattern}" for pattern in splits)
             readings: dict[str, Any] = {"To leave them out": {"include": (*job.include, *without)}}
-            for prefix in held_out:
-                only = {"include": (f"{prefix}*.*",), "split": prefix, "val_per_class": 0}
-                readings[f"To write them as {prefix}, before that"] = only
+            for split in sorted(set(splits.values())):
+                patterns = tuple(pattern for pattern in splits if splits[pattern] == split)
+                only = {"include": patterns, "split": split, "val_per_class": 0}
+                readings[f"To write them as {split}, before that"] = only
             raise AmbiguousError(
                 job,
-                f"Files named like {held_out[0]}_1.jpg would go into train.",
+                f"Files named like {''.join(held_out[0])}_1.jpg would go into train.",
                 {**readings, "To train on them": self._all_files()},
             )
 

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO
 
 from data_prep.spelling import is_image_folder, split_word, words_of
 from vitscale.data.images import MAX_BYTES
+from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -26,7 +28,7 @@ class SideTexts:
             return
         folder, _, name = path.rpartition("/")
         has_room = self._counts[folder] < _MAX_IN_A_FOLDER and 0 < size <= MAX_BYTES
-        if has_room and _may_list_splits(name):
+        if has_room and _may_list_splits(name, is_at_top=not folder):
             self._counts[folder] += 1
             file = content()
             data = file.read(_KEPT_BYTES)
@@ -37,14 +39,18 @@ class SideTexts:
     def add_beside(self, source: Location) -> None:
         """Many datasets keep all images in a folder called images, and their lists beside it."""
         if source.is_local and is_image_folder(source.name):
-            folders = (source.parent / name for name in _LIST_FOLDERS)
-            for file in (f / name for f in folders if f.is_folder() for name in f.entries()):
-                if _may_list_splits(file.name):
-                    self.add(str(file), file.size(), file.open)
+            with suppress(UserError):  # The folder above may be someone else's.
+                self._add_folder(source.parent)
+            for folder in filter(Location.is_folder, (source.parent / n for n in _LIST_FOLDERS)):
+                self._add_folder(folder)
+
+    def _add_folder(self, folder: Location) -> None:
+        for name, size in folder.entries().items():
+            self.add(str(folder / name), size or 0, (folder / name).open)
 
 
-def _may_list_splits(name: str) -> bool:
-    """A table may have a column of splits. Another file must have one in its name."""
+def _may_list_splits(name: str, is_at_top: bool) -> bool:
+    """A table may have a column of splits. So may JSON, unless it lies among the images."""
     words = words_of(name)
     is_named = any(split_word(word) or word.startswith(("split", "partition")) for word in words)
-    return is_named or name.lower().endswith(_TABLE_SUFFIXES)
+    return is_named or name.lower().endswith(_TABLE_SUFFIXES + (".json",) * is_at_top)

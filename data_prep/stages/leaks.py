@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from data_prep.ambiguity import shard_command
 from data_prep.exclusions import IN_EXCLUDED_SET, read_exclusions
 from data_prep.record import first_val_per_class
 from data_prep.shard_job import VAL, ShardJob
@@ -128,11 +129,11 @@ def _refuse_stored_copies(job: ShardJob, excluded: Signed) -> None:
     for split, reader in _stored_splits(job):
         stored = stored_images(reader, exact=is_costly_to_sign(reader))
         if not is_held_out(split) and (copies := copies_among(stored, excluded)):
+            again = ShardJob(source=job.dataset, dataset=f"{job.root.url}-2", exclude=job.exclude)
             raise UserError(
                 f"The {split} split already has {counted(len(copies), 'copy', 'copies')} of images "
                 f"that --exclude names, and stored images stay. To make a dataset without them:\n"
-                f"  vitscale shard {job.root} {job.root}-2 "
-                + " ".join(f"--exclude {where}" for where in job.exclude)
+                f"  {shard_command(again)}"
             )
 
 

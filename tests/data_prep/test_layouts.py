@@ -150,6 +150,11 @@ AMBIGUOUS = {
         ("", "test_1.jpg", "!test"),
         {"train": "elm oak"},
     ),
+    "splits within the files' names": (
+        images_at(*(f"{c}/{c}_{s}_1.jpg" for c in ("elm", "oak") for s in ("train", "test"))),
+        ("", "elm_test_1.jpg", "!*_test"),
+        {"train": "elm oak"},
+    ),
     "one folder": (
         images_at("jpg/"),
         ("", "kinds of files", "--unlabelled"),
@@ -284,6 +289,16 @@ AMBIGUOUS = {
         ("", "val.txt", "val.txt"),
         {"train": "elm oak oak", "val": "elm", "test": "elm oak"},
     ),
+    "a list in two words": (
+        flat_trees("a") | {"held-out.txt": LISTS["meta/test.txt"]},
+        ("", "held-out.txt", "held-out.txt"),
+        {"train": "elm oak", "val": "elm oak"},
+    ),
+    "lists in JSON": (
+        flat_trees("a") | {"a.json": b'{"train": ["elm/0", "oak/0"], "test": ["elm/1", "oak/1"]}'},
+        ("", "a.json", "a.json"),
+        HALVES,
+    ),
     "a column of splits": (
         flat_trees("a")
         | {"about.csv": b"file,fold\nelm/0,train\noak/0,train\nelm/1,test\noak/1,test"},
@@ -325,7 +340,12 @@ def test_names_that_are_about_files_are_classes_only_if_that_is_stated(cli, tmp_
 
 
 @pytest.mark.parametrize(
-    "path", ["{c}/patient{p:03}_{n}.jpg", "{c}/{p}_{side}.jpg", "{c}/x{p}y/{n}.jpg"]
+    "path",
+    [
+        *("{c}/patient{p:03}_{n}.jpg", "{c}/{p}_{side}.jpg", "{c}/x{p}y/{n}.jpg"),
+        *("{c}/patient_{c[0]}{p}_{n}.jpg", "{c}/P{p} ({n}).jpg", "{c}/P{p}.{n}.jpg"),
+        *("{c}/study{n}_patient{p}.jpg", "{c}/p{p}/series{n}/0.jpg"),
+    ],
 )
 def test_paths_that_show_a_shared_subject_keep_it_on_one_side(cli, tmp_path, path):
     subjects = {
@@ -337,6 +357,37 @@ def test_paths_that_show_a_shared_subject_keep_it_on_one_side(cli, tmp_path, pat
     train, val = (set(map(subjects.get, f)) for f in classes_by_file(tmp_path / "out").values())
     assert val
     assert not train & val
+
+
+def test_an_append_keeps_to_the_groups_that_the_first_paths_showed(cli, tmp_path):
+    def visits(*numbers):
+        return images_at(*(f"{'ab'[p % 2]}/patient{p}_{n}.jpg" for p in range(8) for n in numbers))
+
+    shard(cli, tmp_path, visits(0, 1), "--val-per-class=2")
+    cli("shard", write_files(tmp_path / "more", visits(2)), "out", "--append", "--workers=1")
+    splits = classes_by_file(tmp_path / "out")
+    train, val = ({name.partition("_")[0] for name in splits[s]} for s in ("train", "val"))
+    assert (len(splits["train"]), len(val), train & val) == (18, 2, set())
+
+
+def test_a_remembered_layout_makes_no_class_of_a_wrapper(cli, tmp_path):
+    shard(cli, tmp_path, flat_trees("a"), "--layout=CLASS")
+    write_files(tmp_path / "more", trees_under("october"))
+    cli(*advised(cli("shard", "more", "out", "--append", expect=2).err, "october/CLASS"))
+    assert summary(tmp_path / "out") == {"train": "elm elm elm elm oak oak oak oak"}
+
+
+def test_a_list_beside_the_folder_of_images_is_noticed(cli, tmp_path):
+    write_files(tmp_path / "set", trees_under("images") | {"test.txt": LISTS["meta/test.txt"]})
+    cli(*advised(cli("shard", "set/images", "out", expect=2).err, "test.txt"))
+    assert summary(tmp_path / "out") == HALVES
+
+
+@pytest.mark.parametrize("split", ["held_out", "testset", "testA"])
+def test_other_spellings_of_a_held_out_split_keep_its_copies_out_of_train(cli, tmp_path, split):
+    shard(cli, tmp_path, flat_trees("a"), f"--split={split}")
+    shard(cli, tmp_path, images_at("elm/7.jpg", "oak/7.jpg"))
+    assert summary(tmp_path / "out") == {split: TREES, "train": "elm oak"}
 
 
 def test_too_few_groups_to_hold_out_stop_the_job(cli, tmp_path):
