@@ -108,7 +108,7 @@ def test_of_a_jobs_processes_one_says_that_they_are_off(s3, relay):
     relay.refuses = lambda request: "X-Amz-Signature" in request.path
     script = f"""
 import os, subprocess, sys
-from vitscale.storage import Location
+from vitscale.storage.locations import Location
 rank, *others = sys.argv[1:]
 os.environ.update(RANK=rank, WORLD_SIZE="2")
 print(len(Location.of({file.url!r}).read(0, 10)), "bytes", file=sys.stderr)

@@ -124,8 +124,8 @@ def test_values_that_a_resume_replaced_are_superseded(store):
 
 FIRST_USES = """
 import os, signal, sqlalchemy, sqlite3, mlflow.store.tracking.sqlalchemy_store
-from vitscale.config import TrackingSettings
-from vitscale.tracking import Tracker
+from vitscale.config.schema import TrackingSettings
+from vitscale.runs.tracking import Tracker
 
 def start(name, killed=False):
     def kill_within_a_migration(connection, cursor, statement, *_):

@@ -56,6 +56,3 @@ def first_few(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return escaped(", ".join(listed[:limit])) + rest
-
-
-some = first_few  # Its name in earlier releases.

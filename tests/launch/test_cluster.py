@@ -143,8 +143,8 @@ def test_the_default_request_respects_a_partitions_limits(cluster):
 
 def test_a_command_typed_in_sruns_shell_is_not_one_of_its_tasks(cluster, tmp_path):
     (tmp_path / "ranks.py").write_text(
-        "import os, launch.srun\n"
-        "launch.srun.adopt_srun()\n"
+        "import os, launch.slurm.srun\n"
+        "launch.slurm.srun.adopt_srun()\n"
         "print('Ranks:', os.environ.get('WORLD_SIZE'))\n"
     )
     show = f"{sys.executable} ranks.py"

@@ -41,7 +41,7 @@ def test_its_demo_ends_above_90_percent(wheel, tmp_path):
         "PYTHONPATH": str(site),
         "LOCAL_RANK": "0",
     }  # As training leaves it.
-    where = [sys.executable, "-c", "import vitscale.recipes as r; print(r.RECIPES)"]
+    where = [sys.executable, "-c", "import vitscale.config.recipes as r; print(r.RECIPES)"]
     assert execute(where, env=environment).stdout.startswith(str(site))
     out = execute([site / "bin/vitscale", "demo"], env=environment).stdout
     assert float(re.search(r"top-1 ([\d.]+)%.* on 360 images of val at 64x64", out)[1]) > 90
