@@ -344,6 +344,12 @@ def test_python_takes_a_dataframe(tmp_path):
     assert classes_by_file(tmp_path / "out") == {"train": {"a1.jpg": "oak", "a3.jpg": "elm+oak"}}
 
 
+def test_a_stop_for_a_dataframe_names_no_temporary_file(tmp_path):
+    frame = pandas.DataFrame({"file": list(FILES), "a": [1, -1, 0], "b": [0, 1, 1]})
+    with pytest.raises(api.UserError, match=r"(?s)--labels DATAFRAME .*-1=yes.*as a keyword"):
+        api.shard(write_files(tmp_path / "source", FILES), "out", labels=frame, quiet=True)
+
+
 @pytest.mark.parametrize(
     ("table", "words"),
     [

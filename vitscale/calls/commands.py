@@ -42,10 +42,19 @@ def shard(
     if not options.pop("check_space", True):
         options["no_check_space"] = True
     with tempfile.TemporaryDirectory() as folder:
-        if hasattr(options.get("labels"), "to_json"):
+        if is_frame := hasattr(options.get("labels"), "to_json"):
             options["labels"] = _saved_table(options["labels"], Path(folder))
         flags = _flags({**options, "exist_ok": exist_ok})
-        run_command(["shard", *flags, "--", os.fspath(source), os.fspath(dataset)], quiet)
+        try:
+            run_command(["shard", *flags, "--", os.fspath(source), os.fspath(dataset)], quiet)
+        except UserError as error:
+            if not is_frame:
+                raise
+            message = str(error).replace(os.fspath(options["labels"]), "DATAFRAME")
+            raise UserError(
+                f"{message}\nWith a DataFrame, give any further option to api.shard as a keyword, "
+                "such as label_column='NAME' for --label-column NAME."
+            ) from None
     return ShardedDataset.of(Dataset.open(os.fspath(dataset)))
 
 
