@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import harness
 import numpy as np
 import torch
 from scipy import special
@@ -121,6 +120,8 @@ def coverage(population: Population, images: int, binned: bool, trials: int) -> 
 
 
 def main() -> None:
+    import harness  # It changes sys.modules, and a test imports this file.
+
     arguments = harness.parser(__doc__, reads_images=False)
     arguments.add_argument("--trials", type=int, default=1000, help="splits for each case")
     arguments.add_argument("--only", default="", help="only the cases with this in their names")

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tests.support.runs import CHECKOUT
 from tests.support.scores import assessed, expected, made_up, probabilities
 from vitscale.evaluation import ranking
 from vitscale.evaluation.intervals import over_seeds, proportion
@@ -97,10 +96,9 @@ def test_seeds_add_students_margin_to_that_of_the_images():
         ("multi-label", 1500, True),
     ],
 )
-def test_they_hold_the_true_value(name, images, binned, monkeypatch):
+def test_they_hold_the_true_value(name, images, binned):
     """benchmarks/intervals.py in small. So few trials leave each figure some points of noise."""
-    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
-    simulation = importlib.import_module("intervals")
+    simulation = importlib.import_module("benchmarks.intervals")
     population = replace(simulation.POPULATIONS[name], images=20_000)
     covered = simulation.coverage(population, images, binned, trials=150)
     assert min(covered.values()) >= 0.88

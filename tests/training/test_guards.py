@@ -57,7 +57,7 @@ def test_damaged_samples_are_counted_and_named_up_to_a_share(cli, dataset, tmp_p
     said = cli("pretrain", *small(copy, "run", *one_epoch)).err
     assert f"sample 0 of {copy}/train/train-000001.tar" in said
     assert column("run", "damaged_samples")[-1] == 1
-    assert "on 36 images" in cli("evaluate", "run", copy).out
+    assert "val-000000.tar is damaged" in cli("evaluate", "run", copy, expect=2).err
     strict = small(copy, "strict", *one_epoch, "data.max_damaged=0.005")
     assert "vitscale verify" in cli("pretrain", *strict, expect=3).err
 

@@ -156,7 +156,8 @@ def test_compiled(dataset, tmp_path, stage, recompute, precision):
     words = arguments(dataset, tmp_path, "sgd", stage, 24, precision, "train.compile=true")
     train([*words, f"train.activation_checkpointing={recompute}"])
     check(dataset, words, "sgd", precision)
-    assert counters["stats"]["unique_graphs"] == 2  # The last block has its own.
+    # One for the last block, one for the others, and except under ZeRO-3 one for the loss.
+    assert counters["stats"]["unique_graphs"] == (2 if stage == 3 else 3)
     assert not counters["graph_break"]
 
 
