@@ -65,12 +65,17 @@ class SourceKey:
             self._count += 1
 
 
+def classes_key(job: ShardJob) -> str:
+    """The digest of the file that --classes names."""
+    classes = tables.read_bytes(Location.of(job.classes)) if job.classes else b""
+    return hashlib.sha256(classes).hexdigest()
+
+
 def content_of_inputs(job: ShardJob, source_key: str) -> str:
     """A key of all that a job reads."""
-    classes = tables.read_bytes(Location.of(job.classes)) if job.classes else b""
     labels = [checksum for _, checksum in labels_key(job)]
     excluded = [SourceKey.of(job, where) for where in job.exclude]
-    return content_key([source_key, labels, hashlib.sha256(classes).hexdigest(), excluded])
+    return content_key([source_key, labels, classes_key(job), excluded])
 
 
 def recorded_options(job: ShardJob) -> dict[str, Any]:

@@ -62,8 +62,8 @@ def _flagged_splits(job: ShardJob, table: Table, flags: dict[int, str]) -> list[
 def _split_of(job: ShardJob, table: Table, cell: str, column: int) -> str:
     if split_word(meaning := ValueMap(job, of_splits=True)[cell]):
         return meaning.lower()
-    if cell in ValueMap(job):
-        return ValueMap(job)[cell]
+    if cell in (stated := ValueMap(job)):
+        return stated[cell]
     readings = {
         **mapping(job, "To leave those images out", {cell: SKIP}),
         **mapping(job, "To train on them", {cell: TRAIN}),

@@ -9,7 +9,7 @@ from data_prep.record import first_val_per_class
 from data_prep.shard_job import TRAIN, VAL, ShardJob, content_key
 from data_prep.stages.check import LeftOut
 from data_prep.stages.leaks import IN_HELD_OUT, linked_to_stored_training
-from data_prep.stages.merge import Sample, Tables
+from data_prep.stages.merge import Sample, Tables, is_absent
 from vitscale.data.copies import Signed, copies_among
 from vitscale.data.multi_label import has_many_labels
 
@@ -161,7 +161,7 @@ def _among(images: Signed, numbers: np.ndarray, inside: bool) -> Signed:
 
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for own, signatures in images.batches():
-            rows = (ordered.searchsorted(own, "right") > ordered.searchsorted(own)) == inside
+            rows = is_absent(own, ordered) != inside
             yield own[rows], signatures[rows]
 
     return images._replace(batches=batches)

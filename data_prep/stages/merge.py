@@ -119,7 +119,7 @@ class Tables:
                 if is_wanted[self._placement_numbers[part]].any():
                     table = self._whole(part)
                     numbers = part << 32 | table["offset"].astype(np.int64)
-                    rows = is_wanted[table["placement"]] & _is_absent(numbers, passed_over)
+                    rows = is_wanted[table["placement"]] & is_absent(numbers, passed_over)
                     end = len(table) * (TABLE.itemsize + SIGNATURE.itemsize)
                     records = part_file(self._job, name, "table").read(table.nbytes, end)
                     signatures = np.frombuffer(records, SIGNATURE)
@@ -171,7 +171,7 @@ class Tables:
                 tables = list(pool.map(lambda span: self._read(*span), spans))
             parts = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
             table = np.concatenate(tables)
-            is_kept = _is_absent(parts << 32 | table["offset"].astype(np.int64), passed_over)
+            is_kept = is_absent(parts << 32 | table["offset"].astype(np.int64), passed_over)
             order = np.lexsort((table["hash"][:, 1], table["hash"][:, 0]))  # Ties keep their order.
             table, parts = table[order[is_kept[order]]], parts[order[is_kept[order]]]
             text = table["hash"].astype(">u8").tobytes().hex()
@@ -190,5 +190,6 @@ class Tables:
         return table
 
 
-def _is_absent(numbers: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+def is_absent(numbers: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """For each of the numbers, whether the sorted array `ordered` lacks it."""
     return ordered.searchsorted(numbers) == ordered.searchsorted(numbers, "right")

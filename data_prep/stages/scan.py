@@ -1,6 +1,5 @@
 """Stage 1, one task: list the source, cut it into map tasks, and refuse what cannot work."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from vitscale.console import progress
 from vitscale.data.images import reads_heic
 from vitscale.data.intensity import Intensity
 from vitscale.data.manifest import is_held_out
-from vitscale.storage import tables
 from vitscale.storage.locations import Location
 
 WORK_FORMAT = 2  # Work that a release with another format has left is done again.
@@ -84,9 +82,8 @@ def inputs_key(job: ShardJob) -> str:
 
 
 def _side_inputs(job: ShardJob) -> str:
-    classes = tables.read_bytes(Location.of(job.classes)) if job.classes else b""
     excluded = [Source(where).current_stamp(job.root) for where in job.exclude]
-    return content_key([labels_key(job), hashlib.sha256(classes).hexdigest(), excluded])
+    return content_key([labels_key(job), record.classes_key(job), excluded])
 
 
 def _scan_key(job: ShardJob, stamp: str, side_inputs: str) -> str:

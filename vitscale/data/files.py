@@ -13,7 +13,7 @@ from PIL import Image
 
 from vitscale.data.images import MAX_BYTES, BadImageError, bare_jpeg_size
 from vitscale.data.index import NO_LABEL
-from vitscale.data.intensity import FEW_LEVELS, Intensity, intensity_text, to_8_bits
+from vitscale.data.intensity import FEW_LEVELS, SIXTEEN_BITS, Intensity, intensity_text, to_8_bits
 from vitscale.data.reader import request_threads
 from vitscale.data.transforms import EvalTransform, decode
 from vitscale.data.whole_images import open_whole_image
@@ -86,7 +86,7 @@ def as_trained(image: Image.Image, intensity: Intensity | None, is_stated: bool)
     """
     rgb, levels = to_8_bits(image, intensity)
     if levels and levels <= FEW_LEVELS and not is_stated:
-        assumed = intensity_text(intensity or (0, 65_535))
+        assumed = intensity_text(intensity or SIXTEEN_BITS)
         raise BadImageError(
             "no intensity range",
             f"the range {assumed} leaves it {levels} of 256 levels; give the right one as "

@@ -62,10 +62,6 @@ class Shard(BaseModel):
         return _inside(root, self.index)
 
     @property
-    def was_relabelled(self) -> bool:
-        return self.index.startswith(f"{_VERSIONS}/")
-
-    @property
     def index_bytes(self) -> int:
         return self.samples * record_type(self.max_labels).itemsize
 
