@@ -32,7 +32,7 @@ gpu: install
 
 # The references of commands and recipe keys, and the recipes' JSON schema.
 docs: install
-	$(BIN)/python -m launch.reference .
+	$(BIN)/python -m vitscale.cli.reference .
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,7 +17,6 @@ from storage_load import CLASSES, job_on
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from launch.bench.images import generated_dataset
 from vitscale.data.loader import Batch
 from vitscale.data.manifest import Dataset
 from vitscale.distributed.collectives import all_gather, reduce_scatter
@@ -27,13 +26,14 @@ from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.runs.folder import RunFolder
+from vitscale.tools.bench.images import generated_dataset
 from vitscale.training.cost.memory import bucket_size
+from vitscale.training.engine import lean
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
 from vitscale.training.loop import Loop
 from vitscale.training.session import started_engine
 from vitscale.training.supervised import classification
-from vitscale.training.zero import lean
 from vitscale.weights.description import Progress
 
 # What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.

@@ -19,10 +19,10 @@ import torch
 from scipy import special
 
 from vitscale.data.loader import Batch
-from vitscale.evaluation import ranking
-from vitscale.evaluation.accuracy import assess
-from vitscale.evaluation.assessment import Assessment
-from vitscale.evaluation.metric_intervals import intervals
+from vitscale.evaluation.metrics import ranking
+from vitscale.evaluation.metrics.assess import assess
+from vitscale.evaluation.metrics.assessment import Assessment
+from vitscale.evaluation.metrics.metric_intervals import intervals
 
 LEAST = 0.93
 _BATCH_SCORES = 2**17

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from launch.planning.workload import planned_dataset
 from pretrain.pretraining import architecture
 from tests.mock_gpu.libraries import CUDA
 from tests.mock_gpu.steps import Measured, measure, no_random_initialisation
 from vitscale.config.recipes import load_recipe
 from vitscale.config.schema import Recipe
 from vitscale.models.config import ViTConfig
+from vitscale.tools.plan.workload import planned_dataset
 from vitscale.training.job import micro_batch_size
 from vitscale.training.objective import objective_plugin
 

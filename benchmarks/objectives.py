@@ -21,7 +21,7 @@ from vitscale.config.recipes import load_recipe
 from vitscale.data.loader import Batch
 from vitscale.data.transforms import TrainTransform
 from vitscale.data.views import View, ViewsTransform
-from vitscale.evaluation.knn import nearest
+from vitscale.evaluation.probes.knn import nearest
 from vitscale.models.vit import ViT
 from vitscale.training.objective import Objective, Setup, new_objective
 

@@ -49,7 +49,7 @@ def resume(root: str) -> list[harness.Row]:
 
     from vitscale.distributed.group import Group
     from vitscale.distributed.world import World
-    from vitscale.training.batches import training_batches
+    from vitscale.training.loader.batches import training_batches
     from vitscale.training.session import with_node_data
 
     me, started = psutil.Process(), time.perf_counter()
@@ -80,7 +80,7 @@ def s3_epoch(source: Path, folder: Path) -> list[harness.Row]:
     import torch
     from s3_proxy import proxied_s3
 
-    from vitscale.training.batches import training_batches
+    from vitscale.training.loader.batches import training_batches
 
     with proxied_s3(folder) as received:
         manifest = shard(ShardJob(source=str(source), dataset="s3://lab/data"), workers=2)
@@ -105,9 +105,9 @@ def save(root: str) -> list[harness.Row]:
     from vitscale.distributed.group import Group
     from vitscale.distributed.world import World
     from vitscale.models.vit import ViT
-    from vitscale.training.checkpoints import Checkpoints
-    from vitscale.training.zero.engine import Engine
-    from vitscale.training.zero.state import TrainingState
+    from vitscale.training.checkpoint.saving import Checkpoints
+    from vitscale.training.engine.state import TrainingState
+    from vitscale.training.engine.zero import Engine
     from vitscale.weights.description import Progress
 
     job = resolve_job(

@@ -15,10 +15,10 @@ import fake_ranks
 import harness
 import storage_load
 
-from launch.planning.estimate import Cluster, plan_facts, workload
 from tests.mock_gpu.process import mock_h100
 from tests.mock_gpu.steps import Measured, measure_recipe
 from vitscale.config.recipes import load_recipe
+from vitscale.tools.plan.estimate import Cluster, plan_facts, workload
 
 PAPER = "l16_i21k"
 RECIPES = [PAPER, "l16_deit3_i21k", "l16_mae", "l16_dino"]

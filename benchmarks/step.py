@@ -31,10 +31,10 @@ from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.storage.locations import Location
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import Engine, import_deepspeed
 from vitscale.training.job import Job
 from vitscale.training.supervised import classification
-from vitscale.training.zero.engine import Engine, import_deepspeed
-from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import ModelInfo
 
 PEER = "timm"

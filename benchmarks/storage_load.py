@@ -21,8 +21,8 @@ from vitscale.data.reads import Fetcher, tasks
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.storage.locations import Location
-from vitscale.training.batches import loaded_spans, training_feed
 from vitscale.training.job import Job
+from vitscale.training.loader.batches import loaded_spans, training_feed
 from vitscale.training.session import with_node_data
 from vitscale.weights.description import ModelInfo
 

@@ -24,10 +24,7 @@ from data_prep.pool import run_tasks
 from data_prep.record import recorded_options
 from data_prep.scaling import DeepImages, refuse_unscaled
 from data_prep.shard_job import ShardJob, content_key, read_json
-from data_prep.sources.archives import TAR_SUFFIX, is_compressed
-from data_prep.sources.listing import File, has_changed, own_manifest
 from data_prep.sources.source import Piece, Source
-from data_prep.sources.webdatasets import Label, is_webdataset, webdataset_records
 from data_prep.stages.check import LeftOut
 from data_prep.stages.leaks import leave_out_leaks
 from data_prep.stages.plan import PlannedSplit
@@ -42,6 +39,9 @@ from vitscale.data.images import BadImageError, check_file_size
 from vitscale.data.index import Entry
 from vitscale.data.manifest import INDEXES_FOLDER, Command, Manifest, Split, is_held_out
 from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, sign
+from vitscale.data.sources.archives import TAR_SUFFIX, is_compressed
+from vitscale.data.sources.listing import File, has_changed, own_manifest
+from vitscale.data.sources.webdatasets import Label, is_webdataset, webdataset_records
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 

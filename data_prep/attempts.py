@@ -21,9 +21,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from data_prep.shard_job import (
-    ATTEMPTS,
     EXCLUDED,
-    LOCK,
     PREVIEW,
     REJECTS,
     ShardJob,
@@ -37,7 +35,14 @@ from data_prep.shard_job import (
 from data_prep.top_files import restore_top_files
 from vitscale.console import log
 from vitscale.console.redaction import redact
-from vitscale.data.manifest import EXCLUSIONS_FOLDER, INDEXES_FOLDER, WORK_FOLDER, Manifest
+from vitscale.data.manifest import (
+    ATTEMPTS,
+    EXCLUSIONS_FOLDER,
+    INDEXES_FOLDER,
+    LOCK,
+    WORK_FOLDER,
+    Manifest,
+)
 from vitscale.errors import UserError
 from vitscale.runs.lock import RunLock
 from vitscale.storage.locations import Location, MissingFileError

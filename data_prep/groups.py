@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from data_prep.ambiguity import AmbiguousError
 from data_prep.shard_job import NONE, ShardJob
-from data_prep.sources.webdatasets import MISSING
 from data_prep.spelling import words_of
 from vitscale.console import counted, log
+from vitscale.data.sources.webdatasets import MISSING
 from vitscale.errors import UserError, first_few
 
 _PEOPLE = "patient|subject|participant|person|donor|case|sub|pid|mrn"

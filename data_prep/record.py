@@ -8,11 +8,11 @@ from typing import Any
 
 from data_prep.labels.labelling import labels_key
 from data_prep.shard_job import EXCLUDED, TRAIN, VAL, ShardJob, content_key
-from data_prep.sources.archives import TAR_SUFFIX
-from data_prep.sources.listing import File
 from data_prep.sources.source import Source
 from vitscale.console import log
 from vitscale.data.manifest import Command, Manifest, is_held_out
+from vitscale.data.sources.archives import TAR_SUFFIX
+from vitscale.data.sources.listing import File
 from vitscale.errors import UserError
 from vitscale.storage import tables
 from vitscale.storage.locations import Location

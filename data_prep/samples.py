@@ -10,9 +10,9 @@ from data_prep.layout.pattern import Layout, folder_of
 from data_prep.shard_job import TRAIN, ShardJob
 from data_prep.sources.items import items
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source, as_labelled
-from data_prep.sources.webdatasets import Label
 from vitscale.data.images import BadImageError
 from vitscale.data.manifest import UNLABELLED
+from vitscale.data.sources.webdatasets import Label
 
 
 class Sample(NamedTuple):

@@ -10,14 +10,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from vitscale.data.intensity import parse_intensity
-from vitscale.data.manifest import WORK_FOLDER, Manifest
+from vitscale.data.manifest import ATTEMPTS, WORK_FOLDER, Manifest
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
 
 TRAIN, VAL = "train", "val"
 REJECTS, EXCLUDED, PREVIEW = "rejects.jsonl", "excluded.jsonl", "preview.jpg"
 NONE = "none"  # As the value of an option: the source has no such thing.
-ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.
 
 
 class ShardJob(BaseModel, frozen=True):

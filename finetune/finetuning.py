@@ -15,12 +15,12 @@ from vitscale.models.config import Architecture, ViTConfig
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.init import init_of, starting_origin
 from vitscale.runs.origin import Origin, origin_of
-from vitscale.training.datasets import open_dataset
+from vitscale.training.data.datasets import open_dataset
+from vitscale.training.data.sampling import Sampling
 from vitscale.training.defaults import with_run_defaults
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class
-from vitscale.training.sampling import Sampling
 from vitscale.weights.description import ModelInfo
 
 # What a recipe may change about the weights' model.

@@ -1,1 +1,1 @@
-"""How jobs start: the command line and the launch scripts."""
+"""What starts processes: the launch scripts, local ranks and SLURM jobs."""

@@ -17,6 +17,6 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from launch.cli import main
+from vitscale.cli import main
 
 main(["finetune", *sys.argv[1:]])

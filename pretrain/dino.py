@@ -23,6 +23,7 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.layers import take_rows
+from vitscale.training.auxiliary import attach
 from vitscale.training.objective import (
     AppliedStep,
     Model,
@@ -32,7 +33,6 @@ from vitscale.training.objective import (
     label_settings,
 )
 from vitscale.training.optim.schedule import cosine
-from vitscale.training.restoring import attach
 from vitscale.training.teachers import computing_in
 
 _CENTRE_MOMENTUM = 0.9

@@ -20,8 +20,8 @@ from vitscale.models.kinds import model_type
 from vitscale.models.resize import resized_weights
 from vitscale.runs.loading import load_model
 from vitscale.runs.origin import is_foreign, locate_weights, origin_of
+from vitscale.training.auxiliary import attach
 from vitscale.training.objective import Model, Outcome, Setup, label_settings, objective_plugin
-from vitscale.training.restoring import attach
 from vitscale.training.supervised import Supervised
 from vitscale.training.teachers import computing_in
 from vitscale.weights.description import ModelInfo
@@ -137,12 +137,14 @@ class Distill(Supervised):
         logits, features = model(batch.images, through=student)
         with computing_in(logits.dtype, logits.device):
             output = "logits" if self.source.gives_logits else "pooled"
-            taught = self.teacher(self._for_teacher(batch.images), output).float()
+            teacher_outputs = self.teacher(self._for_teacher(batch.images), output).float()
         if self.source.gives_logits:
             is_sigmoid = self.source.info.loss == "sigmoid"
-            distance = _divergence(logits, taught[:, self.rows], self.temperature, is_sigmoid)
+            distance = _divergence(
+                logits, teacher_outputs[:, self.rows], self.temperature, is_sigmoid
+            )
         else:
-            distance = F.mse_loss(features.float(), taught)
+            distance = F.mse_loss(features.float(), teacher_outputs)
         if not self.label_weight:
             return Outcome(distance)
         labels = self.label_loss(logits, batch)

@@ -18,8 +18,8 @@ from vitscale.models.config import ViTConfig
 from vitscale.models.initialisation import initialise_as_mae
 from vitscale.models.mae import Decoder, decoder_config, moments, patch_values, reconstruct
 from vitscale.models.vit import ViT
+from vitscale.training.auxiliary import attach
 from vitscale.training.objective import Model, Objective, Setup, label_settings
-from vitscale.training.restoring import attach
 
 
 class MAE(Objective):

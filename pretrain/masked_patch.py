@@ -17,8 +17,8 @@ from vitscale.models.classifier import Classifier, Head
 from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
+from vitscale.training.auxiliary import attach
 from vitscale.training.objective import LossFunction, Model, Objective, Outcome
-from vitscale.training.restoring import attach
 
 CORRUPTED = 0.5  # The share of an image's patches to predict. Of those:
 MASKED, SWAPPED = 0.8, 0.1  # The rest stay as they are.

@@ -14,7 +14,7 @@ from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ResNetConfig, ViTConfig, usual_mlp
 from vitscale.runs.init import starting_origin
 from vitscale.runs.origin import Origin, origin_of
-from vitscale.training.datasets import open_dataset
+from vitscale.training.data.datasets import open_dataset
 from vitscale.training.defaults import with_run_defaults
 from vitscale.training.job import Job, Trainer
 from vitscale.training.objective import Setup, new_objective, objective_class

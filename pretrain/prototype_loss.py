@@ -89,11 +89,11 @@ def _chunk(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the softmax's input and of the embeddings, each loss, and each entropy."""
     teacher_probs, entropies = _teacher_probs(targets)
-    wanted = (pairs[..., None] * teacher_probs[:, None]).sum(2)
+    target_probs = (pairs[..., None] * teacher_probs[:, None]).sum(2)
     del teacher_probs
     log_probs = ((embeddings @ prototypes.mT).float() / STUDENT_TEMPERATURE).log_softmax(-1)
-    losses = -(wanted * log_probs).sum(-1).sum(-1)
-    gradient = (pairs.sum(1, keepdim=True) * log_probs.exp() - wanted).to(prototypes.dtype)
+    losses = -(target_probs * log_probs).sum(-1).sum(-1)
+    gradient = (pairs.sum(1, keepdim=True) * log_probs.exp() - target_probs).to(prototypes.dtype)
     return gradient, gradient @ prototypes, losses, entropies
 
 

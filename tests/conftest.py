@@ -11,11 +11,11 @@ from hypothesis import settings
 
 from data_prep.pipeline import shard
 from data_prep.shard_job import ShardJob
-from launch.cli import main
 from tests.support.pictures import colour_files, write_files
 from tests.support.relay import relayed
 from tests.support.runs import BIN, small, train
 from tests.support.servers import S3
+from vitscale.cli import main
 from vitscale.console import show_log
 from vitscale.distributed.signals import SIGNALS
 from vitscale.runs.tracking import configure_mlflow

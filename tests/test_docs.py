@@ -6,12 +6,12 @@ import shlex
 import pytest
 import typer
 
-from launch.cli import app
-from launch.cli.training import split_recipe
-from launch.sweeps.trials import split_values
 from tests.support.runs import CHECKOUT
+from vitscale.cli import app
+from vitscale.cli.training import split_recipe
 from vitscale.config.recipes import load_recipe, recipe_names
 from vitscale.errors import UserError
+from vitscale.tools.sweep.trials import split_values
 
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
 COMMANDS = typer.main.get_command(app).commands

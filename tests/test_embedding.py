@@ -11,7 +11,7 @@ from tests.support.pictures import write_files
 from tests.support.runs import BIN, execute
 from tests.support.shards import checksums, samples
 from vitscale.api import load
-from vitscale.evaluation import features
+from vitscale.evaluation import embed as features
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 from tests.support.runs import assert_identical, metrics, small, train
 from vitscale.api import load, open_dataset
 from vitscale.data.manifest import Dataset
-from vitscale.evaluation.fewshot.probe import Probe
 from vitscale.evaluation.fewshot.task import FewshotTask
+from vitscale.evaluation.probes.ridge import Probe
 
 
 def sklearns_scores(support, labels, queries, classes):

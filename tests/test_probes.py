@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import metrics, small, train, tune
 from vitscale import api
-from vitscale.evaluation import knn
-from vitscale.evaluation.frozen import Held
-from vitscale.evaluation.linear import fit
+from vitscale.evaluation.probes import knn
+from vitscale.evaluation.probes.features import Held
+from vitscale.evaluation.probes.linear import fit
 
 
 def test_votes_are_lightlys_whatever_the_blocks(monkeypatch):

@@ -22,7 +22,7 @@ from vitscale.config.recipes import load_recipe
 from vitscale.errors import UserError
 from vitscale.models.resize import with_resolution
 from vitscale.models.vit import ViT
-from vitscale.training.batches import training_feed
+from vitscale.training.loader.batches import training_feed
 from vitscale.training.optim.optimizers import build_optimizer
 from vitscale.training.optim.schedule import learning_rate
 

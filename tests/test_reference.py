@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 from omegaconf import OmegaConf
 
-from launch.reference import generated_files
 from tests.support.runs import CHECKOUT
+from vitscale.cli.reference import generated_files
 from vitscale.config.json_schema import recipe_schema
 from vitscale.config.recipes import RECIPES, dump_recipe, load_recipe, recipe_names
 from vitscale.config.schema import declared_keys

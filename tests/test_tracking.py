@@ -8,7 +8,6 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
-from launch.sweeps.trials import Sweep
 from tests.support.relay import serving
 from tests.support.runs import CHECKOUT, column, execute, metrics, rewind, small, train
 from tests.support.servers import MLflow
@@ -18,6 +17,7 @@ from vitscale.errors import UserError, VitscaleError
 from vitscale.runs import tracking
 from vitscale.runs.mlflow_store import describe_failure, experiment_id
 from vitscale.runs.tracking import Tracker, check_tracking, connect
+from vitscale.tools.sweep.trials import Sweep
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,7 @@ def test_a_server_that_never_answers_does_not_hold_training(dataset, monkeypatch
 
 
 def test_training_needs_no_mlflow(dataset):
-    script = "import sys; sys.modules['mlflow'] = None; from launch.cli import main; main()"
+    script = "import sys; sys.modules['mlflow'] = None; from vitscale.cli import main; main()"
     said = execute([sys.executable, "-c", script, "pretrain", *small(dataset, "run", ON)]).stderr
     assert "MLflow is not installed" in said
     assert len(column("run")) == 10

@@ -16,7 +16,7 @@ def main() -> None:
     # Full garbage collections find nothing during the imports or at exit, and cost seconds there.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
-    from launch import cli
+    from vitscale import cli
 
     cli.main()
 

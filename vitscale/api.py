@@ -25,8 +25,8 @@ from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiled
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
+from vitscale.training.auxiliary import attach
 from vitscale.training.objective import AppliedStep, Model, Objective, Outcome, Setup
-from vitscale.training.restoring import attach
 from vitscale.training.supervised import Supervised
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from data_prep.ambiguity import AmbiguousError
 from data_prep.labels.tables import Table, cell_of
 from data_prep.labels.values import BLANK, NO_LABELS, SKIP, ValueMap, mapping, plain_number
 from data_prep.shard_job import ShardJob
-from data_prep.sources.webdatasets import MISSING
+from vitscale.data.sources.webdatasets import MISSING
 from vitscale.errors import first_few
 
 Answer = Literal["yes", "no", "-1", "blank"]

@@ -11,10 +11,10 @@ from data_prep.ambiguity import AmbiguousError, Readings
 from data_prep.labels.tables import Row
 from data_prep.labels.values import NO_LABELS, SKIP, ValueMap, blank_readings, mapping, plain_number
 from data_prep.shard_job import NONE, ShardJob
-from data_prep.sources.webdatasets import MISSING, hot_places, is_multi_hot
 from data_prep.spelling import means_no_label
 from vitscale.console import log
 from vitscale.data.class_list import class_name
+from vitscale.data.sources.webdatasets import MISSING, hot_places, is_multi_hot
 from vitscale.errors import UserError, first_few
 
 _FEW_WORDS = 60

@@ -14,8 +14,8 @@ from data_prep.labels.split_column import SPLIT_HEADINGS, find_splits
 from data_prep.labels.tables import LABEL_HEADINGS, NUMBER, Row, Table, cell_of
 from data_prep.labels.values import NO_LABELS, SKIP, ValueMap
 from data_prep.shard_job import NONE, TRAIN, ShardJob
-from data_prep.sources.webdatasets import MISSING
 from data_prep.spelling import is_generic, split_spellings, words_of
+from vitscale.data.sources.webdatasets import MISSING
 from vitscale.errors import UserError, first_few
 
 _VERDICT_HEADINGS = ("present", "presence", "confidence")

@@ -11,10 +11,10 @@ from data_prep.labels.names import ImageNames
 from data_prep.labels.tables import FILE_HEADINGS, Row, Table, plain_heading
 from data_prep.labels.values import plain_number
 from data_prep.shard_job import NONE, ShardJob
-from data_prep.sources.parquet import class_names_by_column
-from data_prep.sources.webdatasets import as_labels
 from data_prep.spelling import split_word
 from vitscale.console import log
+from vitscale.data.sources.parquet import class_names_by_column
+from vitscale.data.sources.webdatasets import as_labels
 from vitscale.errors import UserError, first_few
 from vitscale.storage import tables
 

@@ -7,9 +7,9 @@ from typing import Self
 from pydantic import BaseModel
 
 from data_prep.shard_job import TRAIN, ShardJob
-from data_prep.sources.webdatasets import Label
 from vitscale.data.class_list import WORDNET_ID, class_name
 from vitscale.data.manifest import UNLABELLED, is_held_out
+from vitscale.data.sources.webdatasets import Label
 from vitscale.errors import UserError, first_few
 
 _MAX_NUMBERED_CLASSES = 1_000_000

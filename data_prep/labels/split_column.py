@@ -8,8 +8,8 @@ from data_prep.labels.answers import holds_answers, read_answers
 from data_prep.labels.tables import LABEL_HEADINGS, Table, cell_of, plain_heading
 from data_prep.labels.values import BLANK, SKIP, ValueMap, mapping
 from data_prep.shard_job import NONE, TRAIN, VAL, ShardJob
-from data_prep.sources.webdatasets import MISSING
 from data_prep.spelling import TEST, VALIDATION, split_spellings, split_word
+from vitscale.data.sources.webdatasets import MISSING
 
 SPLIT_HEADINGS = ("split", "partition", "subset", "set", "dataset", "usage", "phase", "fold")
 _FLAG_PREFIX = re.compile(r"(?i)^(is[-_ ]?|used?[-_ ])?((in|for)[-_ ])?")

@@ -14,11 +14,11 @@ from pydantic import BaseModel
 
 from data_prep import spelling
 from data_prep.shard_job import TRAIN, VAL
-from data_prep.sources.archives import TAR_SUFFIX
 from data_prep.sources.source import LABELLED_KINDS, Piece
 from data_prep.spelling import HELD_OUT, TEST, VALIDATION, split_spellings, split_word
 from vitscale.data.class_list import class_name
 from vitscale.data.manifest import HELD_OUT_SPLITS, UNLABELLED
+from vitscale.data.sources.archives import TAR_SUFFIX
 from vitscale.errors import UserError, first_few
 
 Folder = tuple[str, ...]

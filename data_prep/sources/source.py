@@ -15,18 +15,18 @@ from typing import IO, Literal, NamedTuple
 from braceexpand import braceexpand
 
 from data_prep.shard_job import NONE, ShardJob
-from data_prep.sources import archives
-from data_prep.sources.archives import ARCHIVE_SUFFIX, TAR_SUFFIX, Member
 from data_prep.sources.formats import unread_format
-from data_prep.sources.listing import File, describe_file, own_manifest, walk
-from data_prep.sources.listing import is_litter as is_litter
-from data_prep.sources.parquet import NoImagesError, ParquetImages
 from data_prep.sources.side_texts import SideTexts
-from data_prep.sources.webdatasets import is_webdataset, tar_content
 from data_prep.spelling import split_word
 from vitscale.console import byte_size
 from vitscale.data.images import IMAGE_NAME, IMAGE_START, MAX_BYTES
 from vitscale.data.manifest import Manifest, Shard
+from vitscale.data.sources import archives
+from vitscale.data.sources.archives import ARCHIVE_SUFFIX, TAR_SUFFIX, Member
+from vitscale.data.sources.listing import File, describe_file, own_manifest, walk
+from vitscale.data.sources.listing import is_litter as is_litter
+from vitscale.data.sources.parquet import NoImagesError, ParquetImages
+from vitscale.data.sources.webdatasets import is_webdataset, tar_content
 from vitscale.errors import UserError
 from vitscale.storage import tables
 from vitscale.storage.locations import Location

@@ -24,12 +24,12 @@ from data_prep.pixel_survey import PixelSurvey
 from data_prep.record import NOT_LISTED
 from data_prep.samples import Sample, SampleReader, sample_options
 from data_prep.shard_job import ShardJob, content_key, read_json, write_json
-from data_prep.sources.listing import has_changed
 from data_prep.sources.source import LABELLED_KINDS, Piece, Source
-from data_prep.sources.webdatasets import Label
 from data_prep.stages.scan import WORK_FORMAT, Scan
 from vitscale.data.images import IMAGE_NAME, BadImageError, reads_heic
 from vitscale.data.signatures import DETAIL, SIGNATURE, Thumbnail, group_hash, mark_of, sign
+from vitscale.data.sources.listing import has_changed
+from vitscale.data.sources.webdatasets import Label
 from vitscale.errors import UserError, escaped
 from vitscale.storage.locations import Location, MissingFileError
 

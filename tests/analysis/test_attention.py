@@ -3,11 +3,11 @@ import pytest
 import torch
 from sklearn.decomposition import PCA
 
-from vitscale.analysis.attention import attention_weights, mean_distance, roll, summarise
-from vitscale.analysis.embeddings import position_similarity, principal_filters
 from vitscale.models.config import ViTConfig
 from vitscale.models.positions import Positions
 from vitscale.models.vit import ViT
+from vitscale.tools.report.attention import attention_weights, mean_distance, roll, summarise
+from vitscale.tools.report.embeddings import position_similarity, principal_filters
 
 
 def vit(**changes):

@@ -18,7 +18,7 @@ from vitscale.config.data_settings import AugmentSettings
 from vitscale.data import augmentations as ours
 from vitscale.data.demand import core_seconds
 from vitscale.data.transforms import TrainTransform, inception_box, resized_crop
-from vitscale.training.batches import training_feed
+from vitscale.training.loader.batches import training_feed
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
 PNG = encode(Image.fromarray(NOISE), "PNG")

@@ -37,7 +37,7 @@ def long_tail(tmp_path_factory):
 
 
 def drawn(job, count):
-    return job.training_samples().read(job.order(range(count)))
+    return job.sampling.training_reader().read(job.order(range(count)))
 
 
 @given(st.integers(1, 3000), SEEDS)
@@ -97,7 +97,7 @@ def test_a_sample_with_several_labels_is_drawn_for_each(cli, tmp_path):
 
 def test_held_out_images_are_never_drawn(long_tail):
     job = plan(small(long_tail, "run", "data.balance=1", "data.holdout=0.25", "data.subset=0.8"))
-    trained_on = {each.image for each in job.training_samples().read(np.arange(72))}
+    trained_on = {each.image for each in job.sampling.training_reader().read(np.arange(72))}
     samples = drawn(job, 720)
     assert {each.image for each in samples} == trained_on
     assert set(Counter(each.labels[0] for each in samples).values()) == {240}

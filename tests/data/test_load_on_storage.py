@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.runs import assert_identical, column, plan, rewind, small, train
 from vitscale.config.data_settings import AugmentSettings
-from vitscale.data.demand import cache_doubt, cache_hit_share, requests_a_step
+from vitscale.data.demand import cache_hit_share, cache_warning, requests_a_step
 from vitscale.data.feed import Feed
 from vitscale.data.manifest import Dataset
 from vitscale.data.order import SampleOrder, Window, micro_batches, stored_order
@@ -168,7 +168,7 @@ def test_the_caches_hit_share_is_that_of_a_simulation(nodes, epochs):
 
 
 def test_a_cache_that_cannot_pay_is_said_to(cli, dataset):
-    assert cache_doubt(1, 4, 90) is None
-    assert "each of 32 nodes" in cache_doubt(1, 32, 10)
+    assert cache_warning(1, 4, 90) is None
+    assert "each of 32 nodes" in cache_warning(1, 32, 10)
     words = small(dataset, "run", "data.cache_dir=cache", "data.cache_gb=0.00012")
     assert "data.cache_gb holds 2" in cli("pretrain", *words).err

@@ -18,7 +18,7 @@ from tests.support.runs import NOISY, plan, small
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError, VitscaleError
-from vitscale.training.batches import training_batches
+from vitscale.training.loader.batches import training_batches
 
 CPU = torch.device("cpu")
 

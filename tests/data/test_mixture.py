@@ -71,7 +71,7 @@ def test_classes_are_matched_by_name(dataset, other):
     job = plan(mixed(dataset, other, "run", "data.cache_dir=cache"))
     assert job.model.classes == ["blue", "green", "red", "amber"]
     truth, theirs = labelled(dataset) | labelled(other), labelled(other)
-    samples = job.training_samples().read(job.order(range(120)))
+    samples = job.sampling.training_reader().read(job.order(range(120)))
     assert [[job.model.classes[n] for n in s.labels] for s in samples] == [
         truth[s.image] for s in samples
     ]

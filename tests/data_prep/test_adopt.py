@@ -17,7 +17,7 @@ from tests.support.shards import checksums, rejects, samples
 from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import decode
-from vitscale.training.batches import training_batches
+from vitscale.training.loader.batches import training_batches
 
 
 def pairs(count, seed=0):

@@ -107,13 +107,17 @@ def test_a_holdout_takes_its_share_of_each_part(base, more, shuffled):
     manifest = Dataset.open(base).manifest
     manifest.splits["train"].shuffled = shuffled
     manifest.write(Location.of(base))
-    held_before = plan(small(base, "run", "data.holdout=0.171")).validation_samples()
+    held_before = plan(small(base, "run", "data.holdout=0.171")).sampling.held_out_reader()
     old = {image for image, _ in content(base)}
     shard(job(more, base, append=True))
     grown = plan(small(base, "run", "data.holdout=0.171"))
     held, rest, before = (
         {sample.image for sample in reader.read(np.arange(len(reader)))}
-        for reader in (grown.validation_samples(), grown.training_samples(), held_before)
+        for reader in (
+            grown.sampling.held_out_reader(),
+            grown.sampling.training_reader(),
+            held_before,
+        )
     )
     assert (len(held), len(rest), len(held | rest)) == (18 + 4, 98, 120)
     assert held & old == before

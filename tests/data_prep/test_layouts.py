@@ -473,7 +473,7 @@ def test_a_huge_inner_tar_is_not_held_in_memory(cli, tmp_path, monkeypatch, pack
     monkeypatch.setattr(source, "_HELD_BYTES", 1_000_000)
     monkeypatch.setattr(source, "MAX_BYTES", 1_000_000)
     monkeypatch.setattr("vitscale.data.images.MAX_BYTES", 1_000_000)
-    monkeypatch.setattr("data_prep.sources.webdatasets.MAX_BYTES", 1_000_000)
+    monkeypatch.setattr("vitscale.data.sources.webdatasets.MAX_BYTES", 1_000_000)
     cli("shard", "source", "warm", "--dry-run")  # Imports take memory too.
     tracemalloc.start()
     cli("shard", "source", "out", "--workers=1")

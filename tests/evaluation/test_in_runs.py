@@ -25,8 +25,8 @@ from vitscale.data.manifest import Dataset
 from vitscale.data.reader import SplitReader
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
-from vitscale.evaluation import ranking
 from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.metrics import ranking
 from vitscale.runs.loading import load_model
 from vitscale.training.class_weights import class_weights
 

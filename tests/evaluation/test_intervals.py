@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.support.scores import assessed, expected, made_up, probabilities
-from vitscale.evaluation import ranking
-from vitscale.evaluation.intervals import over_seeds, proportion
-from vitscale.evaluation.metric_intervals import intervals
-from vitscale.evaluation.summary import class_table
+from vitscale.evaluation.metrics import ranking
+from vitscale.evaluation.metrics.intervals import over_seeds, proportion
+from vitscale.evaluation.metrics.metric_intervals import intervals
+from vitscale.evaluation.metrics.summary import class_table
 
 KINDS = [("softmax", False), ("sigmoid", True)]
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from tests.support.scores import assessed, expected, made_up, probabilities
-from vitscale.analysis.scores import confusion_matrix
 from vitscale.data.multi_label import has_many_labels
 from vitscale.errors import UserError
-from vitscale.evaluation import ranking
-from vitscale.evaluation.doubts import collapse
-from vitscale.evaluation.metric_intervals import intervals
-from vitscale.evaluation.summary import class_lines, class_table, facts, metric_lines
+from vitscale.evaluation.metrics import ranking
+from vitscale.evaluation.metrics.diagnoses import collapse
+from vitscale.evaluation.metrics.metric_intervals import intervals
+from vitscale.evaluation.metrics.summary import class_lines, class_table, facts, metric_lines
+from vitscale.tools.report.scores import confusion_matrix
 
 KINDS = [("softmax", False), ("sigmoid", False), ("sigmoid", True), ("softmax", True)]
 
@@ -134,9 +134,9 @@ def test_a_model_that_predicts_nearly_one_class_is_doubted(counts, right_others,
     truth = np.eye(len(counts), dtype=bool).repeat(counts, 0)
     logits = truth.astype(np.float32)
     logits[: len(truth) - right_others, 0] = 2
-    doubt = collapse(assessed(logits, truth))
-    assert bool(doubt) == warns
-    assert not warns or "one class: c0 for 100.0% of the images" in doubt
+    diagnosis = collapse(assessed(logits, truth))
+    assert bool(diagnosis) == warns
+    assert not warns or "one class: c0 for 100.0% of the images" in diagnosis
 
 
 def test_a_multi_label_model_that_predicts_nothing_is_doubted():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.runs import plan, small
-from vitscale.training.batches import training_batches
+from vitscale.training.loader.batches import training_batches
 
 VIEWS = """
     class O(api.Supervised):

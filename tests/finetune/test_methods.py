@@ -21,7 +21,7 @@ from tests.support.runs import (
     tune,
 )
 from vitscale.runs.loading import load_model
-from vitscale.training.batches import training_batches
+from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.schedule import learning_rate
 
 MODERN = [

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch.planning.workload import workload
-from launch.sweeps.trials import Sweep
 from tests.support.runs import assert_identical, metrics, plan, rewind, small, train
 from vitscale.config.recipes import load_recipe, recipe_names
 from vitscale.config.small_data import sized_settings, with_settings
 from vitscale.errors import UserError
+from vitscale.tools.plan.workload import workload
+from vitscale.tools.sweep.trials import Sweep
 
 SIZED = ["finetune_adamw", "finetune_clip", "finetune_dinov2", "finetune_mae", "finetune_siglip"]
 RECIPES = {name: load_recipe(name) for name in SIZED}

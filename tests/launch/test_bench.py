@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from launch.bench.images import generated_dataset
-from launch.bench.tuning import tune
-from launch.planning.bench_report import Report
 from tests.support.runs import BIN, execute, free_port, small
 from vitscale.config.recipes import load_recipe
 from vitscale.data.manifest import Dataset
+from vitscale.tools.bench.images import generated_dataset
+from vitscale.tools.bench.tuning import tune
+from vitscale.tools.plan.bench_report import Report
 from vitscale.training.job import Job
 
 pytestmark = pytest.mark.slow
@@ -64,7 +64,7 @@ def test_generated_images_are_as_large_as_imagenets(tmp_path):
 
 
 def test_a_step_that_would_take_minutes_is_shortened(cli, monkeypatch):
-    monkeypatch.setattr("launch.bench.session.peak_flops", lambda *_: 1e7)
+    monkeypatch.setattr("vitscale.tools.bench.run.peak_flops", lambda *_: 1e7)
     done = cli("bench", "tiny", *SMALL, "--seconds=0.1", "--json")
     assert "this measures train.batch_size=8" in done.err
     assert json.loads(done.out)["batch_size"] == 8

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launch import doctor, fabric
 from tests.support.runs import free_port, small
 from vitscale.config.recipes import load_recipe
 from vitscale.distributed.world import World
+from vitscale.tools import doctor, fabric
 
 
 def statuses(out):

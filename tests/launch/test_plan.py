@@ -4,12 +4,12 @@ import json
 import pytest
 import torch
 
-from launch.planning.estimate import workload
 from tests.support.runs import on_ranks, small
 from vitscale.config.recipes import load_recipe
 from vitscale.models.resnet import ResNet
 from vitscale.models.vit import ViT
-from vitscale.training.blocks import speed_up_blocks
+from vitscale.tools.plan.estimate import workload
+from vitscale.training.engine.blocks import speed_up_blocks
 from vitscale.training.phases import phases
 
 

@@ -16,17 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from data_prep.sources import listing
-from launch.prediction import parts
-from launch.prediction.inputs import Entry, Inputs
-from launch.prediction.tables import as_text
 from tests.support.archives import parquet_of, tar_of, zip_of
 from tests.support.pictures import colour_files, encode, odd_images, picture, write_files
 from tests.support.runs import BIN, execute, small, started, train, wait_until
 from vitscale.api import load
+from vitscale.data.sources import listing
 from vitscale.errors import UserError
 from vitscale.evaluation.parts import PartWriter
-from vitscale.evaluation.prediction import Predictor, predict
+from vitscale.evaluation.predict import parts
+from vitscale.evaluation.predict.inputs import Entry, Inputs
+from vitscale.evaluation.predict.predictor import Predictor, predict
+from vitscale.evaluation.predict.tables import as_text
 from vitscale.storage.locations import Location, StorageError
 
 FILES = dict(sorted(colour_files(30, seed=5).items()))

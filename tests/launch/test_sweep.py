@@ -6,8 +6,6 @@ import pytest
 from mlflow import MlflowClient
 from scipy.stats import binomtest
 
-from launch.sweeps.trials import Sweep, split_values
-from launch.sweeps.validation import with_validation
 from tests.support.runs import (
     BIN,
     execute,
@@ -20,6 +18,8 @@ from tests.support.runs import (
     wait_until,
 )
 from vitscale.config.recipes import recipe_names
+from vitscale.tools.sweep.trials import Sweep, split_values
+from vitscale.tools.sweep.validation import with_validation
 from vitscale.weights import importing
 
 

@@ -15,7 +15,6 @@ from PIL import Image
 
 from data_prep.pipeline import shard
 from data_prep.shard_job import ShardJob
-from launch.planning.workload import planned_dataset
 from launch.stages import stage_of
 from tests.mock_gpu.libraries import CUDA, join_ranks, runtime
 from tests.mock_gpu.trace import Activity, Trace
@@ -25,6 +24,7 @@ from vitscale.data.feed import HostBatch
 from vitscale.data.workers import Workers
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
+from vitscale.tools.plan.workload import planned_dataset
 from vitscale.training.session import fitted_to_devices, started_engine
 from vitscale.training.steps import Steps
 
@@ -92,7 +92,10 @@ def measure_recipe(recipe, *settings, ranks=1, tamper=None, **options):
 
             measured = measure(take_step, **options)
         measured.images = job.recipe.train.batch_size // ranks
-        measured.micro_batch_size, measured.zero_stage = job.micro_batch_size, job.layout.zero_stage
+        measured.micro_batch_size, measured.zero_stage = (
+            job.layout.micro_batch_size,
+            job.layout.zero_stage,
+        )
         measured.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
         measured.without_gradient = tuple(without_gradient)
         found.append(measured)

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from launch.planning.estimate import Cluster, plan_facts, workload
 from tests.mock_gpu.steps import measure_recipe
 from vitscale.config.recipes import load_recipe
+from vitscale.tools.plan.estimate import Cluster, plan_facts, workload
 
 pytestmark = pytest.mark.slow
 

@@ -67,19 +67,19 @@ def test_the_three_losses_their_gradients_and_the_centres_are_lightlys(monkeypat
         )
         outcome, heat = objective.loss(student, batch), objective.temperature(step, 9)
         mask = torch.tensor(block_masks(0, range(6), (4, 4))).view(12, 4, 4)
-        ours, taught = (
+        ours, teacher_outputs = (
             tokens(student, crops.flatten(0, 1), mask),
             tokens(teacher, crops.flatten(0, 1)),
         )
         views = [*ours[:, 0].chunk(2), *(tokens(student, each)[:, 0] for each in small)]
         expected = {
             "dino": dino(
-                list(logits(teacher.objective, taught[:, 0]).chunk(2)),
+                list(logits(teacher.objective, teacher_outputs[:, 0]).chunk(2)),
                 [logits(student.objective, view) for view in views],
                 teacher_temp=heat,
             ),
             "ibot": ibot(
-                logits(teacher.objective, taught[:, 1:][mask.flatten(1)]),
+                logits(teacher.objective, teacher_outputs[:, 1:][mask.flatten(1)]),
                 logits(student.objective, ours[:, 1:][mask.flatten(1)]),
                 mask,
                 teacher_temp=heat,

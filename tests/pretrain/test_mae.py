@@ -16,8 +16,8 @@ from vitscale.data.order import uniform
 from vitscale.errors import VitscaleError
 from vitscale.models.mae import Decoder, decoder_config
 from vitscale.models.vit import ViT
-from vitscale.training.batches import training_batches
 from vitscale.training.cost.objective_cost import ObjectiveCost
+from vitscale.training.loader.batches import training_batches
 from vitscale.training.objective import Setup, new_objective
 from vitscale.training.phases import phases
 from vitscale.weights.families.hf.exchange import of_transformers

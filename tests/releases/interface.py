@@ -6,8 +6,8 @@ import re
 
 import typer
 
-from launch.cli import app
 from vitscale import api
+from vitscale.cli import app
 from vitscale.config.recipes import KEYS, load_recipe, recipe_names
 from vitscale.training.objective import objective_plugin
 

@@ -25,9 +25,9 @@ import numpy as np
 from interface import documented_interface
 from PIL import Image
 
-from launch.cli import main
 from tests.support.pictures import COLOURS, encode, picture, write_files
 from tests.support.runs import CHECKOUT, column, rewind
+from vitscale.cli import main
 from vitscale.data.order import SampleOrder
 from vitscale.evaluation.parts import PartWriter
 

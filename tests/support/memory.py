@@ -12,8 +12,8 @@ from tests.support.runs import plan
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.training.zero.engine import Engine
-from vitscale.training.zero.state import TrainingState
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import Engine
 
 
 def storages(tensors):
@@ -46,8 +46,8 @@ def measure(words, world):
             gradients=sum(everything[address] for address in others),
         )
 
-    for number in range(1, 2 * job.accumulation + 1):
-        is_last = number % job.accumulation == 0
+    for number in range(1, 2 * job.layout.accumulation + 1):
+        is_last = number % job.layout.accumulation == 0
         engine.backward(engine(torch.randn(1, 3, 16, 16)).sum(), is_last)
         found |= look()
         engine.update(is_last)

@@ -20,5 +20,5 @@ OBJECTIVES = {
 
 
 def unlabelled(name, dataset, run, *more, teacher=None):
-    taught = [f"objective.teacher={teacher}", "augment.mixup=1"] if name == "distill" else []
-    return small(dataset, run, "model.pre_logits=false", *OBJECTIVES[name], *taught, *more)
+    of_teacher = [f"objective.teacher={teacher}", "augment.mixup=1"] if name == "distill" else []
+    return small(dataset, run, "model.pre_logits=false", *OBJECTIVES[name], *of_teacher, *more)

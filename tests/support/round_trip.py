@@ -10,9 +10,9 @@ from tests.support.runs import plan
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.training.checkpoints import Checkpoints
-from vitscale.training.zero.engine import Engine
-from vitscale.training.zero.state import TrainingState
+from vitscale.training.checkpoint.saving import Checkpoints
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import Engine
 
 world, cpu = World.from_environment(), torch.device("cpu")
 group = Group(world, cpu, 300)

@@ -13,10 +13,10 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from launch.cli import main
+from vitscale.cli import main
 from vitscale.data.loader import Batch
-from vitscale.evaluation import ranking
-from vitscale.evaluation.accuracy import assess
+from vitscale.evaluation.metrics import ranking
+from vitscale.evaluation.metrics.assess import assess
 
 
 def made_up(seed, images, classes, multi_label=False, signal=2.0):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from vitscale.models.compiling import compiled, compiling_with
-from vitscale.training.compiler import Compiler
+from vitscale.training.engine.compiler import Compiler
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from launch.cli.training import training_recipe
 from tests.support.runs import plan, rewind, train
+from vitscale.cli.training import training_recipe
 from vitscale.errors import UserError
 
 BRIEF = ["train.steps=2", "train.batch_size=4", "train.checkpoint_every=1", "model.resolution=16"]

@@ -21,7 +21,7 @@ from tests.support.runs import (
     tune,
 )
 from tests.support.shards import checksums
-from vitscale.training.batches import loaded_spans
+from vitscale.training.loader.batches import loaded_spans
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.faults import FAULTS, train_with_fault
 from tests.support.runs import assert_identical, column, on_ranks, rewind, small
 from vitscale.errors import UnhealthyRunError
-from vitscale.training.zero import engine
+from vitscale.training.engine import zero as engine
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-from launch.planning.workload import workload
 from tests.support.runs import column, small, train
 from vitscale.config.recipes import load_recipe
 from vitscale.distributed import devices, group
@@ -15,6 +14,7 @@ from vitscale.distributed.devices import pick_device
 from vitscale.distributed.hardware import GPUS, identify
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
+from vitscale.tools.plan.workload import workload
 from vitscale.training.job import Job
 
 
@@ -51,8 +51,8 @@ def test_a_deepspeed_setting_that_we_would_ignore_leaves_the_step_to_deepspeed()
 )
 def test_doubts(ranks, overrides, words):
     layout, model = flagship(ranks, *overrides)
-    doubts = layout.doubts(model.depth, image_seconds=0.7e-3)
-    assert [words in doubt for doubt in doubts] == [True] * bool(words)
+    warnings = layout.warnings(model.depth, image_seconds=0.7e-3)
+    assert [words in warning for warning in warnings] == [True] * bool(words)
 
 
 @pytest.fixture

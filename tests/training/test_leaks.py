@@ -11,7 +11,7 @@ from data_prep.shard_job import ShardJob
 from tests.support.pictures import colour_files, encode, write_files
 from tests.support.runs import column, plan, small
 from tests.support.shards import samples
-from vitscale.training.leaks import check_for_leaks, holdout_copies
+from vitscale.training.checks.leaks import check_for_leaks, holdout_copies
 
 
 def sharded(name, files, **options):
@@ -52,14 +52,14 @@ def test_a_holdout_is_scored_without_the_images_that_have_a_copy_in_training(cli
         for side in (96, 64)[: 1 + number % 2]:
             files[f"{'ab'[number // 8]}/{number}-{side}.jpg"] = encode(image.resize((side, side)))
     words = small(sharded("photos", files), "run", "data.holdout=0.5", "train.steps=1")
-    held = plan(words).validation_samples()
+    held = plan(words).sampling.held_out_reader()
     names = [Path(each["json"]["source"]).stem.split("-")[0] for each in samples(Path("photos"))]
     kept, rest = names[-len(held) :], names[: -len(held)]
     leaked = tuple(number for number, name in enumerate(kept) if name in rest)
     assert leaked and holdout_copies(plan([*words, "data.subset=0.1"])) == leaked
     cli("pretrain", *words)
     assert column("run", "val_count") == [len(held) - len(leaked)]
-    assert len(plan(words).validation_samples()) == len(held) - len(leaked)
+    assert len(plan(words).sampling.held_out_reader()) == len(held) - len(leaked)
 
     manifest = Path("photos/manifest.json")
     content = json.loads(manifest.read_text())

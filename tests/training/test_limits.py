@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 
-from launch.sweeps.trials import Sweep
-from launch.sweeps.validation import with_validation
 from tests.support.runs import plan, small
 from vitscale.config.recipes import load_recipe
 from vitscale.errors import UnhealthyRunError, UserError
-from vitscale.runs.lineage import Course
+from vitscale.runs.lineage import DataPosition
+from vitscale.tools.sweep.trials import Sweep
+from vitscale.tools.sweep.validation import with_validation
 from vitscale.training import session
 from vitscale.training.spikes import RollBack, SpikeWatch
 from vitscale.weights.description import Progress
@@ -19,8 +19,13 @@ from vitscale.weights.description import Progress
 
 def watch(losses, *overrides):
     """The steps of the spikes that a run goes past, once it has been rolled back three times."""
-    course, phases = Course(rollbacks=(1, 2, 3)), [SimpleNamespace(steps=range(len(losses)))]
-    job = SimpleNamespace(recipe=load_recipe("tiny", overrides), course=course, phases=phases)
+    data_position, phases = (
+        DataPosition(rollbacks=(1, 2, 3)),
+        [SimpleNamespace(steps=range(len(losses)))],
+    )
+    job = SimpleNamespace(
+        recipe=load_recipe("tiny", overrides), data_position=data_position, phases=phases
+    )
     progress, engine = Progress(), SimpleNamespace(grad_norm=1.0)
     spikes = SpikeWatch(job, progress, engine, mock.Mock())
     for progress.step, engine.loss in enumerate(losses, 1):

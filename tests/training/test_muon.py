@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from tests.support.gradients import assert_learns_alike
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
-from vitscale.training.batches import training_batches
+from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.muon import orthogonalised
 from vitscale.training.optim.schedule import learning_rate
 

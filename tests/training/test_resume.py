@@ -9,8 +9,8 @@ from tests.support.runs import (
     small,
     train,
 )
-from vitscale.training import checkpoints
-from vitscale.training.zero.engine import import_deepspeed
+from vitscale.training.checkpoint import saving as checkpoints
+from vitscale.training.engine.zero import import_deepspeed
 
 EVERY_3 = "train.checkpoint_every=3"
 

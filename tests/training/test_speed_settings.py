@@ -8,8 +8,8 @@ import torch
 from tests.support.gradients import RECORDED, assert_learns_alike
 from tests.support.runs import NOISY, assert_identical, column, metrics, plan, rewind, small, train
 from vitscale.training import journal
-from vitscale.training.batches import training_batches
 from vitscale.training.cost.memory import USABLE_MEMORY, Footprint
+from vitscale.training.loader.batches import training_batches
 
 CHEAP = ["model.resolution=40", "train.start_resolution=16", "train.patch_drop=0.5"]
 CHEAP += ["train.full_from=0.6"]

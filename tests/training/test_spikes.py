@@ -26,8 +26,8 @@ from tests.support.runs import (
 from vitscale.config.schema import Recipe
 from vitscale.errors import UnhealthyRunError
 from vitscale.runs import folder, rollback
-from vitscale.runs.lineage import Course
-from vitscale.training.spike_baseline import is_spike, updated
+from vitscale.runs.lineage import DataPosition
+from vitscale.training.callbacks.spike_baseline import is_spike, updated
 from vitscale.training.spikes import RollBack, SpikeWatch
 from vitscale.weights.description import Progress
 
@@ -72,7 +72,9 @@ def test_only_a_planted_spike_is_found_in_a_noisy_curve(seed, step, scale):
 
 def rolled_back_by_default(losses, rollbacks=()):
     phases = [SimpleNamespace(steps=range(len(losses)))]
-    job = SimpleNamespace(recipe=Recipe(), course=Course(rollbacks=rollbacks), phases=phases)
+    job = SimpleNamespace(
+        recipe=Recipe(), data_position=DataPosition(rollbacks=rollbacks), phases=phases
+    )
     progress, engine = Progress(), SimpleNamespace(grad_norm=1.0)
     watch = SpikeWatch(job, progress, engine, mock.Mock())
     for progress.step, engine.loss in enumerate(losses, 1):
@@ -142,8 +144,8 @@ def rolled_back(dataset, tmp_path_factory):
 
 def test_a_rollback_passes_over_the_batches(dataset, rolled_back):
     train(spiky(dataset, "wrecked"))
-    course = json.loads((rolled_back / "run.json").read_text())["course"]
-    assert (course["rollbacks"], course["passed"]) == ([33], [[23, 10]])
+    data_position = json.loads((rolled_back / "run.json").read_text())["course"]
+    assert (data_position["rollbacks"], data_position["passed"]) == ([33], [[23, 10]])
     assert column(rolled_back, "step") == list(range(1, 46))
     assert column(rolled_back)[:23] == column("wrecked")[:23]
     assert max(column(rolled_back)) <= math.log(3) + 1e-6 < column("wrecked")[32]

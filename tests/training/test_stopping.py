@@ -19,7 +19,7 @@ from tests.support.runs import (
     wait_until,
 )
 from vitscale.errors import Stopped
-from vitscale.evaluation import accuracy
+from vitscale.evaluation.metrics import assess as accuracy
 from vitscale.models.vit import ViT
 from vitscale.training.session import train
 from vitscale.training.supervised import classification

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from tests.support.gradients import GRADIENT_STEP, RECORDED, Learning, assert_learns_alike
 from tests.support.runs import column, metrics, on_ranks, plan, small, stored, train
 from vitscale.models.vit import ViT
-from vitscale.training.batches import training_batches
+from vitscale.training.engine.zero import import_deepspeed
+from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.schedule import learning_rate
-from vitscale.training.zero.engine import import_deepspeed
 
 RECIPES = {
     # Clipping is active. Adam would hide a wrongly scaled gradient, which SGD shows.

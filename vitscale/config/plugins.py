@@ -32,18 +32,18 @@ OBJECTIVES = {
 }
 
 
-class Seam(NamedTuple):
+class ExtensionPoint(NamedTuple):
     key: str  # The recipe key that names the code.
     arguments: tuple[str, ...]  # What vitscale passes, in order. Later parameters are settings.
 
 
 # By the recipe section that holds the code's own settings.
-SEAMS = {
-    "objective": Seam("train.objective", ("setup",)),
-    "loss": Seam("train.loss", ("logits", "labels", "weights", "smoothing")),
-    "optimizer": Seam("train.optimizer", ("groups", "lr")),
-    "transform": Seam("augment.transform", ("pixels", "rng")),
-    "evaluator": Seam("eval.evaluator", ("inference", "samples")),
+EXTENSION_POINTS = {
+    "objective": ExtensionPoint("train.objective", ("setup",)),
+    "loss": ExtensionPoint("train.loss", ("logits", "labels", "weights", "smoothing")),
+    "optimizer": ExtensionPoint("train.optimizer", ("groups", "lr")),
+    "transform": ExtensionPoint("augment.transform", ("pixels", "rng")),
+    "evaluator": ExtensionPoint("eval.evaluator", ("inference", "samples")),
 }
 
 
@@ -86,7 +86,7 @@ class Plugin:
         return self.target(*arguments, **self._keywords)
 
     def __str__(self) -> str:
-        return f"{SEAMS[self.section].key}={self.name}"
+        return f"{EXTENSION_POINTS[self.section].key}={self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.section, self.name, self.given)  # A loader worker imports it anew.
@@ -157,7 +157,7 @@ class Plugin:
         return dict(self.settings)
 
     def _settings_model(self) -> type[BaseModel]:
-        arguments = SEAMS[self.section].arguments
+        arguments = EXTENSION_POINTS[self.section].arguments
         target: Any = self.target
         if isinstance(target, type) and self.section not in ("objective", "optimizer"):
             raise UserError(f"{self} is a class. Name a function, or an instance of the class.")

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from vitscale.config.keys import flatten, nest
-from vitscale.config.plugins import SEAMS
+from vitscale.config.plugins import EXTENSION_POINTS
 from vitscale.config.schema import Recipe, declared_keys
 from vitscale.config.small_data import without_stated
 from vitscale.console.redaction import redact
@@ -31,9 +31,9 @@ KEYS = list(flatten(Recipe().model_dump()))
 # On the command line these are taken letter for letter: run.dir=007 is not the number 7.
 TEXT_KEYS = {
     key for key, field in declared_keys().items() if field.annotation in (str, str | None)
-} - {seam.key for seam in SEAMS.values()}
+} - {point.key for point in EXTENSION_POINTS.values()}
 # Sections whose keys are not ours to know.
-_OPEN_SECTIONS = ("deepspeed", "data.mix", "small_data", *SEAMS)
+_OPEN_SECTIONS = ("deepspeed", "data.mix", "small_data", *EXTENSION_POINTS)
 _MIXED_TEXT_KEY = re.compile(r"data\.mix\.[^.]+\.(root|split)")
 # Two ways to say one thing. Setting either replaces the other one in the layers below.
 _ALTERNATIVES = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_fraction")]
@@ -96,11 +96,11 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
 
 def _with_settings_checked(recipe: Recipe) -> Recipe:
     """Settings for code that the recipe does not name would be ignored in silence."""
-    for section, seam in SEAMS.items():
+    for section, point in EXTENSION_POINTS.items():
         if section != "objective" and not recipe.plugin(section):
             for name in getattr(recipe, section):
                 raise UserError(
-                    f"{section}.{name} would be a setting of your own {section}, but {seam.key} "
+                    f"{section}.{name} would be a setting of your own {section}, but {point.key} "
                     f"names none.{_suggest(f'{section}.{name}')}"
                 )
     if recipe.train.head_activation and not recipe.plugin("loss"):
@@ -221,9 +221,9 @@ def _overlay(below: dict[str, Any], layer: dict[str, Any], source: str) -> dict[
     below = without_stated(below, layer)
     # Other code takes other settings.
     changed = {key for key, value in layer.items() if below.get(key) not in (None, value)}
-    replaced = [section for section, seam in SEAMS.items() if seam.key in changed]
+    replaced = [section for section, point in EXTENSION_POINTS.items() if point.key in changed]
     merged = {k: v for k, v in below.items() if k.partition(".")[0] not in replaced} | layer
-    unset = [s for s, seam in SEAMS.items() if layer.get(seam.key, "") is None]
+    unset = [s for s, point in EXTENSION_POINTS.items() if layer.get(point.key, "") is None]
     merged = {key: value for key, value in merged.items() if key.partition(".")[0] not in unset}
     for pair in _ALTERNATIVES:
         given = [key for key in pair if layer.get(key) is not None]

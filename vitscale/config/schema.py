@@ -13,7 +13,7 @@ from vitscale.config.data_settings import AugmentSettings, DataSettings
 from vitscale.config.metrics import Goal
 from vitscale.config.model_settings import ModelSettings, TransferSettings
 from vitscale.config.plugins import (
-    SEAMS,
+    EXTENSION_POINTS,
     CodeName,
     LossName,
     ObjectiveName,
@@ -454,7 +454,7 @@ class Recipe(Section):
 
     def code_name(self, section: str) -> str | None:
         """What the recipe chooses at the seam whose settings are in `section`."""
-        name: Any = reduce(getattr, SEAMS[section].key.split("."), self)
+        name: Any = reduce(getattr, EXTENSION_POINTS[section].key.split("."), self)
         return name
 
     def plugin(self, section: str) -> Plugin | None:
@@ -466,7 +466,7 @@ class Recipe(Section):
 
     @property
     def plugins(self) -> list[Plugin]:
-        return list(filter(None, map(self.plugin, SEAMS)))
+        return list(filter(None, map(self.plugin, EXTENSION_POINTS)))
 
 
 def declared_keys(section: type[Section] = Recipe, prefix: str = "") -> dict[str, FieldInfo]:

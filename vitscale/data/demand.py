@@ -73,7 +73,7 @@ def cache_hit_share(held_share: float, nodes: int, epochs: float) -> float:
     return held_share * (1 - misses / epochs)
 
 
-def cache_doubt(held_share: float, nodes: int, epochs: float) -> str | None:
+def cache_warning(held_share: float, nodes: int, epochs: float) -> str | None:
     if (hits := cache_hit_share(held_share, nodes, epochs)) >= 0.5 or epochs <= 1:
         return None
     if hits == 0 or held_share < hits / held_share:

@@ -16,6 +16,7 @@ from vitscale.storage.locations import Location
 HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
 _ALSO_HELD_OUT = ("testing", "dev", "eval", "evaluation", "holdout", "heldout")
 WORK_FOLDER = "_work"
+ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.
 EXCLUSIONS_FOLDER = "_exclusions"
 INDEXES_FOLDER = "_indexes"  # For adopted shards.
 _VERSIONS = "_versions"

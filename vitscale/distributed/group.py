@@ -24,9 +24,10 @@ _CHANNELS: WeakValueDictionary[tuple[int, int, float], Any] = WeakValueDictionar
 
 
 class Group:
-    """Every rank must make the same calls in the same order.
+    """The process group of a job. Collective: every rank makes the same calls in the same order.
 
-    `each` and `lead` use a channel of their own on the CPU, so a thread may use those of `another`.
+    `on_each_rank` and `on_leader` use a channel of their own on the CPU, so a thread may use those
+    of `another`.
     """
 
     def __init__(
@@ -68,13 +69,13 @@ class Group:
         """Every rank's values, as the rows of a float64 matrix."""
         return gather_rows(values, self.device, dist.group.WORLD)
 
-    def each(self, action: Callable[[], T]) -> list[T]:
+    def on_each_rank(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank. All get every result, or all raise the first failure."""
         outcomes: list[Any] = [None] * self.world.size
         dist.all_gather_object(outcomes, _outcome(action), group=self._channel)
         return [_result(outcome) for outcome in outcomes]
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def on_leader(self, action: Callable[[], T]) -> T:
         """Run `action` on the leader. All ranks get its result or its failure."""
         outcome = [_outcome(action) if self.world.is_leader else None]
         dist.broadcast_object_list(outcome, src=0, group=self._channel)

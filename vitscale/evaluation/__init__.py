@@ -1,1 +1,1 @@
-"""Running a trained model: accuracy, few-shot probes, features and predictions."""
+"""Running a trained model: evaluators, metrics, predictions and features."""

@@ -10,7 +10,7 @@ import torch
 from vitscale.data.images import BadImageError
 from vitscale.data.whole_images import open_whole_image
 from vitscale.evaluation.loaded import Preprocess
-from vitscale.evaluation.prediction import best_labels
+from vitscale.evaluation.predict.predictor import best_labels
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
 from vitscale.weights.native import read_model

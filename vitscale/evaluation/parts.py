@@ -81,7 +81,7 @@ class PartWriter:
                 self.check()  # A job that took over may have removed this one's files.
                 raise
 
-        group.each(write_share)
+        group.on_each_rank(write_share)
 
     def release(self) -> None:
         self.check()

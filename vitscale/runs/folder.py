@@ -15,7 +15,7 @@ from vitscale.config.recipes import RUN_RECIPE, dump_recipe, load_recipe
 from vitscale.config.schema import Recipe, TrackingSettings
 from vitscale.errors import UserError
 from vitscale.models.config import ViTConfig
-from vitscale.runs.lineage import Course, Parent
+from vitscale.runs.lineage import DataPosition, Parent
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
@@ -55,7 +55,7 @@ class RunRecord(Document):
     parent: Parent | None = None
     init: str | None = None  # The starting weights, as they were last named.
     init_step: int | None = None  # How far the starting weights had been trained.
-    course: Course = Course()
+    data_position: DataPosition = DataPosition()
     data_versions: dict[str, int] = Field(default={})  # By the recipe's section. The default is 0.
     code: dict[str, str] = Field(default={})  # The digest of each user's module, as last used.
     unscored: tuple[int, ...] = ()  # The images of data.holdout that have a copy in training.

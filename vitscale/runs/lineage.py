@@ -13,7 +13,7 @@ class Parent(BaseModel, frozen=True):
     changes: dict[str, str]  # What the fork changed, by key.
 
 
-class Course(BaseModel, frozen=True):
+class DataPosition(BaseModel, frozen=True):
     """How a run departs from "step s trains on the positions from s times the batch size"."""
 
     order_batch_size: int | None = None  # What the sample order was laid out for, if another.
@@ -32,16 +32,16 @@ class Course(BaseModel, frozen=True):
         passed = (*self.passed, (steps_done, spike - steps_done))
         return self.model_copy(update={"passed": passed, "rollbacks": (*self.rollbacks, spike)})
 
-    def forked(self, step: int, before: int, now: int, same_order: bool) -> "Course":
+    def forked(self, step: int, before: int, now: int, same_order: bool) -> "DataPosition":
         """For a fork at `step`, from the batch size `before` to `now`."""
         if same_order and before == now:
             return self.model_copy(update={"rollbacks": ()})
         surplus = step * (before - now)
-        course = Course(extra_images=self.extra_images + surplus)
+        data_position = DataPosition(extra_images=self.extra_images + surplus)
         if not same_order:
-            return course
+            return data_position
         place = {
             "order_batch_size": self.order_batch_size or before,
             "offset": self.shift(step, before) + surplus,
         }
-        return course.model_copy(update=place)
+        return data_position.model_copy(update=place)

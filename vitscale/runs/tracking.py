@@ -233,7 +233,7 @@ class Tracker:
                     _latest_values(client, client.get_run(run.info.run_id)),
                 )
             while rows := followed[sent : sent + _ROWS_A_REQUEST]:
-                if metrics := [metric for row in rows for metric in _news(row, known)]:
+                if metrics := [metric for row in rows for metric in _unsent_metrics(row, known)]:
                     client.log_batch(run.info.run_id, metrics=metrics)
                 sent += len(rows)
             for key, value in dict(self._tags).items() - sent_tags.items():
@@ -274,7 +274,7 @@ def _latest_values(client: Any, run: Any) -> dict[tuple[str, int], Any]:
     return {(p.key, p.step): p for p in sorted(points, key=lambda point: point.timestamp)}
 
 
-def _news(row: dict[str, Any], known: dict[tuple[str, int], Any]) -> Iterator[Any]:
+def _unsent_metrics(row: dict[str, Any], known: dict[tuple[str, int], Any]) -> Iterator[Any]:
     """A row's values that the store lacks, or has from before a resume ran the step again.
 
     MLflow cannot delete a value, so the new one supersedes it by its later time.

@@ -1,1 +1,1 @@
-"""The one training loop and what it stands on."""
+"""Training. To follow a step, start at trainer.py."""

@@ -13,10 +13,10 @@ from vitscale.training.best import (
     unnamed_test_split,
     validates_multi_label,
 )
-from vitscale.training.datasets import outdated
+from vitscale.training.data.datasets import outdated
 from vitscale.training.job import Job
 from vitscale.training.optim.schedule import learning_rate
-from vitscale.training.steering import fork_command
+from vitscale.training.resume import fork_command
 
 
 def announce(job: Job, step: int, precision: str, device: str) -> None:
@@ -29,7 +29,7 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
     )
     log.info(
         f"{counted(job.steps, 'step')} of {train.batch_size} images = "
-        f"{counted(job.ranks, 'rank')} x {job.accumulation} x {job.micro_batch_size}; "
+        f"{counted(job.ranks, 'rank')} x {job.layout.accumulation} x {job.layout.micro_batch_size}; "
         f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
         f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
     )
@@ -54,13 +54,17 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
         _announce_data(job, step)
     if job.warmup_steps >= job.steps > 1 and log.isEnabledFor(logging.INFO):
         log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
-    if held := job.recipe.data.holdout and job.val_split and len(job.validation_samples()):
-        log.info("Validating on %s held out of %s.", counted(held, "image"), job.val_split)
+    if (
+        held := job.recipe.data.holdout
+        and job.sampling.val_split
+        and len(job.sampling.held_out_reader())
+    ):
+        log.info("Validating on %s held out of %s.", counted(held, "image"), job.sampling.val_split)
     if job.unscored:
         log.info(
             "It leaves out %s with a copy in training.", counted(len(job.unscored), "more image")
         )
-    if not job.val_split and job.objective.uses_labels:
+    if not job.sampling.val_split and job.objective.uses_labels:
         log.info("The dataset has no held-out split, so there is no validation.")
     if job.objective.uses_labels and job.model.loss == "sigmoid" and validates_multi_label(job):
         log.info(
@@ -105,7 +109,11 @@ def _announce_data(job: Job, step: int) -> None:
             )
         if isinstance(order, BalancedOrder):
             _announce_balance(order, epochs)
-    if job.recipe.data.balance and not job.cache and not all(root.is_local for root in roots):
+    if (
+        job.recipe.data.balance
+        and not job.sampling.cache
+        and not all(root.is_local for root in roots)
+    ):
         log.warning(
             "data.balance makes one request for each image. Set data.cache_dir, or copy the "
             "dataset to each node's disk."

@@ -11,7 +11,7 @@ from vitscale.console import log
 from vitscale.data.multi_label import is_multi_label
 from vitscale.errors import UserError, did_you_mean
 from vitscale.runs.copies import publish_best
-from vitscale.training.sampling import TEST
+from vitscale.training.data.sampling import TEST
 from vitscale.weights.description import Progress
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def validates_multi_label(job: Job) -> bool:
 
 
 def best_metric(job: Job) -> str:
-    by_knn = job.recipe.knn.data and not job.val_split
+    by_knn = job.recipe.knn.data and not job.sampling.val_split
     return job.recipe.train.best_metric or ("knn_top1" if by_knn else f"val_{_usual_metric(job)}")
 
 
@@ -43,7 +43,7 @@ def evaluated_metrics(job: Job) -> list[str]:
     scores = [prefix + name for name in names for prefix in weights]
     shots = [f"fewshot_{n}" for n in reversed(job.probe.shots)] if job.probe else []
     neighbours = ["knn_top1"] * bool(job.neighbours)
-    return [*(scores if job.val_split else ()), *neighbours, *shots]
+    return [*(scores if job.sampling.val_split else ()), *neighbours, *shots]
 
 
 def unnamed_test_split(job: Job, metric: str) -> str | None:
@@ -82,7 +82,7 @@ def check_best_metric(job: Job) -> None:
             remedy = " Set knn.data."
         elif key.startswith("eval_"):
             remedy = " Set eval.evaluator."
-        elif not job.val_split:
+        elif not job.sampling.val_split:
             remedy = " The run does not validate. Set data.val_split or data.holdout."
         elif key.startswith("val_average_") and not train.average:
             remedy = " Set train.average."

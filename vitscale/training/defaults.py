@@ -9,7 +9,7 @@ from vitscale.config.setting import Section
 from vitscale.data.manifest import Dataset
 from vitscale.data.multi_label import is_multi_label
 from vitscale.runs.folder import RunFolder
-from vitscale.training.datasets import by_section
+from vitscale.training.data.datasets import by_section
 from vitscale.training.objective import learns_labels
 
 S = TypeVar("S", bound=Section)

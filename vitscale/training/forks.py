@@ -8,7 +8,7 @@ from vitscale.config.keys import flatten
 from vitscale.console.redaction import redact
 from vitscale.errors import DamagedFileError, UserError, first_few
 from vitscale.runs.folder import RunFolder, RunRecord, checkpoint_folder, whole_checkpoints
-from vitscale.runs.lineage import Course, Parent
+from vitscale.runs.lineage import DataPosition, Parent
 from vitscale.storage.locations import Location
 from vitscale.weights.description import MODEL, Description, ModelInfo
 
@@ -84,15 +84,15 @@ def names_parent(where: str, parent: Parent) -> bool:
     return parent.path in (redact(run.root.url), redact(given.url))
 
 
-def inherited_course(point: ForkPoint, data: Mapping[str, Any], batch_size: int) -> Course:
+def inherited_position(point: ForkPoint, data: Mapping[str, Any], batch_size: int) -> DataPosition:
     """`data` is what decides the fork's sample order. In another order the parent has no place."""
     if point.record is None:
-        return Course()
+        return DataPosition()
     before, same_order = point.record.setting("train.batch_size"), not point.record.changes(data)
-    course = point.record.course
+    data_position = point.record.data_position
     if point.record.setting("data.repeats") > 1:  # Copies share a batch only at the order's size.
-        same_order &= batch_size == before and not course.order_batch_size
-    return course.forked(point.step, before, batch_size, same_order)
+        same_order &= batch_size == before and not data_position.order_batch_size
+    return data_position.forked(point.step, before, batch_size, same_order)
 
 
 def check_length(point: ForkPoint, steps: int) -> None:

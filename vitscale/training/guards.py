@@ -3,7 +3,7 @@
 from vitscale.console import log
 from vitscale.errors import UnhealthyRunError
 from vitscale.training.job import Job
-from vitscale.training.steering import fork_command
+from vitscale.training.resume import fork_command
 from vitscale.weights.description import Progress
 
 _NAMED_SAMPLES = 20

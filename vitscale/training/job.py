@@ -19,15 +19,15 @@ from vitscale.errors import UserError
 from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.evaluation.splits import LabelledSplits
 from vitscale.runs.folder import RunFolder, RunRecord
-from vitscale.runs.lineage import Course, Parent
+from vitscale.runs.lineage import DataPosition, Parent
 from vitscale.training.best import check_best_metric
 from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.layout import Layout, micro_batch_size
 from vitscale.training.cost.objective_cost import ObjectiveCost
+from vitscale.training.data.sampling import Sampling
 from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
 from vitscale.training.phases import Phase, phases
-from vitscale.training.sampling import Sampling
-from vitscale.training.steering import check_resume, with_lineage
+from vitscale.training.resume import check_resume, with_lineage
 from vitscale.weights.description import ModelInfo
 
 _FIXED_KEYS = {key for key, each in declared_keys().items() if on_resume(each) == "fixed"}
@@ -47,7 +47,7 @@ class Job:
     fitting: int = 1  # The largest micro-batch that the devices hold, once they are known.
     indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
     parent: Parent | None = None  # These two come from the run's record, or from `fork`.
-    course: Course = field(default_factory=Course)
+    data_position: DataPosition = field(default_factory=DataPosition)
     unscored: tuple[int, ...] = ()  # Of `data.holdout`, as found when the run began.
     sized: dict[str, float] = field(default_factory=dict)  # What the dataset's size has decided.
 
@@ -98,11 +98,11 @@ class Job:
 
     @cached_property
     def order(self) -> Order:
-        batch_size = self.course.order_batch_size or self.recipe.train.batch_size
+        batch_size = self.data_position.order_batch_size or self.recipe.train.batch_size
         return self.sampling.order(batch_size, lanes=self.run_version > 1)
 
     def images_after(self, steps: int) -> int:
-        return steps * self.recipe.train.batch_size + self.course.extra_images
+        return steps * self.recipe.train.batch_size + self.data_position.extra_images
 
     @property
     def validation_identity(self) -> str | None:
@@ -113,7 +113,7 @@ class Job:
 
     @cached_property
     def steps(self) -> int:
-        return self.recipe.train.total_steps(self.samples, self.course.extra_images)
+        return self.recipe.train.total_steps(self.samples, self.data_position.extra_images)
 
     @property
     def warmup_steps(self) -> int:
@@ -132,7 +132,7 @@ class Job:
     def layout(self) -> Layout:
         wanted = self.recipe.train.micro_batch_size
         most = self.fitting if wanted == "auto" else wanted
-        return Layout.of(self.objective, self.ranks, most, self.course.offset)
+        return Layout.of(self.objective, self.ranks, most, self.data_position.offset)
 
     @cached_property
     def cost(self) -> ObjectiveCost:
@@ -296,7 +296,7 @@ class Job:
                 "apply. Remove that from the recipe."
             )
         if recipe.plugins:
-            from vitscale.training.plugin_checks import check_plugins
+            from vitscale.training.checks.plugins import check_plugins
 
             check_plugins(self.objective)
         if recipe.eval.evaluator:

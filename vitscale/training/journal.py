@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 
 from vitscale.config.metrics import metric_logged_as
 from vitscale.console import counted, duration, log, progress
-from vitscale.data.demand import cache_doubt
+from vitscale.data.demand import cache_warning
 from vitscale.distributed.world import World
 from vitscale.errors import DamagedFileError
-from vitscale.evaluation.intervals import logged_interval, shown
+from vitscale.evaluation.metrics.intervals import logged_interval, shown
 from vitscale.runs.copies import publish_best
 from vitscale.runs.folder import checkpoint_folder
 from vitscale.runs.init import init_name, init_of, keep_copy_of_init
@@ -20,9 +20,9 @@ from vitscale.runs.tracking import Tracker
 from vitscale.storage.locations import MissingFileError
 from vitscale.training.best import unnamed_test_split
 from vitscale.training.collapse import feature_collapse
-from vitscale.training.datasets import by_section
+from vitscale.training.data.datasets import by_section
 from vitscale.training.job import Job
-from vitscale.training.steering import check_resume, lengthen
+from vitscale.training.resume import check_resume, lengthen
 from vitscale.training.steps import Steps
 from vitscale.training.validation import SCORE_KEYS
 from vitscale.weights.description import Description, Progress
@@ -107,7 +107,7 @@ class Journal:
         if not world.is_leader:
             return
         job, on_gpu = self._job, device == "cuda"
-        doubts = job.layout.doubts(job.cost.blocks, steps.image_seconds if on_gpu else None)
+        doubts = job.layout.warnings(job.cost.blocks, steps.image_seconds if on_gpu else None)
         if on_gpu and steps.workers < min(steps.cores_needed, 16):
             doubts.append(
                 f"Each GPU has {counted(steps.workers, 'loader worker')}, and may need "
@@ -115,7 +115,9 @@ class Journal:
                 "or shard with --short-side."
             )
         epochs = job.images_after(job.steps) / job.samples
-        if job.cache and (doubt := cache_doubt(job.cache.held_share, world.nodes, epochs)):
+        if job.sampling.cache and (
+            doubt := cache_warning(job.sampling.cache.held_share, world.nodes, epochs)
+        ):
             doubts.append(doubt)
         for doubt in doubts:
             log.warning("%s", doubt)
@@ -186,7 +188,7 @@ class Journal:
             job.experiment,
             job.recipe,
             parent=job.parent,
-            course=job.course,
+            data_position=job.data_position,
             unscored=job.unscored,
             data_versions={
                 key: each.manifest.appends for key, each in by_section(job.dataset).items()

@@ -14,7 +14,9 @@ from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.errors import Stopped
 from vitscale.runs.retention import is_milestone
 from vitscale.training.best import note_if_best
-from vitscale.training.checkpoints import Checkpoints
+from vitscale.training.checkpoint.saving import Checkpoints
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import Engine
 from vitscale.training.guards import Guards
 from vitscale.training.job import Job
 from vitscale.training.journal import Journal
@@ -23,8 +25,6 @@ from vitscale.training.profiler import Profiler
 from vitscale.training.spikes import SpikeWatch
 from vitscale.training.steps import Steps
 from vitscale.training.validation import Validation
-from vitscale.training.zero.engine import Engine
-from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import Progress
 
 
@@ -104,7 +104,7 @@ class Loop:
                 save_due |= is_milestone(step, job.steps, train)
                 # After a skipped step the weights are suspect: wait for one that works.
                 if save_due and (engine.step_was_applied or last):
-                    self.group.each(steps.check_state)
+                    self.group.on_each_rank(steps.check_state)
                     self.checkpoints.save(progress)
                     saved_step, saved_at, save_due = step, time.monotonic(), False
                 if stop_signal and saved_step == step and not last:
@@ -118,12 +118,12 @@ class Loop:
 
     def _complete_validation(self, validation: Validation, progress: Progress) -> None:
         """Of the step that the run resumes from, if a stop cut it short."""
-        if self.group.lead(lambda: self.journal.lacks_scores(progress.step)):
+        if self.group.on_leader(lambda: self.journal.lacks_scores(progress.step)):
             scores = validation.run(progress.step, partial(self._between_batches, True))
             note_if_best(progress, scores, self.job)
             if progress.best_step == progress.step:
                 self.checkpoints.note_best(progress)
-            self.group.lead(lambda: self.journal.add_scores(scores))
+            self.group.on_leader(lambda: self.journal.add_scores(scores))
 
     def _news(self, saved_at: float) -> list[float]:
         """What single ranks know: a signal, a save overdue by the clock, a failure to write."""
@@ -135,8 +135,8 @@ class Loop:
         """The signal and whether a save is overdue. Any rank's failure is raised on all."""
         stop_signal, overdue, failed = news.max(0)
         if failed:
-            self.group.each(self.checkpoints.wait)
-            self.group.lead(self.journal.before_write)
+            self.group.on_each_rank(self.checkpoints.wait)
+            self.group.on_leader(self.journal.before_write)
         return int(stop_signal), bool(overdue)
 
     def _row(self, progress: Progress, lr: float) -> dict[str, float]:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from vitscale.errors import UserError, first_few
+from vitscale.training.engine.replicated import check_forms, forms, model_buffers, objective_state
+from vitscale.training.engine.zero import Engine
 from vitscale.training.objective import Objective
-from vitscale.training.replicated import check_forms, forms, model_buffers, objective_state
-from vitscale.training.zero.engine import Engine
 from vitscale.weights.description import OBJECTIVE
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -25,20 +25,20 @@ from vitscale.runs.tracking import STOPPED
 from vitscale.storage.locations import PATIENCE_VARIABLE
 from vitscale.training.announcement import announce
 from vitscale.training.best import settle_best
-from vitscale.training.checkpoints import Checkpoints
+from vitscale.training.checkpoint.loading import check_parent
+from vitscale.training.checkpoint.saving import Checkpoints
+from vitscale.training.checks.leaks import check_for_leaks, holdout_copies
 from vitscale.training.class_weights import class_weights
 from vitscale.training.cost.memory import Footprint
+from vitscale.training.engine.replicated import move_state
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import Engine, choose_precision
 from vitscale.training.job import Job, Trainer
 from vitscale.training.journal import Journal
-from vitscale.training.leaks import check_for_leaks, holdout_copies
-from vitscale.training.loading import check_parent
+from vitscale.training.loader.node_indexes import held_indexes
 from vitscale.training.loop import Loop
-from vitscale.training.node_indexes import held_indexes
 from vitscale.training.objective import LossFunction, Objective, as_objective, new_objective
-from vitscale.training.replicated import move_state
 from vitscale.training.spikes import RollBack
-from vitscale.training.zero.engine import Engine, choose_precision
-from vitscale.training.zero.state import TrainingState
 from vitscale.weights.description import OBJECTIVE, Progress
 
 _START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
@@ -84,7 +84,7 @@ def train(
         job = fitted_to_devices(job, group)
         watchdog.feed(_START_SECONDS)
         _check_agreement(job, group)
-        is_new = not group.lead(job.run.holds_a_run)
+        is_new = not group.on_leader(job.run.holds_a_run)
         _search(check_for_leaks, job, group, watchdog)
         if is_new:
             job = replace(job, unscored=_search(holdout_copies, job, group, watchdog))
@@ -94,18 +94,20 @@ def train(
         journal = stack.enter_context(closing(Journal(job)))
         stack.callback(watchdog.close)  # Closing the journal has a time limit of its own.
         watchdog.feed(_START_SECONDS)
-        if group.lead(journal.open):
+        if group.on_leader(journal.open):
             log.info("%s has already finished. Its weights are in final/.", job.run.root)
-            group.lead(lambda: journal.start(job.steps))  # MLflow may have missed something.
+            group.on_leader(lambda: journal.start(job.steps))  # MLflow may have missed something.
             journal.status = "FINISHED"
             return
 
-        group.each(lambda: job.run.check_shared() if world.local_rank == 0 else None)
+        group.on_each_rank(lambda: job.run.check_shared() if world.local_rank == 0 else None)
         if PATIENCE_VARIABLE not in os.environ:
             # The stores have answered once, so even a refusal may pass, and is no typing error.
             os.environ[PATIENCE_VARIABLE] = str(job.recipe.train.outage_seconds)
             stack.callback(os.environ.pop, PATIENCE_VARIABLE)
-        job = replace(job, course=group.lead(lambda: RunRecord.read(job.run.root).course))
+        job = replace(
+            job, data_position=group.on_leader(lambda: RunRecord.read(job.run.root).data_position)
+        )
         job = stack.enter_context(with_node_data(job, group))
         watchdog.feed(_START_SECONDS)
         engine, state = stack.enter_context(started_engine(job, build_model, group, objective))
@@ -113,13 +115,13 @@ def train(
         stack.enter_context(closing(checkpoints))
         watchdog.feed(_START_SECONDS)
         progress = checkpoints.restore()
-        group.lead(lambda: journal.settle_length(progress.step))
+        group.on_leader(lambda: journal.settle_length(progress.step))
         checkpoints.reserve_memory()
-        progress = group.lead(partial(settle_best, progress, job))
+        progress = group.on_leader(partial(settle_best, progress, job))
 
         first_step = progress.step
         announce(job, progress.step, precision, group.device.type)
-        group.lead(lambda: journal.start(progress.step))
+        group.on_leader(lambda: journal.start(progress.step))
         loop = Loop(job, engine, state, objective, group, checkpoints, journal, stop, watchdog)
         try:
             if checkpoints.saved_step is None and (job.parent or job.recipe.spikes.may_roll_back):
@@ -132,7 +134,7 @@ def train(
             if not any(0 <= progress.step - start <= 1 for start in starts):
                 raise  # It has fitted before, so another try may work.
             raise UserError(
-                f"A micro-batch of {job.micro_batch_size} does not fit in the GPU's memory. Lower "
+                f"A micro-batch of {job.layout.micro_batch_size} does not fit in the GPU's memory. Lower "
                 "train.micro_batch_size, or set train.activation_checkpointing=true. "
                 "The run resumes with either."
             ) from None
@@ -140,7 +142,7 @@ def train(
             journal.status = STOPPED if isinstance(error, Stopped) else "FAILED"
             if error.on_all_ranks:
                 # Launchers end every rank once one has left, so none leaves before the leader.
-                group.lead(journal.close)
+                group.on_leader(journal.close)
             raise
         journal.status = "FINISHED"
         log.info("Finished. The weights are in %s", job.run.final)
@@ -152,7 +154,7 @@ def train(
 def _check_agreement(job: Job, group: Group) -> None:
     """Each rank has opened the data and the parent for itself, and either may just have grown."""
     mine = job.dataset.manifest.appends, job.sampling.identity, job.parent and job.parent.step
-    if any(other != mine for other in group.each(lambda: mine)):
+    if any(other != mine for other in group.on_each_rank(lambda: mine)):
         error = VitscaleError(
             "The ranks found different datasets, or different checkpoints to fork. If one was just "
             "being written, run the command again. Otherwise make the nodes' copies the same."
@@ -167,7 +169,7 @@ def _search(search: Callable[[Job], T], job: Job, group: Group, watchdog: Watchd
     seconds = max(_START_SECONDS, images * _SEARCH_SECONDS_AN_IMAGE)
     watchdog.feed(seconds)
     patient = Group(group.world, group.device, max(group.timeout_seconds, seconds + 60))
-    found = patient.lead(lambda: search(job))
+    found = patient.on_leader(lambda: search(job))
     watchdog.feed(_START_SECONDS)
     return found
 
@@ -183,19 +185,19 @@ def _until_rollback(loop: Loop, progress: Progress) -> int | None:
 
 def _rolled_back(loop: Loop, spike: int) -> tuple[Loop, Progress]:
     job, group, journal = loop.job, loop.group, loop.journal
-    group.each(loop.checkpoints.wait)
-    group.lead(journal.before_write)
-    course = group.lead(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
-    progress = group.lead(partial(settle_best, loop.checkpoints.restore(), job))
-    group.lead(lambda: journal.rewind(progress.step))
-    return replace(loop, job=replace(job, course=course)), progress
+    group.on_each_rank(loop.checkpoints.wait)
+    group.on_leader(journal.before_write)
+    data_position = group.on_leader(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
+    progress = group.on_leader(partial(settle_best, loop.checkpoints.restore(), job))
+    group.on_leader(lambda: journal.rewind(progress.step))
+    return replace(loop, job=replace(job, data_position=data_position)), progress
 
 
 @contextmanager
 def with_node_data(job: Job, group: Group) -> Iterator[Job]:
     """The job, once each node has its indexes and room for its cache."""
-    if cache := job.cache:
-        group.each(lambda: cache.make_room() if group.world.local_rank == 0 else None)
+    if cache := job.sampling.cache:
+        group.on_each_rank(lambda: cache.make_room() if group.world.local_rank == 0 else None)
     with held_indexes(job, group) as indexes:
         yield replace(job, indexes=indexes)
 
@@ -222,7 +224,7 @@ def started_engine(
 def fitted_to_devices(job: Job, group: Group) -> Job:
     if job.recipe.train.micro_batch_size != "auto":
         return job
-    return replace(job, fitting=largest_micro_batch(job, group))
+    return replace(job, max_micro_batch=largest_micro_batch(job, group))
 
 
 def largest_micro_batch(job: Job, group: Group) -> int:

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vitscale.errors import UnhealthyRunError
-from vitscale.training.job import Job
-from vitscale.training.journal import Journal
-from vitscale.training.spike_baseline import (
+from vitscale.training.callbacks.spike_baseline import (
     Baseline,
     is_spike,
     unsettled,
@@ -15,7 +13,9 @@ from vitscale.training.spike_baseline import (
     watched,
     with_ordinary_loss,
 )
-from vitscale.training.zero.engine import Engine
+from vitscale.training.engine.zero import Engine
+from vitscale.training.job import Job
+from vitscale.training.journal import Journal
 from vitscale.weights.description import Progress
 
 _CALM_STEPS = 20  # A spike is over after this many ordinary steps.
@@ -33,7 +33,7 @@ class SpikeWatch:
 
     def __init__(self, job: Job, progress: Progress, engine: Engine, journal: Journal) -> None:
         self._progress, self._engine, self._journal = progress, engine, journal
-        self._settings, self._rollbacks = job.recipe.spikes, job.course.rollbacks
+        self._settings, self._rollbacks = job.recipe.spikes, job.data_position.rollbacks
         self._phase_ends = [phase.steps.stop for phase in job.phases]
         self._tag()
         if self._settings.action == "skip":

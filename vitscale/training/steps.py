@@ -11,9 +11,11 @@ import torch
 from vitscale.data.demand import core_seconds
 from vitscale.data.order import generator
 from vitscale.distributed.group import Group
-from vitscale.training.batches import training_batches
 from vitscale.training.cost.meter import Meter
+from vitscale.training.engine.gathered_weights import gathered_weights
+from vitscale.training.engine.zero import DTYPES, Engine
 from vitscale.training.job import Job
+from vitscale.training.loader.batches import training_batches
 from vitscale.training.objective import (
     AppliedStep,
     LossFunction,
@@ -25,8 +27,6 @@ from vitscale.training.objective_watch import ObjectiveWatch
 from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.outcomes import Means, checked_outcome
 from vitscale.training.phases import Phase
-from vitscale.training.zero.engine import DTYPES, Engine
-from vitscale.training.zero.lending import lent_weights
 
 _BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
 
@@ -120,7 +120,7 @@ class Steps:
         job, objective = self._job, self._objective
         if has_after_step(objective):
             statistics = self._statistics.over_ranks(self._group.world.size)
-            with torch.no_grad(), lent_weights(self._engine) as weights:
+            with torch.no_grad(), gathered_weights(self._engine) as weights:
                 objective.after_step(AppliedStep(step, job.steps, statistics, weights))
             self._engine.clock("update")
         phase = self._phase(step)

@@ -16,22 +16,22 @@ from vitscale.data.reader import SplitReader
 from vitscale.data.workers import Workers
 from vitscale.distributed.world import World
 from vitscale.errors import UserError, VitscaleError
-from vitscale.evaluation.accuracy import assess
-from vitscale.evaluation.assessment import Assessment
-from vitscale.evaluation.doubts import collapse
 from vitscale.evaluation.fewshot.scoring import score_fewshot
-from vitscale.evaluation.frozen import effective_rank
 from vitscale.evaluation.inference import Inference
-from vitscale.evaluation.intervals import logged, of_accuracy
-from vitscale.evaluation.knn import score_knn
-from vitscale.evaluation.metric_intervals import intervals
+from vitscale.evaluation.metrics.assess import assess
+from vitscale.evaluation.metrics.assessment import Assessment
+from vitscale.evaluation.metrics.diagnoses import collapse
+from vitscale.evaluation.metrics.intervals import logged, of_accuracy
+from vitscale.evaluation.metrics.metric_intervals import intervals
+from vitscale.evaluation.probes.features import effective_rank
+from vitscale.evaluation.probes.knn import score_knn
 from vitscale.evaluation.splits import spread
 from vitscale.training.best import validates_multi_label
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.zero import DTYPES, Engine
 from vitscale.training.job import Job
 from vitscale.training.outcomes import METRIC_NAME
 from vitscale.training.teachers import computing_in
-from vitscale.training.zero.engine import DTYPES, Engine
-from vitscale.training.zero.state import TrainingState
 
 _RANKED_IMAGES = 2048
 SCORE_KEYS = ("val_", "fewshot_", "knn_", "eval_", "effective_rank")  # How their names start.
@@ -102,7 +102,7 @@ class Validation:
     def _inference(self, between_batches: Callable[[], None]) -> Inference:
         job, engine = self.job, self.engine
         engine.eval()
-        sizes = job.micro_batch_size, self.workers
+        sizes = job.layout.micro_batch_size, self.workers
         model = self._result if job.objective.result else engine
         return Inference(model, job.model, self.world, engine.device, *sizes, between_batches)
 
@@ -122,7 +122,9 @@ class Validation:
 
     def _assess(self, inference: Inference) -> Assessment:
         job = self.job
-        return assess(inference, job.validation_samples(), multi_label=validates_multi_label(job))
+        return assess(
+            inference, job.sampling.held_out_reader(), multi_label=validates_multi_label(job)
+        )
 
     def _warn_of_collapse(self, found: Assessment, step: int) -> None:
         """When it begins, and at the end. Every model starts so, hence not early in the run."""
@@ -137,7 +139,7 @@ class Validation:
         return step == self.job.steps or step % self.job.validate_every == 0
 
     def _validates_at(self, step: int) -> bool:
-        return bool(self.job.val_split) and self._is_time(step)
+        return bool(self.job.sampling.val_split) and self._is_time(step)
 
     def _ranks_at(self, step: int) -> bool:
         return not self.job.objective.uses_labels and (

@@ -19,22 +19,22 @@ from vitscale.data.preprocessing import Preprocessing
 from vitscale.errors import UserError, first_few
 from vitscale.models.classifier import Classifier
 from vitscale.storage.locations import Location
+from vitscale.weights.ambiguities import pixel_ambiguity, question
 from vitscale.weights.building import built, is_grey
 from vitscale.weights.description import HUB, MASK_TOKEN, ModelInfo
 from vitscale.weights.destination import check_finished
-from vitscale.weights.doubts import pixel_doubt, question
 from vitscale.weights.families import google
 from vitscale.weights.families.hf import exchange as hf
 from vitscale.weights.families.hf.vit import mae_decoder
 from vitscale.weights.families.reading import (
     OUR_SETTINGS,
     SUPPORTED,
-    Doubt,
+    Ambiguity,
     Reading,
     Settings,
     Tensors,
     UnsupportedError,
-    heads_doubt,
+    heads_ambiguity,
 )
 from vitscale.weights.families.timm import exchange as timm
 from vitscale.weights.files import read_settings, read_stored
@@ -59,13 +59,13 @@ class Imported(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    """One part of a file as a model, with the likeliest choice for each of its doubts."""
+    """One part of a file as a model, with the likeliest choice for each of its ambiguities."""
 
     part: Part
     model: Classifier
     info: ModelInfo
     unused: Sequence[str]
-    doubts: list[Doubt]
+    ambiguities: list[Ambiguity]
     knows_pixels: bool
 
 
@@ -87,11 +87,13 @@ def import_weights(
         parts = _chosen(parts_of(tensors), stated.get("part"))
         candidates = _candidates(parts, config, folder, stated)
         if len(parts) > 1:
-            raise UserError(question(where, stated, {c.part.name: c.doubts for c in candidates}))
+            raise UserError(
+                question(where, stated, {c.part.name: c.ambiguities for c in candidates})
+            )
         (found,) = candidates
-        if found.doubts:
-            found.info.unknown_pixels = question(where, stated, {None: found.doubts})
-            if needs_pixels or found.knows_pixels or len(found.doubts) > 1:
+        if found.ambiguities:
+            found.info.unknown_pixels = question(where, stated, {None: found.ambiguities})
+            if needs_pixels or found.knows_pixels or len(found.ambiguities) > 1:
                 raise UserError(found.info.unknown_pixels)
         layers, found.info.objective = _objective(found.part.tensors, config)
     if not quietly:
@@ -164,19 +166,23 @@ def _candidate(part: Part, config: Settings, folder: Location, stated: Settings)
     """The user's word comes before the files'. What neither says gets its likeliest value."""
     reading = _reading({name: t.float() for name, t in part.tensors.items()}, config, folder)
     tensors, told = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
-    doubts = list(reading.doubts)
+    ambiguities = list(reading.ambiguities)
     if "heads" in reading.architecture and reading.architecture["heads"] is None:
-        doubts.insert(0, heads_doubt(len(tensors["patch_embed.proj.weight"])))
-    doubts = [doubt for doubt in doubts if not doubt.choices[0].keys() <= told.keys()]
-    settings = {key: value for doubt in doubts for key, value in doubt.choices[0].items()} | told
+        ambiguities.insert(0, heads_ambiguity(len(tensors["patch_embed.proj.weight"])))
+    ambiguities = [
+        ambiguity for ambiguity in ambiguities if not ambiguity.choices[0].keys() <= told.keys()
+    ]
+    settings = {
+        key: value for ambiguity in ambiguities for key, value in ambiguity.choices[0].items()
+    } | told
 
     pixels = reading.preprocessing | _only(settings, Preprocessing.model_fields)
     scale = [pixels.get(key, ()) for key in ("mean", "std")]
     is_of_colours = any(len(set(values)) > 1 for values in scale)
     knows_pixels = all(scale) and not (is_grey(tensors) and is_of_colours)
     if not knows_pixels:
-        doubts.append(pixel_doubt(is_grey(tensors), "norm_pre.weight" in tensors))
-        pixels |= doubts[-1].choices[0]
+        ambiguities.append(pixel_ambiguity(is_grey(tensors), "norm_pre.weight" in tensors))
+        pixels |= ambiguities[-1].choices[0]
     pixels |= {key: np.broadcast_to(pixels[key], 3).tolist() for key in ("mean", "std")}
 
     model = built(tensors, reading.architecture | _only(settings, _OF_THE_ARCHITECTURE))
@@ -191,7 +197,7 @@ def _candidate(part: Part, config: Settings, folder: Location, stated: Settings)
     )
     preprocessing = Preprocessing.model_validate(pixels)
     info = ModelInfo(architecture=shape, preprocessing=preprocessing, loss=loss, classes=classes)
-    return _Candidate(part, model.eval(), info, reading.unused, doubts, knows_pixels)
+    return _Candidate(part, model.eval(), info, reading.unused, ambiguities, knows_pixels)
 
 
 def _only(settings: Settings, keys: Container[str]) -> Settings:

@@ -7,10 +7,10 @@ import torch
 
 from vitscale.data.reader import SplitReader
 from vitscale.errors import UserError
-from vitscale.evaluation.fewshot.probe import Probe
 from vitscale.evaluation.fewshot.task import FewshotTask
 from vitscale.evaluation.inference import Inference
-from vitscale.evaluation.intervals import Interval, of_accuracy, over_seeds
+from vitscale.evaluation.metrics.intervals import Interval, of_accuracy, over_seeds
+from vitscale.evaluation.probes.ridge import Probe
 from vitscale.evaluation.splits import SUPPORT_SPLIT
 
 

@@ -108,7 +108,7 @@ class Layout:
         micro_batches = counted(self.accumulation, "micro-batch", "micro-batches")
         return f"ZeRO-{stage}{f', chosen for {micro_batches} a step' * chosen}: {how}."
 
-    def doubts(self, blocks: float, image_seconds: float | None) -> list[str]:
+    def warnings(self, blocks: float, image_seconds: float | None) -> list[str]:
         """Why this layout would be slow. `image_seconds` is a GPU's time for an image, if any."""
         found, share = [], self.recipe.train.batch_size // self.ranks
         if self.zero_stage == 3 and self.ranks >= _MANY_RANKS:

@@ -3,7 +3,7 @@
 import re
 
 from vitscale.weights.families.reading import (
-    Doubt,
+    Ambiguity,
     Reading,
     Settings,
     Tensors,
@@ -50,17 +50,17 @@ def of_google(arrays: Tensors) -> Reading:
     queries = [array for name, array in arrays.items() if name.endswith("/query/kernel")]
     if not queries:
         raise KeyError("attention layers")
-    tensors, doubts = from_google(arrays), []
+    tensors, ambiguities = from_google(arrays), []
     architecture: Settings = {"heads": queries[0].shape[-2]}
     if "pos_embedding" in arrays:  # big_vision adds the class token after the positions.
         tensors = with_class_position(tensors, patches_only=True)
     elif "pos_embed" not in tensors:
         architecture["position"] = "sincos"  # The only kind that big_vision does not store.
-        doubts.append(
-            Doubt("the resolution of its sin-cos positions", [{"resolution": (224, 224)}])
+        ambiguities.append(
+            Ambiguity("the resolution of its sin-cos positions", [{"resolution": (224, 224)}])
         )
     pixels = {"mean": [0.5], "std": [0.5]}
-    return Reading(tensors, architecture, pixels, None, False, doubts, unused)
+    return Reading(tensors, architecture, pixels, None, False, ambiguities, unused)
 
 
 def _of_the_image_model(arrays: Tensors) -> tuple[Tensors, list[str]]:

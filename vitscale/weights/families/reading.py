@@ -43,14 +43,14 @@ class UnsupportedError(ValueError):
     """The model is of no family that can be read."""
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     """Something that the weights' files do not say, and that changes the model's outputs."""
 
     words: str
     choices: list[Settings]  # The plausible values, by the options of `vitscale import`.
 
 
-CLIPS_ACTIVATION = Doubt(
+CLIPS_ACTIVATION = Ambiguity(
     "its activation (OpenAI's CLIP has quick_gelu, and OpenCLIP gelu)",
     [{"activation": "quick_gelu"}, {"activation": "gelu"}],
 )
@@ -62,7 +62,7 @@ class Reading(NamedTuple):
     preprocessing: Settings  # Without `mean` and `std` if they are not known.
     classes: list[str] | None = None
     sigmoid: bool = False
-    doubts: Sequence[Doubt] = ()
+    ambiguities: Sequence[Ambiguity] = ()
     unused: Sequence[str] = ()  # Tensors that play no part in the image model's outputs.
 
 
@@ -89,17 +89,19 @@ def as_pair(size: int | list[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def heads_doubt(width: int) -> Doubt:
+def heads_ambiguity(width: int) -> Ambiguity:
     usual = _HEADS.get(width) or width // math.gcd(width, 64)
-    return Doubt(f"its number of heads (usually {usual} at a width of {width})", [{"heads": usual}])
+    return Ambiguity(
+        f"its number of heads (usually {usual} at a width of {width})", [{"heads": usual}]
+    )
 
 
-def filter_of(name: str) -> tuple[str, list[Doubt]]:
-    """Our filter for resizing images, and a doubt if it is only the nearest to that one."""
+def filter_of(name: str) -> tuple[str, list[Ambiguity]]:
+    """Our filter for resizing images, and an ambiguity if it is only the nearest to that one."""
     if name in ("bilinear", "bicubic"):
         return name, []
     choices: list[Settings] = [{"filter": "bicubic"}, {"filter": "bilinear"}]
-    return "bicubic", [Doubt(f"which filter may resize its images in place of {name}", choices)]
+    return "bicubic", [Ambiguity(f"which filter may resize its images in place of {name}", choices)]
 
 
 def check_channels(count: int) -> None:

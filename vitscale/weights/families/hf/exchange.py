@@ -81,20 +81,20 @@ def of_transformers(tensors: Tensors, config: Settings, processor: Settings) -> 
     if architecture.get("position_extent") or architecture.get("position") == "rope":
         architecture["resolution"] = output_size(processor) or architecture["resolution"]
     if processor.get("image_processor_type") == _TIMMS_PROCESSOR:
-        pixels, doubts = timm.preprocessing_of(config["pretrained_cfg"])
+        pixels, ambiguities = timm.preprocessing_of(config["pretrained_cfg"])
     else:
         defaults = _default_processor(family, architecture["resolution"])
-        pixels, doubts = preprocessing_of(processor, defaults)
+        pixels, ambiguities = preprocessing_of(processor, defaults)
     if not (processor or family.has_fixed_pixels):
         del pixels["mean"], pixels["std"]
     if isinstance(family, CLIP) and architecture["heads"] is None:  # It came with no config.
-        doubts.append(CLIPS_ACTIVATION)
+        ambiguities.append(CLIPS_ACTIVATION)
     if config.get("problem_type") == "regression":  # Its outputs would be taken for logits.
         tensors, head = without(tensors, r"head\.")
         unused += [f"the regression {name}" for name in head]
     classes = class_names(config.get("id2label")) if "head.weight" in tensors else None
     stated = architecture | implied
-    return Reading(tensors, stated, pixels, classes, is_sigmoid(config), doubts, unused)
+    return Reading(tensors, stated, pixels, classes, is_sigmoid(config), ambiguities, unused)
 
 
 def _default_processor(family: Family, resolution: tuple[int, int]) -> Settings:

@@ -4,10 +4,10 @@ import numpy as np
 from PIL import Image
 
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.weights.families.reading import Doubt, Settings, as_pair, filter_of
+from vitscale.weights.families.reading import Ambiguity, Settings, as_pair, filter_of
 
 
-def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, list[Doubt]]:
+def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, list[Ambiguity]]:
     """`defaults` are those of the family's image processor."""
     processor = defaults | {key: value for key, value in stated.items() if value is not None}
     mean, std = (processor.get(key, 0.5) for key in ("image_mean", "image_std"))
@@ -16,14 +16,16 @@ def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, li
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     mean, std = (np.broadcast_to(value, 3) / round(255 * factor, 9) for value in (mean, std))
     found = {"mean": mean.tolist(), "std": std.tolist()}
-    found["filter"], doubts = filter_of(Image.Resampling(processor.get("resample", 2)).name.lower())
+    found["filter"], ambiguities = filter_of(
+        Image.Resampling(processor.get("resample", 2)).name.lower()
+    )
     if processor.get("do_center_crop"):
         size = processor["size"]
         # A bare number is the short side, unless the family's processor resizes to a square.
         sides = size if isinstance(size, dict) else defaults.get("size", {})
         found["crop"] = min(1, min(output_size(processor) or (224,)) / min(_sides(size)))
         found["squash"] = bool(sides.get("height"))
-    return found, doubts
+    return found, ambiguities
 
 
 def output_size(processor: Settings) -> tuple[int, int] | None:

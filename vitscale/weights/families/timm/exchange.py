@@ -7,7 +7,7 @@ from vitscale.models.config import Architecture
 from vitscale.weights.description import ModelInfo
 from vitscale.weights.families.reading import (
     CLIPS_ACTIVATION,
-    Doubt,
+    Ambiguity,
     Reading,
     Settings,
     Tensors,
@@ -44,7 +44,7 @@ def of_timm(tensors: Tensors, config: Settings) -> Reading:
     architecture = stated(config, is_resnet)
     # A head of several layers is a projection for self-supervised training.
     tensors, unused = without(tensors, r"mask_token|decoder_|head\.(?!weight|bias|fc\.)")
-    pixels, doubts = preprocessing_of(config.get("pretrained_cfg", config))
+    pixels, ambiguities = preprocessing_of(config.get("pretrained_cfg", config))
     if any("stem.conv." in name for name in tensors):
         architecture["epsilons"] = "timm"
     if is_resnet:
@@ -55,25 +55,25 @@ def of_timm(tensors: Tensors, config: Settings) -> Reading:
             unused += left_out
         if "norm_pre.weight" in tensors and "architecture" not in config:
             architecture["norm_eps"] = 1e-5
-            doubts.append(CLIPS_ACTIVATION)
+            ambiguities.append(CLIPS_ACTIVATION)
         tensors, architecture = vit.imported(tensors, architecture, config)
     has_head = "head.weight" in tensors
     classes = class_names(config.get("label_names") or config.get("id2label")) if has_head else None
-    return Reading(tensors, architecture, pixels, classes, is_sigmoid(config), doubts, unused)
+    return Reading(tensors, architecture, pixels, classes, is_sigmoid(config), ambiguities, unused)
 
 
-def preprocessing_of(data: Settings) -> tuple[Settings, list[Doubt]]:
+def preprocessing_of(data: Settings) -> tuple[Settings, list[Ambiguity]]:
     """From a `pretrained_cfg`. Where it is silent on resizing, timm's defaults apply."""
     if not (data.get("mean") and data.get("std")):
         return {}, []
     found: Settings = {"mean": data["mean"], "std": data["std"]}
-    found["filter"], doubts = filter_of(data.get("interpolation") or "bicubic")
+    found["filter"], ambiguities = filter_of(data.get("interpolation") or "bicubic")
     share, mode = data.get("crop_pct") or 0.875, data.get("crop_mode") or "center"
     if mode == "border" or share > 1:
         raise ValueError("its images are padded, and not cropped")
     if (mode, share) != ("squash", 1):
         found |= {"crop": share, "squash": mode == "squash"}
-    return found, doubts
+    return found, ambiguities
 
 
 def data_config(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings:

@@ -1,0 +1,295 @@
+"""evaluate, fewshot and embed: a model over a dataset, on every device."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from vitscale.cli.flags import (
+    DatasetArgument,
+    DevicesOption,
+    JsonOption,
+    MultiLabelOption,
+    OutputNames,
+    ResolutionOption,
+    SplitOption,
+    WeightsArgument,
+)
+from vitscale.console import counted, log
+from vitscale.distributed.world import World
+from vitscale.errors import UserError, escaped
+
+if TYPE_CHECKING:
+    from vitscale.data.manifest import Dataset
+    from vitscale.weights.description import ModelInfo
+
+BatchSize = Annotated[int, Option(min=1, help="Process this many images at a time on each rank.")]
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16"], Option(help="Run the model in this floating-point precision.")
+]
+Workers = Annotated[
+    int | None, Option(min=0, help="Start this many data loader processes on each rank.")
+]
+Crop = Annotated[
+    float | None,
+    Option(
+        metavar="FRACTION",
+        min=0.01,
+        max=1,
+        help="Take a centre crop that keeps this fraction of the side, such as 0.875.",
+    ),
+]
+Squash = Annotated[
+    bool, Option("--squash", help="Resize the entire image, ignoring its aspect ratio.")
+]
+KeepCopies = Annotated[
+    bool,
+    Option("--keep-copies", help="Score the images even if the run was trained on copies of them."),
+]
+
+
+def evaluate(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    classes: OutputNames = None,
+    per_class: Annotated[
+        bool, Option("--per-class", help="List every class, even if there are over 30.")
+    ] = False,
+    confused: Annotated[
+        int, Option(metavar="N", min=0, help="List the N most often confused pairs of classes.")
+    ] = 5,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+    bootstrap: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=0,
+            max=100_000,
+            help="Take the calibration error's interval from N resamples. 0 leaves out the "
+            "metrics' intervals.",
+        ),
+    ] = 1000,
+    multi_label: MultiLabelOption = None,
+) -> None:
+    """Measure a model's accuracy, F1, mAP, AUROC and calibration on a dataset.
+
+    Each metric has a confidence interval, and each class its precision and recall. Each sample is
+    counted exactly once. The dataset's classes are matched to the model's outputs by name.
+
+    \b
+    Example:
+      vitscale evaluate runs/finetune_imagenet_384 /data/in1k --json
+    """
+    from vitscale.data.manifest import Dataset
+    from vitscale.data.multi_label import is_multi_label
+    from vitscale.data.reader import SplitReader
+    from vitscale.evaluation.ranges import check_range
+    from vitscale.runs.origin import origin_of
+
+    opened = Dataset.open(dataset)
+    split = split or opened.held_out_split() or "val"
+    reader = SplitReader(opened, split)
+    info = framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
+    names = opened.classes_up_to(split)
+    info.outputs_for(names)
+    check_range(opened, info.preprocessing.intensity)
+    start_ranks(context, devices)
+
+    from vitscale.evaluation.inference import Inference
+    from vitscale.evaluation.metrics import summary
+    from vitscale.evaluation.metrics.assess import assess
+    from vitscale.evaluation.metrics.diagnoses import diagnoses
+    from vitscale.evaluation.metrics.metric_intervals import intervals
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution, classes)
+    info = framed(info, crop, squash)
+    inference = Inference.on_devices(model, info, batch_size, workers, precision)
+    found = assess(inference, reader, info.outputs_for(names), is_multi_label(opened, multi_label))
+    if not inference.world.is_leader:
+        return
+    scores, ranges = found.scores(), intervals(found, bootstrap)
+    pairs = found.per_label().most_confused(info.classes, confused)
+
+    (height, width), crop = info.architecture.resolution, info.preprocessing.crop
+    lines = [
+        f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on "
+        f"{counted(int(scores['count']), 'image')} of {split} at {height}x{width} px, "
+        + (f"centre-cropped to {crop:g}" if crop else "squashed"),
+        *summary.metric_lines(found, ranges),
+        *summary.class_lines(found, per_class),
+        *[f"Most confused{', by the likeliest class' * found.multi_label}:"] * bool(pairs),
+        *(escaped("  {count:>7,} {label} taken for {predicted}".format(**pair)) for pair in pairs),
+    ]
+    facts = summary.facts(found, ranges)
+    facts |= {"split": split, "resolution": [height, width], "crop": crop}
+    facts |= {"per_class": found.per_label().per_class(info.classes), "confused": pairs}
+    say(facts, lines, as_json)
+    for diagnosis in diagnoses(found, info.loss):
+        log.warning("%s", diagnosis)
+
+
+def fewshot(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    shots: Annotated[
+        str | None,
+        Option(
+            metavar="N,N",
+            help="Fit one probe for each of these numbers of training images per class.",
+            show_default="1,5,10,25, as far as the smallest class allows",
+        ),
+    ] = None,
+    seeds: Annotated[
+        int, Option(min=1, max=1000, help="Average over this many random draws of the images.")
+    ] = 3,
+    split: SplitOption = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+    as_json: JsonOption = False,
+    keep_copies: KeepCopies = False,
+) -> None:
+    """Measure few-shot accuracy with a linear probe.
+
+    As in the ViT paper, the probe is a ridge regression on the frozen features of a few training
+    images per class. It is scored on the held-out split.
+
+    \b
+    Example:
+      vitscale fewshot runs/l16_i21k /data/cifar --shots 1,5,10
+    """
+    from vitscale.data.manifest import Dataset
+    from vitscale.evaluation.fewshot.task import FewshotTask
+
+    wanted = None if shots is None else counts(shots, "--shots")
+    task = FewshotTask.of(Dataset.open(dataset), split, wanted, seeds)
+    start_ranks(context, devices)
+    check_unseen(weights, task.dataset, task.split, keep_copies)
+
+    from vitscale.evaluation.fewshot.scoring import score_fewshot
+    from vitscale.evaluation.inference import Inference
+    from vitscale.evaluation.metrics.intervals import shown
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    info = framed(info, crop, squash)
+    scores = score_fewshot(Inference.on_devices(model, info, batch_size, workers, precision), task)
+    count = scores[task.shots[0]].images
+    scope = f"{counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}"
+    lines = [f"top-1 on {scope}, with 95% intervals:"]
+    lines += [f"{n:>4}-shot  {shown(s.mean, s.interval)}" for n, s in scores.items()]
+    by_shots = {
+        n: {"mean": s.mean, "std": s.std, "top1": s.top1, "interval": s.interval}
+        for n, s in scores.items()
+    }
+    say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
+
+
+def embed(
+    context: typer.Context,
+    weights: WeightsArgument,
+    dataset: DatasetArgument,
+    destination: Annotated[
+        str, Argument(metavar="DEST", help="The folder or URL to write the features to.")
+    ],
+    features: Annotated[
+        Literal["pooled", "pre_logits", "patches"],
+        Option(
+            help="Write the image representation (pooled), the head's input (pre_logits), or one "
+            "vector per patch (patches)."
+        ),
+    ] = "pooled",
+    split: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Read the images of this split.",
+            show_default="the held-out split, or else train",
+        ),
+    ] = None,
+    resolution: ResolutionOption = None,
+    crop: Crop = None,
+    squash: Squash = False,
+    batch_size: BatchSize = 128,
+    precision: Precision = "fp32",
+    workers: Workers = None,
+    devices: DevicesOption = None,
+) -> None:
+    """Extract the features of every image in a split.
+
+    The features are written to .npz files, with each image's key, file name and labels. To resume
+    an interrupted job, run the same command again.
+
+    \b
+    Example:
+      vitscale embed runs/l16_i21k /data/in1k features --split train
+    """
+    from vitscale.data.manifest import Dataset
+
+    opened = Dataset.open(dataset)
+    split = split or opened.held_out_split() or "train"
+    opened.split(split)
+    start_ranks(context, devices)
+
+    from vitscale.evaluation.embed import embed
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    info = framed(info, crop, squash)
+    inference = Inference.on_devices(model, info, batch_size, workers, precision)
+    embed(inference, model, opened, split, features, destination)
+
+
+def counts(text: str, flag: str) -> list[int]:
+    from vitscale.config.setting import parse_list
+
+    wanted = [int(word) if word.isdecimal() else 0 for word in parse_list(text)]
+    if not (wanted and all(wanted)):
+        raise UserError(f"{flag} takes whole numbers such as 1,5,10, not {text!r}.")
+    return wanted
+
+
+def framed(info: "ModelInfo", crop: float | None, squash: bool) -> "ModelInfo":
+    if crop and squash:
+        raise UserError("--crop and --squash are two ways to frame an image. Keep one.")
+    if not (crop or squash):
+        return info
+    pixels = info.preprocessing.model_copy(update={"crop": crop, "squash": False})
+    return info.model_copy(update={"preprocessing": pixels})
+
+
+def start_ranks(context: typer.Context, devices: int | None) -> None:
+    """Returns only in a process that is itself to do the work."""
+    from launch.local import local_ranks, run_ranks
+
+    if (count := local_ranks(devices)) > 1:
+        raise typer.Exit(run_ranks(context.obj, count))
+
+
+def check_unseen(weights: str, dataset: "Dataset", split: str, keep_copies: bool) -> None:
+    from vitscale.training.checks.probe_leaks import check_probe
+
+    if World.from_environment().is_leader and not keep_copies:
+        check_probe(weights, dataset, split)
+
+
+def say(facts: dict[str, object], lines: list[str], as_json: bool) -> None:
+    if World.from_environment().is_leader:
+        print(json.dumps(facts) if as_json else "\n".join(lines))

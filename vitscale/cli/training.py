@@ -1,0 +1,129 @@
+"""pretrain, finetune and demo."""
+
+from typing import Annotated
+
+import typer
+
+from vitscale.cli.flags import DevicesOption, RanksOption, RecipeArgument
+from vitscale.errors import Stopped, UserError
+
+DEFAULT_RECIPES = {"pretrain": "l16_i21k", "finetune": "finetune_adamw"}
+_RELEASED_DEFAULT = "finetune_imagenet_384"  # That of `finetune` up to release 7c0677d.
+
+
+def pretrain(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    ranks: RanksOption = None,
+) -> None:
+    """Train a model from scratch.
+
+    The default recipe is l16_i21k, which trains ViT-L/16 on the ImageNet-21k shards at
+    $VITSCALE_DATA. To resume an interrupted run, run the same command again.
+
+    \b
+    Example:
+      vitscale pretrain b16_i21k data.root=/data/in21k train.epochs=30
+    """
+    train_here("pretrain", words or [], devices, ranks, context.obj)
+
+
+def finetune(
+    context: typer.Context,
+    words: RecipeArgument = None,
+    devices: DevicesOption = None,
+    ranks: RanksOption = None,
+) -> None:
+    """Fine-tune weights on new classes or at a new resolution.
+
+    Name the starting weights with init=WEIGHTS. The default recipe is finetune_adamw, which sizes
+    itself by the dataset. To resume an interrupted run, run the same command again.
+
+    \b
+    Example:
+      vitscale finetune finetune_cifar init=runs/l16_i21k data.root=/data/cifar
+    """
+    train_here("finetune", words or [], devices, ranks, context.obj)
+
+
+def demo(
+    folder: Annotated[
+        str, typer.Argument(metavar="[DIR]", help="The folder for the demo's dataset and runs.")
+    ] = "demo",
+    images: Annotated[
+        str | None,
+        typer.Option(help="Train on this folder, which has one subfolder of images per class."),
+    ] = None,
+) -> None:
+    """Run the entire pipeline on handwritten digits.
+
+    The demo shards the images, pretrains a small model, fine-tunes it and evaluates it, and prints
+    each command that it runs. It needs no GPU and downloads nothing.
+
+    \b
+    Example:
+      vitscale demo --images photos
+    """
+    from vitscale.tools.demo import run_demo
+
+    run_demo(folder, images)
+
+
+def split_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
+    """The recipe and the overrides."""
+    if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]):
+        return words[0], words[1:]
+    return DEFAULT_RECIPES[stage], words
+
+
+def training_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
+    """The same, but a run that an earlier release began with no recipe's name keeps its recipe."""
+    from vitscale.runs.folder import RunFolder
+    from vitscale.storage.locations import Location
+
+    name, overrides = split_recipe(stage, words)
+    if stage != "finetune" or overrides != words:
+        return name, overrides
+    stated = dict(word.lstrip("-").partition("=")[::2] for word in words).get("run.dir")
+    run = RunFolder(Location.of(stated or f"runs/{_RELEASED_DEFAULT}"))
+    if (record := run.record()) and record.predates_corrections:
+        name = _RELEASED_DEFAULT if stated or not run.is_finished() else name
+    return name, overrides
+
+
+def train_here(
+    stage: str, words: list[str], devices: int | None, ranks: int | None, arguments: list[str]
+) -> None:
+    from vitscale.distributed.signals import StopRequest
+
+    stop = StopRequest()  # Before the slow imports, during which a signal would otherwise kill.
+
+    from launch.local import local_ranks, run_ranks
+    from launch.stages import STAGES
+    from vitscale.config.recipes import load_recipe
+    from vitscale.config.schema import TrainSettings
+    from vitscale.distributed.world import World
+    from vitscale.runs.tracking import configure_mlflow
+    from vitscale.storage.locations import waiting_out_outages
+
+    def heed_stop() -> None:
+        if stop.signal:
+            raise Stopped("Stopped before the start.")
+
+    with waiting_out_outages(TrainSettings().outage_seconds, heed_stop):
+        recipe = load_recipe(*training_recipe(stage, words))
+    with waiting_out_outages(recipe.train.outage_seconds, heed_stop):
+        job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
+        count = local_ranks(devices)
+        if ranks and ranks != count * job.ranks:
+            raise UserError(
+                f"The job should have {ranks} ranks, but has {count * job.ranks}. "
+                "Check the launcher's nodes and tasks: there must be one task for each GPU."
+            )
+        if count > 1:
+            STAGES[stage].resolve_job(recipe, count)
+            heed_stop()
+            raise typer.Exit(run_ranks(arguments, count))
+        configure_mlflow()
+        STAGES[stage].run(job, stop)

@@ -1,0 +1,1 @@
+"""Users' own files: folders, archives, parquet tables and WebDataset tars."""

@@ -1,0 +1,1 @@
+"""Classification metrics and their confidence intervals."""

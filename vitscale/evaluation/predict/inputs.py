@@ -1,0 +1,270 @@
+"""Finds the images in what `predict` is given: files, folders, archives and datasets."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Literal, NamedTuple
+
+from vitscale.console import counted, log
+from vitscale.console.redaction import redact
+from vitscale.data.files import ImageFile, Stored
+from vitscale.data.images import (
+    FORMATS,
+    IMAGE_NAME,
+    IMAGE_START,
+    MAX_BYTES,
+    BadImageError,
+    check_file_size,
+)
+from vitscale.data.index import unpack_index
+from vitscale.data.index_store import read_index
+from vitscale.data.manifest import Dataset, Manifest
+from vitscale.data.names import sample_names
+from vitscale.data.sources.archives import ARCHIVE_SUFFIX, Member, is_zip, tar_members, zip_members
+from vitscale.data.sources.listing import File, describe_file, is_litter, own_manifest, walk
+from vitscale.data.sources.parquet import NoImagesError, ParquetImages
+from vitscale.errors import UserError, escaped, first_few
+from vitscale.storage.locations import Location, MissingFileError
+
+_SNIFFED = 20  # After this many verdicts, the files with one extension are taken to be alike.
+_MAX_NESTING = 4
+
+
+class Entry(NamedTuple):
+    """An image, and how to find it again. Entries are written down, so they hold no credentials."""
+
+    name: str
+    input: int  # Which of the inputs it is from.
+    path: str = ""  # Of its file within that input, or empty for the input itself.
+    stamp: str = ""  # It changes when the image may have.
+    size: int = 0
+    # A member can only be reached by going through its archive, in which it has the number `place`.
+    # A range begins at the byte `place` of its file.
+    kind: Literal["file", "range", "member"] = "file"
+    place: int = 0
+    crc: int | None = None
+    error: str | None = None
+
+
+class Inputs:
+    def __init__(
+        self, names: Sequence[str], split: str | None = None, ignored: Sequence[Location] = ()
+    ) -> None:
+        """The `ignored` files are the command's own output, which may lie among the images."""
+        self.names, self.split = list(names), split
+        self._ignored = {file.name: file.resolved() for file in ignored}
+        self.places = [Location.of(name) for name in names]
+        self._sniffed: Counter[tuple[str, bool]] = Counter()
+        self._skipped, self._first_skipped = 0, ""
+        self._open: tuple[Location, int, Iterator[Member]] | None = None  # And its next number.
+        self._last_home: tuple[int, str, Location] | None = None
+
+    def entries(self) -> Iterator[Entry]:
+        """Input by input: a folder in the order of its names, and anything else as it is stored."""
+        entries = self._entries()
+        first = next(entries, None)
+        if first:
+            yield first
+            yield from entries
+        if self._skipped:
+            others = counted(self._skipped, "file that is no image", "files that are no images")
+            log.info("Skipped %s, such as %s.", others, escaped(self._first_skipped))
+        if not first:
+            raise UserError(
+                f"There are no images in {first_few(map(redact, self.names))}. predict reads "
+                f"{', '.join(FORMATS)} and HEIC files, also within tar, zip and parquet files."
+            )
+
+    def _entries(self) -> Iterator[Entry]:
+        if self.split and not any(is_folder(p) and is_dataset(p) for p in self.places):
+            raise UserError("--split is for a sharded dataset. Name the split's own folder.")
+        for number, (name, place) in enumerate(zip(self.names, self.places, strict=True)):
+            given = Entry(redact(name), number)
+            if not is_folder(place):
+                yield from self._of_named_file(given, place)
+            elif is_dataset(place):
+                yield from self._of_dataset(given, Dataset.open(place))
+            else:
+                yield from self._of_folder(given, place)
+
+    def image(self, entry: Entry) -> ImageFile:
+        """Members are read here, and are quickest to read in their order."""
+        if entry.error:
+            return ImageFile(entry.name, entry.error)
+        home = self._home(entry)
+        if entry.kind == "member":
+            return ImageFile(entry.name, self._member(home, entry))
+        start = entry.place if entry.kind == "range" else None
+        return ImageFile(entry.name, Stored(home, start, entry.size, entry.crc))
+
+    def _of_named_file(self, given: Entry, place: Location) -> Iterator[Entry]:
+        """Whatever its name, it is meant as an image unless it is an archive."""
+        try:
+            file = describe_file(place)
+        except UserError:  # Reading it gives the cause, or works if a signed URL allows only that.
+            yield given
+            return
+        entry = _described(given, file)
+        if _holds_images(file.name) and not entry.error:
+            yield from self._of_archive(entry, place)
+        else:
+            yield _within_limits(entry) if place.is_local or entry.size else entry
+
+    def _of_folder(self, given: Entry, folder: Location) -> Iterator[Entry]:
+        prefix = given.name.rstrip("/")
+        for file in walk(folder, None, None):
+            own = self._ignored.get(file.name.rpartition("/")[2])
+            if own and own == (folder / file.name).resolved():
+                continue
+            entry = _described(Entry(f"{prefix}/{file.name}", given.input, file.name), file)
+            if file.kind == "skipped folder":
+                log.info("Skipped the folder %s: %s.", escaped(entry.name), file.note)
+            elif IMAGE_NAME.fullmatch(file.name) or entry.error:
+                yield _within_limits(entry)
+            elif _holds_images(file.name):
+                yield from self._of_archive(entry, folder / file.name)
+            elif self._is_image(entry, (folder / file.name).read, 0, 16):
+                yield entry
+
+    def _of_archive(self, archive: Entry, place: Location) -> Iterator[Entry]:
+        """One that is damaged counts as an unreadable file, after the images before the damage."""
+        try:
+            for number, member in enumerate(_members(place)):
+                entry = archive._replace(name=f"{archive.name}/{member.name}", size=member.size)
+                if member.offset is None:
+                    entry = entry._replace(kind="member", place=number)
+                else:
+                    entry = entry._replace(kind="range", place=member.offset)
+                if member.read is None:
+                    yield entry._replace(error="unreadable (a link to nothing, or a pipe)")
+                elif ARCHIVE_SUFFIX.search(member.name):
+                    yield entry._replace(error="an archive within another (unpack the outer one)")
+                elif IMAGE_NAME.fullmatch(member.name) or _is_parquet(place.name):
+                    yield _within_limits(entry)
+                elif self._is_image(entry, member.read):
+                    yield entry
+        except NoImagesError:
+            self._note_skipped(archive)
+        except UserError as error:
+            yield archive._replace(error=str(error))
+
+    def _of_dataset(self, given: Entry, dataset: Dataset) -> Iterator[Entry]:
+        """Each sample has the name of the file that it was made from."""
+        split, root = self.split or dataset.held_out_split() or "train", dataset.root
+        shards = dataset.split(split).shards
+        if not self.split and len(dataset.manifest.splits) > 1:
+            log.info("Reading the split %s of %s. --split chooses another.", split, root)
+        for shard in shards:
+            records = unpack_index(read_index(root, shard), shard.max_labels)
+            for name, record in zip(sample_names(root, shard), records, strict=True):
+                where = given.input, shard.path, shard.sha256[:16]
+                yield Entry(name.source, *where, record.size, "range", record.offset, record.crc)
+
+    def _is_image(self, entry: Entry, read: Callable[..., bytes], *span: int) -> bool:
+        """By its first bytes, for a file whose name does not say so."""
+        extension = entry.name.rpartition(".")[2].lower()
+        extension = extension if extension.isalnum() and extension[0].isalpha() else ""
+        seen, verdict = self._sniffed, False
+        if seen[extension, True] >= _SNIFFED:
+            verdict = 0 < entry.size <= MAX_BYTES
+        elif 0 < entry.size <= MAX_BYTES and (
+            not extension or seen[extension, True] or seen[extension, False] < _SNIFFED
+        ):
+            try:
+                verdict = bool(IMAGE_START.match(read(*span)))
+            except UserError:
+                return True  # It is then listed as unreadable, and not passed over.
+            seen[extension, verdict] += 1
+        if not verdict:
+            self._note_skipped(entry)
+        return verdict
+
+    def _note_skipped(self, entry: Entry) -> None:
+        self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or entry.name
+
+    def _home(self, entry: Entry) -> Location:
+        """Neighbours share one, and so its connection."""
+        if self._last_home is None or self._last_home[:2] != (entry.input, entry.path):
+            root, path = self.places[entry.input], entry.path
+            is_whole = path.startswith("/") or "://" in path  # As an adopted shard's is.
+            home = Location(path) if is_whole else root / path if path else root
+            self._last_home = entry.input, path, home
+        return self._last_home[2]
+
+    def _member(self, archive: Location, entry: Entry) -> bytes | str:
+        if self._open is None or self._open[0] != archive or self._open[1] > entry.place:
+            self._open = archive, 0, _members(archive)
+        _, following, members = self._open
+        self._open = archive, entry.place + 1, members
+        try:
+            member = next(itertools.islice(members, entry.place - following, None), None)
+            if member and member.read and entry.name.endswith(f"/{member.name}"):
+                return member.read()
+        except MissingFileError:
+            pass
+        except UserError as error:
+            archive.size()  # If the credentials have expired, this ends the job.
+            return str(error)
+        raise UserError(f"{archive} changed while it was read. Run the command again.")
+
+
+def is_folder(place: Location) -> bool:
+    """A web server cannot be searched, and one that refuses says so when the file is read."""
+    with suppress(UserError):
+        return not place.url.startswith(("http://", "https://")) and place.is_folder()
+    return False
+
+
+def is_dataset(folder: Location) -> bool:
+    return Manifest.is_in(folder) and own_manifest(folder) is not None
+
+
+def is_single_image(place: Location) -> bool:
+    return not (_holds_images(place.name) or is_folder(place))
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _holds_images(name: str) -> bool:
+    return bool(ARCHIVE_SUFFIX.search(name)) or _is_parquet(name)
+
+
+def _described(entry: Entry, file: File) -> Entry:
+    error = f"unreadable ({file.note})" if file.kind == "unreadable" else None
+    return Entry(*entry[:3], file.stamp, file.size or 0, error=error)
+
+
+def _within_limits(entry: Entry) -> Entry:
+    try:
+        check_file_size(entry.size)
+    except BadImageError as error:
+        return entry._replace(error=entry.error or str(error))
+    return entry
+
+
+def _members(archive: Location) -> Iterator[Member]:
+    if _is_parquet(archive.name):
+        table = ParquetImages(archive.open(), str(archive))
+        for group in range(len(table.row_group_sizes())):
+            for name, image, *_ in table.rows(group):
+                yield Member(name, len(image), None, image.__bytes__)
+    else:
+        yield from _unpacked(archive, archive.open(), 0, "")
+
+
+def _unpacked(archive: Location, file: IO[bytes], start: int, prefix: str) -> Iterator[Member]:
+    """An archive within an uncompressed tar is entered, as ImageNet's tars of classes are."""
+    title = f"{archive}/{prefix}".rstrip("/")
+    depth = sum(bool(ARCHIVE_SUFFIX.search(part)) for part in prefix.split("/"))
+    for member in (zip_members if is_zip(file) else tar_members)(file, title):
+        name = prefix + member.name
+        offset = None if member.offset is None else start + member.offset
+        if is_litter(member.name):
+            continue
+        if offset is not None and ARCHIVE_SUFFIX.search(name) and depth < _MAX_NESTING:
+            yield from _unpacked(archive, archive.open(offset, member.size), offset, f"{name}/")
+        else:
+            yield member._replace(name=name, offset=offset)

@@ -1,0 +1,73 @@
+"""k-NN classification of frozen features, as DINO does it: by cosine, with weighted votes.
+
+Each rank holds a share of the training images' features. Similarities are taken block by block.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.probes.features import held_features
+from vitscale.evaluation.splits import LabelledSplits
+
+TEMPERATURE = 0.07
+_QUERIES, _KEYS = 1024, 32_768  # Of a block.
+
+
+def nearest(queries: Tensor, keys: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The cosines and the labels of each query's k nearest keys. Missing ones are at -inf."""
+    queries = F.normalize(queries, dim=1)
+    best = queries.new_full((len(queries), k), -torch.inf)
+    found = torch.zeros_like(best, dtype=torch.long)
+    for block, names in zip(keys.split(_KEYS), labels.split(_KEYS), strict=True):
+        cosines = queries @ F.normalize(block, dim=1).mT
+        cosines, places = cosines.topk(min(k, len(block)), dim=1)
+        best, found = _largest(
+            torch.cat([best, cosines], 1), torch.cat([found, names[places]], 1), k
+        )
+    return best, found
+
+
+def _largest(cosines: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    cosines, places = cosines.topk(k, dim=1)
+    return cosines, labels.gather(1, places)
+
+
+def votes(cosines: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """(queries, classes)."""
+    weights = ((cosines - 1) / TEMPERATURE).exp()
+    return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)
+
+
+def score_knn(
+    inference: Inference, task: LabelledSplits, ks: Sequence[int]
+) -> tuple[dict[int, float], int]:
+    """The top-1 accuracy for each k, and the number of images that it is of."""
+    bank, own = (held_features(inference, each) for each in (task.fitted_to(), task.scored_on()))
+    world, device, most = inference.world, inference.device, max(ks)
+    hits, count = torch.zeros(len(ks), device=device), 0
+    between: Callable[[], None] = inference.between_batches or (lambda: None)
+    for first in range(0, task.images, _QUERIES):
+        # Each rank fills in its own rows, and a sum gives all of them to every rank.
+        is_here = (first <= own.numbers) & (own.numbers < first + _QUERIES)
+        queries = own.features.new_zeros(_QUERIES, own.features.shape[1])
+        truth, rows = own.labels.new_zeros(_QUERIES), own.numbers[is_here] - first
+        queries[rows], truth[rows] = own.features[is_here], own.labels[is_here] + 1
+        counts = inference.summed(truth) > 0
+        queries, truth = inference.summed(queries)[counts], truth[counts] - 1
+
+        parts = []
+        for mine in nearest(queries, bank.features, bank.labels, most):
+            everyones = mine.new_zeros(len(mine), world.size, most)
+            everyones[:, world.rank] = mine
+            parts.append(inference.summed(everyones).flatten(1))
+        cosines, labels = _largest(parts[0], parts[1], most)
+        for place, k in enumerate(ks):
+            tally = votes(cosines[:, :k], labels[:, :k], len(task.dataset.classes))
+            hits[place] += (tally.argmax(1) == truth).sum()
+        count += len(truth)
+        between()
+    return {k: right / count for k, right in zip(ks, hits.tolist(), strict=True)}, count

@@ -1,0 +1,95 @@
+"""A linear probe: logistic regression on the frozen features of every training image.
+
+The loss is convex and is minimised over all ranks' features at once, so the result depends on
+neither ranks nor batches. Every tenth training image first chooses the penalty.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.probes.features import Held, held_features
+from vitscale.evaluation.splits import LabelledSplits
+
+PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+_ITERATIONS, _LOGITS = 500, 1 << 25  # The most of a fit, and the most that are held at once.
+Sum = Callable[[Tensor], Tensor]  # Over the ranks.
+
+
+class LinearScore(NamedTuple):
+    top1: float
+    penalty: float
+    images: int
+
+
+def score_linear(inference: Inference, task: LabelledSplits) -> LinearScore:
+    train, test = (held_features(inference, each) for each in (task.fitted_to(), task.scored_on()))
+    summed, device = inference.summed, inference.device
+    count = summed(torch.tensor([len(train.labels)], device=device))
+    mean = summed(train.features.sum(0)) / count
+    for each in (train, test):
+        each.features.sub_(mean)
+    std = (summed(torch.linalg.vector_norm(train.features, dim=0).square()) / count).sqrt()
+    for each in (train, test):
+        each.features.div_(std.clamp(min=1e-6))
+
+    chooses = (train.numbers % 10 == 9).float()
+    layer = torch.zeros(len(mean) + 1, len(task.dataset.classes), device=device)
+    best = (-1.0, PENALTIES[0], layer)
+    for penalty in PENALTIES:  # Each fit starts from the one before.
+        layer = fit(train, 1 - chooses, penalty, layer, summed)
+        if (top1 := _accuracy(layer, train, chooses, summed)[0]) <= best[0] - 0.005:
+            break
+        best = max(best, (top1, penalty, layer), key=lambda each: each[0])
+    _, penalty, layer = best
+    layer = fit(train, torch.ones_like(chooses), penalty, layer, summed)
+    top1, images = _accuracy(layer, test, torch.ones(len(test.labels), device=device), summed)
+    return LinearScore(top1, penalty, images)
+
+
+def fit(held: Held, counts: Tensor, penalty: float, start: Tensor, summed: Sum) -> Tensor:
+    """Minimises the mean cross-entropy plus penalty / 2 |W|^2. The last row is the bias."""
+    layer, total = start.clone(), summed(counts.sum()[None]).clamp(min=1)
+    optimizer = torch.optim.LBFGS(
+        [layer],
+        max_iter=_ITERATIONS,
+        history_size=10,
+        tolerance_grad=1e-5,
+        line_search_fn="strong_wolfe",
+    )
+
+    def loss_with_gradient() -> Tensor:
+        loss, gradient = layer.new_zeros(1, dtype=torch.float64), torch.zeros_like(layer)
+        for features, labels, weights in _blocks(held, counts, layer):
+            logs = _logits(layer, features).log_softmax(1)
+            loss += F.nll_loss(logs, labels, reduction="none").double() @ weights.double()
+            errors = logs.exp_().scatter_add_(1, labels[:, None], -torch.ones_like(logs[:, :1]))
+            errors *= weights[:, None]
+            gradient += torch.cat([features.mT @ errors, errors.sum(0, keepdim=True)])
+        layer.grad = summed(gradient) / total + penalty * F.pad(layer[:-1], (0, 0, 0, 1))
+        return (summed(loss) / total + penalty / 2 * layer[:-1].square().sum())[0]
+
+    optimizer.step(torch.no_grad()(loss_with_gradient))
+    return layer.detach()
+
+
+def _logits(layer: Tensor, features: Tensor) -> Tensor:
+    return torch.addmm(layer[-1], features, layer[:-1])
+
+
+def _blocks(held: Held, counts: Tensor, layer: Tensor) -> list[tuple[Tensor, ...]]:
+    rows = max(1, _LOGITS // layer.shape[1])
+    return list(zip(*(each.split(rows) for each in (*held[:2], counts)), strict=True))
+
+
+def _accuracy(layer: Tensor, held: Held, counts: Tensor, summed: Sum) -> tuple[float, int]:
+    totals = layer.new_zeros(2, dtype=torch.float64)
+    for features, labels, weights in _blocks(held, counts, layer):
+        right = _logits(layer, features).argmax(1) == labels
+        totals += torch.stack([weights[right].sum(), weights.sum()])
+    hits, count = summed(totals).tolist()
+    return hits / max(1, count), round(count)

@@ -1,0 +1,1 @@
+"""The tools around a run: plan, bench, doctor, sweep, report and the demo."""

@@ -1,0 +1,176 @@
+"""The parts of a report. One that has no meaning for a model is a sentence that says why."""
+
+import itertools
+import re
+import statistics
+import time
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vitscale.console import counted, progress
+from vitscale.data.loader import Normalise
+from vitscale.data.manifest import Dataset
+from vitscale.data.names import sample_names
+from vitscale.data.reader import SplitReader
+from vitscale.data.transforms import EvalTransform
+from vitscale.errors import UserError, first_few
+from vitscale.models.classifier import Classifier
+from vitscale.models.vit import ViT
+from vitscale.runs.metrics import Row
+from vitscale.tools.report import figures
+from vitscale.tools.report.attention import summarise
+from vitscale.tools.report.embeddings import position_similarity, principal_filters
+from vitscale.tools.report.overlays import NO_ATTENTION, encoded, side_by_side
+from vitscale.tools.report.page import Section
+from vitscale.weights.description import ModelInfo
+
+_BATCH, _SHOWN, _ACROSS = 4, 12, 3
+
+
+def model_section(source: str, info: ModelInfo) -> Section:
+    shape = info.architecture
+    facts = {
+        "Resolution": "{}x{} px".format(*shape.resolution),
+        "Parameters": f"{shape.parameters:,}",
+        "Classes": f"{shape.classes:,}: {first_few(info.classes)}" if shape.classes else "No head",
+    }
+    if shape.kind == "vit":
+        facts["Patches"] = "{}x{}, {} px apart".format(*shape.grid, shape.step)
+        facts["Positions"] = shape.position + (
+            f" ({shape.position_at})" * (shape.position_at != "stem")
+        )
+        facts["Pooling"] = shape.pool + f", with {shape.registers} registers" * bool(
+            shape.registers
+        )
+    return Section("Model", source, facts)
+
+
+def filter_section(model: Classifier) -> Section:
+    title = "Patch filters"
+    if not isinstance(model, ViT):
+        return Section(title, "A ResNet has no patch embedding.")
+    if model.config.stages:
+        return Section(title, "A hybrid embeds a ResNet's features, so its filters are no images.")
+    components = principal_filters(model)
+    text = f"The first {len(components)} principal components of the patch embedding's filters."
+    return Section(title, text, file="filters.png", figure=figures.filters(components.numpy()))
+
+
+def position_section(model: Classifier) -> Section:
+    title = "Position embeddings"
+    if not isinstance(model, ViT) or model.config.position == "none":
+        return Section(title, "This model has no position embedding.")
+    if (similarity := position_similarity(model)) is None:
+        kind = "Rotary" if model.config.position == "rope" else "Relative"
+        return Section(title, f"{kind} positions belong to offsets, so no patch has an embedding.")
+    text = "Each tile shows how like one patch's embedding is to that of every patch."
+    figure = figures.position_grid(similarity.numpy())
+    return Section(title, text, file="positions.png", figure=figure)
+
+
+def attention_sections(
+    model: Classifier, info: ModelInfo, dataset: Dataset | None, split: str, count: int
+) -> list[Section]:
+    if not isinstance(model, ViT):
+        return [Section("Attention", NO_ATTENTION)]
+    if dataset is None:
+        return [Section("Attention", "These figures need images. Give a dataset with --data.")]
+    device, transform = next(model.parameters()).device, EvalTransform.of(info)
+    normalise, size = Normalise(info.preprocessing, device), dataset.split(split).samples
+    reader = SplitReader(dataset, split, only=range(min(count, size)))
+    distances, pairs, captions = [], list[Image.Image](), []
+    with progress("attention", len(reader)) as advance:
+        for first in range(0, len(reader), _BATCH):
+            numbers = np.arange(first, min(first + _BATCH, len(reader)))
+            read = {n: s for n, s in zip(numbers.tolist(), reader.read(numbers), strict=True) if s}
+            if not read:
+                continue
+            pixels = np.stack([transform(sample.image, 0) for sample in read.values()])
+            images = normalise(torch.from_numpy(pixels).to(device))
+            summary = summarise(model, images)
+            distances.append(summary.distance.cpu())
+            for row, (number, sample) in enumerate(list(read.items())[: _SHOWN - len(pairs)]):
+                pairs.append(side_by_side(pixels[row], summary.rollout[row]))
+                lines = [
+                    _source(reader, number),
+                    ", ".join(dataset.classes[n] for n in sample.labels),
+                ]
+                if info.classes:
+                    with torch.no_grad():
+                        lines.append(f"Taken for {info.classes[model(images[row, None]).argmax()]}")
+                captions.append("\n".join(lines))
+            advance(len(numbers))
+    if not distances:
+        raise UserError(f"No sample could be read. Run: vitscale verify {dataset.root}")
+
+    distance = torch.cat(distances).mean(0)
+    ends = {"First layer": distance[0], "Last layer": distance[-1]}
+    return [
+        Section(
+            "Attention distance",
+            "How far from a patch each head looks, weighted by its attention and averaged over "
+            f"{counted(sum(map(len, distances)), 'image')} of {split}. A dot is a head.",
+            {name: f"{heads.min():.1f} to {heads.max():.1f} px" for name, heads in ends.items()},
+            "attention_distance.png",
+            figures.attention_distance(distance.numpy()),
+        ),
+        Section(
+            "Attention rollout",
+            "Each image as the model saw it, and lit where its output draws on it.",
+            file="rollout.png",
+            figure=encoded(_sheet(pairs)),
+            gallery=[(encoded(p, "JPEG"), text) for p, text in zip(pairs, captions, strict=True)],
+        ),
+    ]
+
+
+def run_section(rows: list[Row]) -> Section:
+    if not any(row["step"] for row in rows):
+        return Section("Training", "The run has logged no step.")
+    keys = sorted({key for row in rows for key, value in row.items() if value is not None})
+    panels = {
+        "Loss": [key for key in keys if key.endswith("loss")],
+        "Accuracy": [
+            key for key in keys if re.search(r"(top1|^val_(balanced_accuracy|map)|shot_\d+)$", key)
+        ],
+        "Features": [k for k in keys if k in ("effective_rank", "train_teacher_entropy")],
+        "Learning rate": ["lr"],
+        "Gradient norm": [key for key in keys if key == "grad_norm"],
+        "Throughput": ["images_per_second"],
+        "Share of the peak rate, and of time spent waiting": ["mfu", "data_wait"],
+    }
+    resumed = [b for a, b in itertools.pairwise(rows) if b["restarts"] > a["restarts"]]
+    last, rate = (
+        rows[-1],
+        statistics.median(row["images_per_second"] for row in rows if row["step"]),
+    )
+    facts = {
+        "Steps": f"{last['step']:,} ({last['epoch']:.3g} epochs)",
+        "Throughput": f"{rate:,.1f} images a second (median)",
+        "Restarts": f"{last['restarts']:,}",
+        **{
+            f"Resumed by step {row['step']:,}": time.strftime("%F %T UTC", time.gmtime(row["time"]))
+            for row in resumed
+        },
+        "Skipped steps": f"{last['skipped_steps']:,}",
+        "Damaged samples": f"{last['damaged_samples']:,}",
+    }
+    drawn = {title: names for title, names in panels.items() if names}
+    figure = figures.curves(rows, drawn, [row["step"] for row in resumed])
+    text = "From metrics.jsonl. A dashed line is the first logged step after a restart."
+    return Section("Training", text, facts, "training.png", figure)
+
+
+def _source(reader: SplitReader, number: int) -> str:
+    shard, place = reader.locate(number)
+    return next(itertools.islice(sample_names(reader.root, shard), place, None)).source
+
+
+def _sheet(pictures: list[Image.Image]) -> Image.Image:
+    width, height = (side + 8 for side in pictures[0].size)
+    sheet = Image.new("RGB", (_ACROSS * width, -(-len(pictures) // _ACROSS) * height), "white")
+    for number, picture in enumerate(pictures):
+        sheet.paste(picture, (number % _ACROSS * width + 4, number // _ACROSS * height + 4))
+    return sheet

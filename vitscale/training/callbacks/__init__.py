@@ -1,0 +1,1 @@
+"""Callbacks: a file for each thing that watches training."""

@@ -1,0 +1,1 @@
+"""Saving and loading checkpoints, on any number of ranks."""

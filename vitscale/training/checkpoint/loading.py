@@ -1,0 +1,158 @@
+"""Puts a checkpoint into the training state: the run's own, or the one that a fork begins from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscale.console import counted, log
+from vitscale.distributed.group import Group
+from vitscale.errors import DamagedFileError, UserError, first_few
+from vitscale.storage.locations import Location
+from vitscale.training.best import NO_BEST
+from vitscale.training.callbacks.spike_baseline import unsettled, unwatched
+from vitscale.training.engine.replicated import BUFFERS, OBJECTIVE_STATE
+from vitscale.training.engine.state import TrainingState
+from vitscale.training.forks import fork_point
+from vitscale.training.job import Job
+from vitscale.training.resume import LENGTH_KEYS
+from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
+from vitscale.weights.tensors import read_tensors
+
+_HEAD = ("head.weight", "head.bias")
+
+
+def check_parent(job: Job, group: Group) -> None:
+    """Collective. Reads all of the checkpoint, so that a damaged one leaves no fork behind."""
+    assert job.recipe.fork and job.parent
+    where, step = job.recipe.fork, job.parent.step
+    folder, description, *_ = group.on_leader(lambda: fork_point(where, step))
+    files = description.files[group.world.rank :: group.world.size]
+    try:
+        group.on_each_rank(lambda: all(read_tensors(folder, file) for file in files))
+    except DamagedFileError as error:
+        refusal = DamagedFileError(f"{error} Fork another checkpoint.")
+        refusal.on_all_ranks = True
+        raise refusal from None
+
+
+class Loader:
+    """All ranks must call alike."""
+
+    def __init__(self, job: Job, state: TrainingState, group: Group) -> None:
+        self._job, self._state, self._group = job, state, group
+
+    def load(self, folder: Location, step: int) -> Progress:
+        description = self._group.on_leader(lambda: Description.read(folder))
+        self._check_names(folder, description)
+        if description.progress.step != step:
+            raise DamagedFileError(f"{folder} does not hold this run's state at step {step}.")
+        for kind, name, value in self._tensors(folder, description):
+            self._state.set(kind, name, value)
+        self._state.restore_counters(description.progress)
+        return description.progress
+
+    def load_parent(self) -> Progress:
+        """A fork may have other classes, and may start or stop keeping an average or momentum."""
+        job, state = self._job, self._state
+        assert job.recipe.fork and job.parent
+        where, step = job.recipe.fork, job.parent.step
+        folder, description, *_ = self._group.on_leader(lambda: fork_point(where, step))
+        optional = (
+            (AVERAGE, "momentum_buffer") if job.recipe.train.optimizer == "sgd" else (AVERAGE,)
+        )
+        self._check_names(folder, description, optional)
+        old, new = description.model.classes, job.model.classes
+        self._report_classes(old, new)
+        for kind, name, value in self._tensors(folder, description):
+            if name in _HEAD and old != new:
+                value = self._for_new_classes(kind, name, value, old)
+            state.set(kind, name, value)
+        if AVERAGE not in {file.kind for file in description.files}:
+            for name in state.kinds.get(AVERAGE, ()):
+                state.set(AVERAGE, name, state.get(MODEL, name))
+        state.restore_counters(description.progress)
+
+        baseline = unwatched(description.progress.spike_baseline)
+        fresh: dict[str, Any] = {**NO_BEST, "spikes": [], "spike_baseline": baseline}
+        if job.parent.changes.keys() - {*LENGTH_KEYS, "train.lr"}:
+            fresh["spike_baseline"] = unsettled(baseline)
+        if job.parent.changes.keys() & {"dataset", "data.mix"}:
+            fresh["damaged_samples"] = 0
+        return description.progress.model_copy(update=fresh)
+
+    def _for_new_classes(self, kind: str, name: str, value: Tensor, old: list[str]) -> Tensor:
+        """Rows follow their classes' names. The rest start as in a new head."""
+        rows = self._state.get(MODEL if kind == AVERAGE else kind, name).to(value, copy=True)
+        if kind == "exp_avg_sq":  # Adam's bias correction is long over, so zeros would overshoot.
+            rows[:] = value.mean(0)
+        numbers = {each: number for number, each in enumerate(old)}
+        pairs = [(n, numbers[c]) for n, c in enumerate(self._job.model.classes) if c in numbers]
+        ours, theirs = map(list, zip(*pairs, strict=True))
+        rows[ours] = value[theirs]
+        return rows
+
+    def _report_classes(self, old: list[str], new: list[str]) -> None:
+        if added := sorted(set(new) - set(old)):
+            count = counted(len(added), "class", "classes")
+            log.info("The head gains %s: %s", count, first_few(added))
+        if lost := sorted(set(old) - set(new)):
+            count = counted(len(lost), "class", "classes")
+            log.info("The head loses %s that the data lacks: %s", count, first_few(lost))
+
+    def _check_names(
+        self, folder: Location, description: Description, optional: tuple[str, ...] = ()
+    ) -> None:
+        stored = {(file.kind, name) for file in description.files for name in file.tensors}
+        needed = {(kind, name) for kind, names in self._state.kinds.items() for name in names}
+        # The user has accepted the code that gained these, or forked with it.
+        unsaved = {each for each in needed - stored if each[0] in (BUFFERS, OBJECTIVE_STATE)}
+        if unsaved:
+            names = first_few(sorted(name for _, name in unsaved))
+            log.info("%s lacks %s, which start from their initial values.", folder, names)
+        if odd := sorted(
+            name for kind, name in stored ^ (needed - unsaved) if kind not in optional
+        ):
+            # With users' code the checkpoint is more likely right, and must not be discarded.
+            error = UserError if self._job.recipe.plugins else DamagedFileError
+            raise error(
+                f"{folder} does not hold this run's state: they differ in {first_few(odd, 3)}."
+            )
+
+    def _tensors(
+        self, folder: Location, description: Description
+    ) -> Iterator[tuple[str, str, Tensor]]:
+        """Each file is read and checked by one rank. Only when all are whole are they shared."""
+        world, classes = self._group.world, description.model.architecture.classes
+        files = [file for file in description.files if file.kind in self._state.kinds]
+        mine: dict[str, dict[str, Tensor]] = {}
+        share = files[world.rank :: world.size]
+        self._group.on_each_rank(
+            lambda: mine.update({f.name: self._read(folder, f, classes) for f in share})
+        )
+        for number, file in enumerate(files):
+            tensors = mine.pop(file.name, {})
+            for name in file.tensors:
+                value = tensors[name] if tensors else torch.empty(**self._form(name, classes))
+                yield file.kind, name, self._state.broadcast(value, number % world.size)
+
+    def _read(self, folder: Location, file: TensorFile, classes: int) -> dict[str, Tensor]:
+        tensors = read_tensors(folder, file)
+        for name, tensor in tensors.items():
+            stored, form = (
+                {"size": tuple(tensor.shape), "dtype": tensor.dtype},
+                self._form(name, classes),
+            )
+            if stored != form:
+                raise UserError(
+                    f"{name} has {stored} in {folder}, but {form} now. Restore the "
+                    "code that began the run, or choose another run.dir."
+                )
+        return tensors
+
+    def _form(self, name: str, classes: int) -> dict[str, Any]:
+        """As stored by a run with that many classes."""
+        shape = self._state.shapes[name]
+        size = (classes, *shape[1:]) if name in _HEAD else shape
+        return {"size": size, "dtype": self._state.dtypes.get(name, torch.float32)}

@@ -1,0 +1,1 @@
+"""The datasets of a recipe, and the samples that it trains and validates on."""

@@ -1,0 +1,1 @@
+"""The engine, which computes gradients and updates. Only this package touches DeepSpeed."""

@@ -1,0 +1,55 @@
+"""Lends the model's weights to an objective between steps, alike under every ZeRO stage."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from vitscale.errors import UserError, first_few
+from vitscale.training.engine.zero import Engine, import_deepspeed
+from vitscale.weights.description import OBJECTIVE
+
+
+@contextmanager
+def gathered_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Tensor]]]]:
+    """Gives `AppliedStep.weights`. Only frozen parameters under `model.objective` may be changed.
+
+    Any other change would miss ZeRO's master weights, or under ZeRO-3 be made to a copy.
+    """
+    parameters = dict[str, Tensor](engine.model.named_parameters())
+    writable = {
+        name: parameter
+        for name, parameter in parameters.items()
+        if name.startswith(OBJECTIVE) and not parameter.requires_grad
+    }
+    watched = [(n, each, each._version) for n, each in parameters.items() if n not in writable]
+
+    lent: dict[str, tuple[Tensor, int]] = {}  # The writable ones in fp32, and their versions.
+
+    master_of = engine.master_weights()  # Now, since the objective may ask on one rank alone.
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in parameters.items():
+            if name in writable:
+                if name not in lent:
+                    whole = parameter.detach().float()
+                    lent[name] = whole, whole._version
+                yield name, lent[name][0]
+                continue
+            whole = (master_of if parameter.requires_grad else engine.whole)(parameter).float()
+            witness = whole.detach()  # It shares the count of changes, and then drops the memory.
+            witness.data = whole.new_empty(0)
+            watched.append((name, witness, witness._version))
+            yield name, whole
+
+    with import_deepspeed().zero.GatheredParameters(list(writable.values()), modifier_rank=0):
+        yield weights
+        for name, (whole, version) in lent.items():
+            if whole._version != version:
+                writable[name].detach().copy_(whole)
+    if changed := {name: None for name, each, version in watched if each._version != version}:
+        raise UserError(
+            f"after_step changed {first_few(changed)}, which checkpoints would miss. Only `saved` "
+            "attributes, buffers, and frozen parameters under model.objective may be changed. To "
+            "constrain a trained weight, do so in the model's forward pass."
+        )
