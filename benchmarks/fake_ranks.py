@@ -5,8 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -17,29 +16,29 @@ from storage_load import CLASSES, job_on
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from vitscale.data.loader import Batch
+from pretrain.pretraining import starting_model
 from vitscale.data.manifest import Dataset
 from vitscale.distributed.collectives import all_gather, reduce_scatter
 from vitscale.distributed.devices import pick_device
 from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.distributed.world import World
+from vitscale.losses import sigmoid_loss
 from vitscale.models.vit import ViT
 from vitscale.runs.folder import RunFolder
 from vitscale.tools.bench.images import generated_dataset
+from vitscale.training import trainer
+from vitscale.training.callback import Callback, Step
+from vitscale.training.callbacks.defaults import run_callbacks
 from vitscale.training.cost.memory import bucket_size
 from vitscale.training.engine import lean
 from vitscale.training.job import Job
-from vitscale.training.journal import Journal
-from vitscale.training.loop import Loop
-from vitscale.training.session import started_engine
-from vitscale.training.supervised import classification
+from vitscale.training.startup import new_trainer
 from vitscale.weights.description import Progress
 
 # What a GPU gets, on images of one patch. The blocks stay eager, as on the bare side.
 AS_ON_A_GPU = ["train.precision=bf16", "data.workers=1", "model.resolution=4", "model.patch=4"]
 NARROW = 16
-OBJECTIVE = classification("sigmoid")
 
 
 class Finished(Exception):
@@ -52,7 +51,7 @@ def prepared(ranks: int, settings: list[str], folder: str) -> Job:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE="8")
     torch.set_num_threads(1)
     dataset = Dataset.open(generated_dataset(Path(folder), (4, 4)))
-    settings = [*AS_ON_A_GPU, "train.steps=1000000", *settings]
+    settings = [*AS_ON_A_GPU, "train.steps=1000000", "tracking.enabled=false", *settings]
     wide = job_on(dataset, settings, ranks).model.architecture
     classes = CLASSES * NARROW // wide.width
     settings += [f"model.width={NARROW}", f"model.mlp={4 * NARROW}", "model.heads=1"]
@@ -78,25 +77,36 @@ def collectives_of_one_shard(ranks: int) -> AbstractContextManager[object]:
     return mock.patch.multiple(lean, reduce_scatter=scatter, all_gather=gather)
 
 
+class AfterStep(Callback):
+    def __init__(self, action: Callable[[int], None]) -> None:
+        self._action = action
+
+    def post_step(self, step: Step) -> None:
+        assert step.applied, "a skipped step does less"
+        self._action(step.number)
+
+
 def run_loop(job: Job, after_step: Callable[[int], None]) -> None:
-    """Until `after_step` raises Finished. Nothing is saved or logged."""
+    """Trains with all of the leader's callbacks until `after_step` raises Finished.
+
+    Nothing is saved or written.
+    """
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
-    world, progress = World.from_environment(), Progress()
+    world = World.from_environment()
     with mock.patch.object(dist, "new_group"):
         group = Group(world, pick_device(world), 600)
-    journal, checkpoints = Journal(job), mock.Mock(failed=False, confirm=lambda: None)
-    journal.stepped = lambda: after_step(progress.step)
+    alone = {"on_leader": lambda action: action(), "on_each_rank": lambda action: [action()]}
+    checkpoints = mock.Mock(failed=False, confirm=lambda: None, restore=Progress, saved_step=0)
     with ExitStack() as stack:
         stack.enter_context(collectives_of_one_shard(job.ranks))
-        stack.enter_context(mock.patch.object(group, "share_timeout"))
+        stack.enter_context(mock.patch.multiple(group, share_timeout=mock.DEFAULT, **alone))
         stack.enter_context(mock.patch.object(Job, "run", RunFolder(job.dataset.root)))
-        model, objective = partial(ViT, job.model.architecture), job.objective
-        parts = stack.enter_context(started_engine(job, model, group, objective))
+        stack.enter_context(mock.patch.object(trainer, "Checkpoints", return_value=checkpoints))
         ends = [stack.enter_context(closing(each)) for each in (StopRequest(), Watchdog(600))]
-        try:
-            Loop(job, *parts, objective, group, checkpoints, journal, *ends).run(progress)
-        except Finished:
-            assert not progress.skipped_steps, "a skipped step does less"
+        callbacks = run_callbacks(job, is_leader=True) | {"AfterStep": AfterStep(after_step)}
+        training = new_trainer(job, starting_model, group, callbacks, *ends)
+        with suppress(Finished):
+            training.fit(mock.Mock(lock_is_lost=False, rows=[]))
 
 
 def host_time(ranks: int, settings: list[str], rounds: int = 300) -> float:
@@ -106,14 +116,14 @@ def host_time(ranks: int, settings: list[str], rounds: int = 300) -> float:
         job = prepared(ranks, [f"train.batch_size={ranks}", *settings], folder)
         bare = ViT(job.model.architecture).bfloat16()
         images, labels = torch.randn(1, 3, 4, 4), torch.zeros(1, 1, dtype=torch.long)
-        batch = Batch(range(1), images, labels, torch.ones(1, 1), {})
+        weights = torch.ones(1, 1)
 
         def after_step(step: int) -> None:
             nonlocal started
             ours = time.thread_time() - started
             bare.zero_grad()
             started = time.thread_time()
-            OBJECTIVE(lambda x, **options: bare(x.bfloat16(), **options), batch).backward()
+            sigmoid_loss(bare(images.bfloat16()), labels, weights).mean().backward()
             ratios.append(ours / (time.thread_time() - started))
             if step == rounds:
                 raise Finished

@@ -22,7 +22,7 @@ from vitscale.config.recipes import load_recipe
 from vitscale.config.schema import Recipe
 from vitscale.models.config import ViTConfig
 from vitscale.tools.plan.workload import planned_dataset
-from vitscale.training.job import micro_batch_size
+from vitscale.training.cost.layout import micro_batch_size
 from vitscale.training.objective import objective_plugin
 
 

@@ -50,7 +50,7 @@ def resume(root: str) -> list[harness.Row]:
     from vitscale.distributed.group import Group
     from vitscale.distributed.world import World
     from vitscale.training.loader.batches import training_batches
-    from vitscale.training.session import with_node_data
+    from vitscale.training.startup import with_node_data
 
     me, started = psutil.Process(), time.perf_counter()
     imports = peak_megabytes(me)
@@ -106,17 +106,14 @@ def save(root: str) -> list[harness.Row]:
     from vitscale.distributed.world import World
     from vitscale.models.vit import ViT
     from vitscale.training.checkpoint.saving import Checkpoints
-    from vitscale.training.engine.state import TrainingState
-    from vitscale.training.engine.zero import Engine
+    from vitscale.training.engine.zero import ZeroEngine
     from vitscale.weights.description import Progress
 
     job = resolve_job(
         load_recipe("l16_i21k", [f"data.root={root}", f"run.dir={root}/run"]), ranks=1
     )
     group, model = Group(World(), torch.device("cpu"), 3600), ViT(job.model.architecture)
-    initial = model.state_dict()
-    state = TrainingState(Engine(model, job, group.device), group.world, initial)
-    del initial
+    state = ZeroEngine(model, job.objective, job, group).state
     checkpoints, rows = Checkpoints(job, state, group, before_write=lambda: None), []
     checkpoints.reserve_memory()
     for step, name in enumerate(("first", "second"), 1):

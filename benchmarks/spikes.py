@@ -13,12 +13,11 @@ import harness
 from torch import Tensor
 
 from vitscale import api
-from vitscale.training.supervised import classification
 
 BATCH, PLANTED_STEP = 128, 520
 
 
-class Planted(api.Objective):
+class Planted(api.Supervised):
     """With `planted`, one batch has wrong labels and 10,000 times the weight."""
 
     def __init__(self, setup: api.Setup, planted: bool = False) -> None:
@@ -27,10 +26,8 @@ class Planted(api.Objective):
 
     def loss(self, model: api.Model, batch: api.Batch) -> Tensor:
         if 1 + batch.positions.start // BATCH != self.step:
-            return classification("softmax")(model, batch)
-        return 1e4 * classification("softmax")(
-            model, batch._replace(labels=(batch.labels + 1) % 10)
-        )
+            return super().loss(model, batch)
+        return 1e4 * super().loss(model, batch._replace(labels=(batch.labels + 1) % 10))
 
 
 def measure(images: Path, folder: Path) -> list[harness.Row]:

@@ -31,10 +31,9 @@ from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.storage.locations import Location
-from vitscale.training.engine.state import TrainingState
-from vitscale.training.engine.zero import Engine, import_deepspeed
+from vitscale.training.engine.importing import import_deepspeed
+from vitscale.training.engine.zero import ZeroEngine
 from vitscale.training.job import Job
-from vitscale.training.supervised import classification
 from vitscale.weights.description import ModelInfo
 
 PEER = "timm"
@@ -56,16 +55,16 @@ def our_step(recipe: Recipe, classes: int, device: torch.device) -> Step:
     group = Group(World(), device, timeout_seconds=600)
     with device:
         model = ViT(shape, head_bias=-10)
-    initial = model.state_dict()
-    engine = Engine(model, Job("pretrain", recipe, nothing, info, ranks=1), device)
-    TrainingState(engine, group.world, initial)
-    normalise, objective = Normalise(pixels, device), classification("sigmoid")
+    job = Job("pretrain", recipe, nothing, info, ranks=1)
+    engine, normalise = ZeroEngine(model, job.objective, job, group), Normalise(pixels, device)
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> None:
         weights = torch.ones(labels.shape, device=device)
         batch = Batch(range(len(images)), normalise(images), labels, weights, {})
-        engine.step((objective(engine, each) for each in [batch]), lr=1e-4)
-        if not engine.step_was_applied:
+        with engine.training():
+            engine.backward(job.objective.loss(engine, batch))
+            result = engine.step(lr=1e-4, rate_factors={}, weight_decay=None, rank_flags={})
+        if not result.applied:
             raise RuntimeError("a step was skipped, so its time would mean nothing")
 
     return step
@@ -113,6 +112,7 @@ class Contender:
         self.on_gpu = self.device.type == "cuda"
         self.classes = 21_841 if self.on_gpu else 1000
         one_pass = [f"model.name={model}", "train.batch_size=1"]  # No accumulation.
+        one_pass.append("train.label_smoothing=0")
         recipe = load_recipe("b16_i21k", [*one_pass, *VARIANTS.get(variant, []), *settings])
         self.shape = architecture(recipe, self.classes)
         self.step = (timm_step if variant == PEER else our_step)(recipe, self.classes, self.device)

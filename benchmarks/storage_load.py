@@ -23,7 +23,7 @@ from vitscale.distributed.world import World
 from vitscale.storage.locations import Location
 from vitscale.training.job import Job
 from vitscale.training.loader.batches import loaded_spans, training_feed
-from vitscale.training.session import with_node_data
+from vitscale.training.startup import with_node_data
 from vitscale.weights.description import ModelInfo
 
 SHARDS, SAMPLES, CLASSES = 6168, 2302, 21_841  # Shards of 256 MB.

@@ -44,7 +44,7 @@ from vitscale.data.manifest import (
     Manifest,
 )
 from vitscale.errors import UserError
-from vitscale.runs.lock import RunLock
+from vitscale.runs.lock import RunLock, RunLockedError
 from vitscale.storage.locations import Location, MissingFileError
 
 
@@ -287,8 +287,10 @@ def locked(job: ShardJob, wait: bool = False) -> Iterator[Writer]:
             for name in (folder / "locks").entries():
                 if not (name.isdecimal() and int(name) > lock.number):
                     (folder / "locks" / name).remove()
-        for emptied in (folder / "locks", folder, folder.parent, *[job.root] * is_new):
+        for emptied in (folder / "locks", folder, folder.parent):
             remove_if_empty(emptied)
+        if is_new:
+            remove_if_empty(job.root)
 
 
 def _remove_unpublished(job: ShardJob, existing: Manifest | None) -> None:
@@ -305,9 +307,7 @@ def _acquire(job: ShardJob, folder: Location, wait: bool) -> RunLock:
     while True:
         try:
             return RunLock(folder)
-        except UserError as error:
-            if not str(error).startswith("Another job"):
-                raise
+        except RunLockedError:
             if not wait:
                 raise UserError(
                     f"Another command is writing {job.root}. Wait until it has ended, or stop it."

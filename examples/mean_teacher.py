@@ -38,5 +38,4 @@ class MeanTeacher(api.Supervised):
 
     def after_step(self, step: api.AppliedStep) -> None:
         self.centre = self.centre.lerp(step.statistics["logits"], 1 - self.decay)
-        for name, weight in step.weights():
-            self.teacher.get_parameter(name).lerp_(weight, 1 - self.decay)
+        step.update_average(self.teacher, self.decay)

@@ -1,27 +1,32 @@
 """The fine-tuning job: stored weights, new classes, and usually a higher resolution."""
 
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe
 from vitscale.config.small_data import sized_settings, with_settings
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ViTConfig
 from vitscale.runs.folder import RunFolder, RunRecord
 from vitscale.runs.init import init_of, starting_origin
+from vitscale.runs.migration import Conventions
 from vitscale.runs.origin import Origin, origin_of
+from vitscale.training.checks.job import validated
 from vitscale.training.data.datasets import open_dataset
 from vitscale.training.data.sampling import Sampling
 from vitscale.training.defaults import with_run_defaults
 from vitscale.training.forks import fork_point
-from vitscale.training.job import Job, Trainer
+from vitscale.training.job import Job
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
+
+if TYPE_CHECKING:
+    from vitscale.models.classifier import Classifier
 
 # What a recipe may change about the weights' model.
 _FREE = {"resolution", "patch", "norm_eps", "activation", "pool", "last_norm", "interpolation"}
@@ -136,7 +141,8 @@ def job_from(
 ) -> Job:
     """A job of either stage that starts from stored weights."""
     source, identity = origin
-    source = _resizing_bilinearly(source) if _began_in_version_1(recipe) else source
+    if not _conventions(recipe).resizes_as_source:
+        source = _resizing_bilinearly(source)
     dataset = open_dataset(recipe)
     recipe = with_run_defaults(recipe, dataset)
     sampling = Sampling(recipe.data, dataset, recipe.seed, uses_labels=False)
@@ -155,7 +161,7 @@ def job_from(
     )
     loss = recipe.train.activation
     model = ModelInfo(architecture=shape, preprocessing=pixels, loss=loss, classes=classes)
-    return Job(stage, recipe, dataset, model, ranks, identity, sized=sized).checked()
+    return validated(Job(stage, recipe, dataset, model, ranks, identity, sized))
 
 
 def sized_recipe(
@@ -177,29 +183,37 @@ def _record(recipe: Recipe) -> RunRecord | None:
     return folder.record() if folder else None
 
 
-def _began_in_version_1(recipe: Recipe) -> bool:
+def _conventions(recipe: Recipe) -> Conventions:
+    """The conventions of the recipe's run, or else of the run that it forks."""
     record = _record(recipe)
     if record is None and recipe.fork:
         record = fork_point(recipe.fork).record
-    return record is not None and (record.parent or record).version == 1
+    return record.conventions if record else Conventions()
 
 
 def _resizing_bilinearly(source: ModelInfo) -> ModelInfo:
-    """As runs of version 1 resize both images and positions, whatever their weights' source."""
+    """The same weights, with both images and positions resized bilinearly."""
     shape, pixels = source.architecture, source.preprocessing
     shape = replace(shape, interpolation="bilinear") if shape.kind == "vit" else shape
     pixels = pixels.model_copy(update={"filter": "bilinear"})
     return source.model_copy(update={"architecture": shape, "preprocessing": pixels})
 
 
-def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
-    from finetune.transfer import starting_model
-    from vitscale.models.classifier import Classifier
+def head_bias(job: Job) -> float:
+    """A new head's bias. Sigmoid outputs start near 1 / classes, as the paper's -10 on 21k does.
+
+    DeiT III, whose loss is `bce`, starts at 0.
+    """
+    if job.model.loss != "sigmoid" or job.recipe.train.loss == "bce":
+        return 0.0
+    return -math.log(len(job.model.classes) or 1)
+
+
+def starting_model(job: Job) -> "Classifier":
+    """The weights of `init`, made ready for the job's classes and resolution."""
+    from finetune.transfer import transferred
     from vitscale.runs.loading import load_model
-    from vitscale.training.session import train_objective
 
-    def build_model() -> Classifier:
-        source, info = load_model(init_of(job.recipe))
-        return starting_model(job, source, kept_outputs(job.recipe, info, job.model.classes))
-
-    train_objective(job, build_model, stop, trainer)
+    source, info = load_model(init_of(job.recipe))
+    outputs = kept_outputs(job.recipe, info, job.model.classes)
+    return transferred(job, source, outputs, head_bias(job))

@@ -83,10 +83,13 @@ def freeze(model: Classifier, blocks: int | str) -> None:
             parameter.requires_grad = name.startswith(("pre_logits.", "head."))
 
 
-def starting_model(job: Job, source: Classifier, outputs: list[int] | None) -> Classifier:
+def transferred(
+    job: Job, source: Classifier, outputs: list[int] | None, head_bias: float
+) -> Classifier:
+    """`transfer` and `freeze` as the job's recipe says, with a line in the log of what changed."""
     old, new, settings = source.config, job.model.architecture, job.recipe.transfer
     method = job.experiment["transfer.interpolation"]
-    model = transfer(source, new, method, job.head_bias, outputs)
+    model = transfer(source, new, method, head_bias, outputs)
     classes = counted(new.classes, "class", "classes")
     changes = [f"the head kept for {classes}" if outputs else f"a zero head for {classes}"]
     changes = changes if new.classes else ["no head"]

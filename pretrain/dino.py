@@ -1,13 +1,24 @@
 """DINOv2 (arXiv 2304.07193): a student matches its own moving average on other crops.
 
+    loss = DINO + ibot_weight * iBOT + koleo_weight * KoLeo
+
+Each image has two global crops, one of which is partly masked for the student, and several small
+local crops that only the student sees. A head turns a token into a distribution over prototypes.
+
+- DINO is the cross-entropy from the teacher's class token on a global crop to the student's on
+  every other crop.
+- iBOT is the same for each masked patch, from the teacher, who sees it, to the student.
+- KoLeo pushes each image's features away from those of its nearest neighbour.
+
+The teacher's logits are centred by their running mean, which keeps one prototype from taking all.
 Every term is a mean over images. The centres are of the global batch, and KoLeo compares images in
 groups of fixed positions, so nothing depends on ranks or micro-batches.
 """
 
 import copy
 from collections.abc import Callable
-from itertools import islice
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -15,32 +26,59 @@ from torch import Tensor
 
 from pretrain.dino_parts import Head, block_masks, koleo_loss, masked_tokens
 from pretrain.prototype_loss import Targets, prototype_loss
-from vitscale.config.setting import Count, NonNegative, Positive, Rate, Share, Whole
-from vitscale.data.loader import Batch, to_device
-from vitscale.data.views import View
-from vitscale.errors import UserError
-from vitscale.models.classifier import Classifier
-from vitscale.models.compiling import compiled
-from vitscale.models.config import ViTConfig
-from vitscale.models.layers import take_rows
-from vitscale.training.auxiliary import attach
-from vitscale.training.objective import (
+from vitscale.api import (
     AppliedStep,
+    Batch,
+    Classifier,
+    Count,
     Model,
+    NonNegative,
     Objective,
     Outcome,
+    Positive,
+    Rate,
     Setup,
+    Share,
+    UserError,
+    View,
+    Whole,
+    attach,
+    compiled,
+    computing_in,
+    cosine,
     label_settings,
+    to_device,
 )
-from vitscale.training.optim.schedule import cosine
-from vitscale.training.teachers import computing_in
+from vitscale.models.config import ViTConfig
+from vitscale.models.layers import take_rows
 
 _CENTRE_MOMENTUM = 0.9
 _PATCH_EMBEDDING_RATE = 0.2
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
+class Masks(NamedTuple):
+    """The patches that the student does not see."""
+
+    is_masked: Tensor  # (2 global crops, images, patches)
+    rows: Tensor  # The masked ones among the crops' tokens, padded to a fixed number.
+    places: Tensor  # The inverse of `rows`, which `take_rows` needs for its gradient.
+    weights: Tensor  # Of each row in the iBOT loss. Padding has 0.
+
+
+class Embeddings(NamedTuple):
+    """The head's outputs. The logits are their products with the prototypes, and are not kept."""
+
+    tokens: (
+        Tensor  # (crops * images, bottleneck): all first crops, then all second ones, and so on.
+    )
+    patches: Tensor  # (masked rows, bottleneck)
+    prototypes: Tensor  # (prototypes, bottleneck)
+
+
 class DINO(Objective):
+    """The three losses, and the teacher and centres that follow the student after each step."""
+
     uses_labels, gathers = False, True
     saved, result = ("teacher", "centres"), "teacher"
     inherited = ("hidden", "bottleneck", "prototypes")
@@ -71,14 +109,16 @@ class DINO(Objective):
     ) -> None:
         super().__init__(setup)
         self.local_crops, self._local_resolution = local_crops, local_resolution
-        self._second = {"blur": second_blur, "solarize": second_solarize}
-        self._local = {"blur": local_blur, "min_area": local_min_area}
-        self._head = hidden, bottleneck, prototypes
+        self.local_min_area, self.local_blur = local_min_area, local_blur
+        self.second_blur, self.second_solarize = second_blur, second_solarize
+        self.hidden, self.bottleneck, self.prototypes = hidden, bottleneck, prototypes
         self.ibot_weight, self.koleo_weight = ibot_weight, koleo_weight
         self.group_size = koleo_group if koleo_weight else 1
-        self._momentum = momentum
-        self._temperatures = start_temperature, temperature, temperature_fraction
-        self._frozen, self._backbone_rate = (frozen_prototypes, frozen_backbone), backbone_rate
+        self.start_momentum = momentum
+        self.start_temperature, self.end_temperature = start_temperature, temperature
+        self.temperature_fraction = temperature_fraction
+        self.frozen_prototypes, self.frozen_backbone = frozen_prototypes, frozen_backbone
+        self.backbone_rate = backbone_rate
 
     @property
     def config(self) -> ViTConfig:
@@ -87,13 +127,12 @@ class DINO(Objective):
             raise UserError("DINOv2 masks patches and reads tokens, and so needs a ViT.")
         return model
 
-    @property
-    def local_config(self) -> ViTConfig:
-        """By default a local crop's side is 96/224 of a global one's, in whole patches."""
+    def local_resolution(self) -> tuple[int, int]:
+        """A local crop's size. By default it is 96/224 of a global one's, in whole patches."""
         config = self.config
         usual = config.patch + config.step * max(0, round(min(config.grid) * 96 / 224) - 1)
         try:
-            return config.at((self._local_resolution or usual,) * 2)
+            return config.at((self._local_resolution or usual,) * 2).resolution
         except ValueError as error:
             raise UserError(f"objective.local_resolution: {error}") from None
 
@@ -103,141 +142,186 @@ class DINO(Objective):
             "DINOv2 reads no labels",
             {**label_settings(recipe), "model.pre_logits": config.pre_logits},
         )
-        cheaper = {
+        replaced = {
             "train.head_lr_scale": recipe.train.head_lr_scale != 1,
             "train.patch_drop": recipe.train.patch_drop,
             "train.start_resolution": recipe.train.start_resolution,
             "augment.crop=false": not recipe.augment.crop,
         }
-        self.refuse("DINOv2 has crops, masks and learning rates of its own", cheaper)
+        self.refuse("DINOv2 has crops, masks and learning rates of its own", replaced)
         if config.pool not in ("token", "mean"):
             pool = "token" if config.has_class_token else "mean"
             raise UserError(f"DINOv2 trains a class token or a mean. Set model.pool={pool}.")
-        if self.local_crops and self._local["min_area"] > recipe.augment.min_area:
+        if self.local_crops and self.local_min_area > recipe.augment.min_area:
             raise UserError(
                 "Local crops cover objective.local_min_area to augment.min_area of an image. Raise "
                 "augment.min_area, whose published value is 0.32."
             )
-        _ = self.local_config
+        self.local_resolution()  # The patches must divide it.
 
     def extra_views(self) -> list[View]:
-        """`batch.images` is the first global crop."""
-        local = self._local | {"max_area": self.setup.recipe.augment.min_area}
-        small = View(self.local_config.resolution, local)
-        return [View(augment=self._second), *[small] * self.local_crops]
+        """The second global crop, and the local ones. `batch.images` is the first global crop."""
+        second = View(augment={"blur": self.second_blur, "solarize": self.second_solarize})
+        areas = {"min_area": self.local_min_area, "max_area": self.setup.recipe.augment.min_area}
+        local = View(self.local_resolution(), {"blur": self.local_blur, **areas})
+        return [second] + [local] * self.local_crops
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
-        model = attach(starting_model(), Head(self.config.width, *self._head), self.setup.recipe)
+        model = starting_model()
+        head = Head(self.config.width, self.hidden, self.bottleneck, self.prototypes)
+        model = attach(model, head, self.setup.recipe)
         self._trained = {name for name, each in model.named_parameters() if each.requires_grad}
         self.teacher: Any = copy.deepcopy(model).requires_grad_(False).eval()
-        self.centres = torch.zeros(2, self._head[2])  # Of class tokens' logits, and of patches'.
+        self.centres = torch.zeros(2, self.prototypes)  # Of class tokens' logits, and of patches'.
         return model
 
-    def rate_factors(self, step: int, steps: int) -> dict[str, float]:
-        """A frozen backbone then takes as long again to reach its learning rate.
+    # The schedules.
 
-        The mask token is stored with the head, and learns as the backbone's lowest layer does.
-        """
-        (prototypes, backbone), done = self._frozen, (step - 1) / steps
-        rate = self._backbone_rate * (min(1, max(0, done / backbone - 1)) if backbone else 1)
+    def rate_factors(self, step: int, steps: int) -> dict[str, float]:
+        """The prototypes start frozen, and so may the backbone, which then warms up for as long."""
+        done, backbone = (step - 1) / steps, self.backbone_rate
+        if self.frozen_backbone:
+            backbone *= min(1, max(0, done / self.frozen_backbone - 1))
         lowest_layer = self.setup.recipe.train.layer_decay ** (self.config.depth + 1)
         return {
-            "": rate,
-            "patch_embed.": rate * _PATCH_EMBEDDING_RATE,
+            "": backbone,
+            "patch_embed.": backbone * _PATCH_EMBEDDING_RATE,
             "objective.": 1,
-            "objective.mask.": rate * lowest_layer,
-            "objective.prototypes.": float(done >= prototypes),
+            # The mask token is stored with the head, and learns as the lowest layer does.
+            "objective.mask.": backbone * lowest_layer,
+            "objective.prototypes.": float(done >= self.frozen_prototypes),
         }
 
     def temperature(self, step: int, steps: int) -> float:
-        start, end, fraction = self._temperatures
-        return start + (end - start) * min(1, (step - 1) / steps / fraction)
+        """The teacher's, which rises linearly and then stays."""
+        start, end = self.start_temperature, self.end_temperature
+        return start + (end - start) * min(1, (step - 1) / steps / self.temperature_fraction)
 
     def momentum(self, step: int, steps: int) -> float:
-        return cosine(self._momentum, 1, (step - 1) / steps)
+        """The teacher's, which rises to 1."""
+        return cosine(self.start_momentum, 1, (step - 1) / steps)
 
     def schedule(self, step: int, steps: int) -> object:
         return [each(step, steps) for each in (self.rate_factors, self.temperature, self.momentum)]
 
+    # One micro-batch. It may hold further images that only complete KoLeo's groups: all else is
+    # computed for the images of `batch.own` alone.
+
     def loss(self, model: Model, batch: Batch) -> Outcome:
-        own, device, views = batch.own, batch.images.device, 2 + self.local_crops
-        crops = torch.stack([batch.images, batch.views[0]])
-        masks = block_masks(self.setup.recipe.seed, batch.positions, self.config.grid)
-        masks &= bool(self.ibot_weight)
-        images = len(batch.positions[own])
-        chosen = masked_tokens(masks[:, own], self.config.prefix_tokens)
-        masked, rows, places, weights = (to_device(array, device) for array in (masks, *chosen))
+        images = len(batch.positions[batch.own])
+        global_crops = torch.stack([batch.images, batch.views[0]])
+        masks = self._masks(batch)
 
-        def student(network: Any, pixels: Tensor) -> tuple[Tensor, ...]:
-            patches = network.objective.mask(network.patch_embed(pixels), masked)
-            exact = bool(self.koleo_weight) and self.config.pool == "token"
-            z, token = network.residual_stream(patches, None, False, exact)
-            pooled, patches = _read_out(network, z, token, own, rows, places)
-            features = [_own_crops(pooled, own)]
-            if self.local_crops:
-                small = torch.cat([view[own] for view in batch.views[1:]])
-                features.append(network.features(small.to(pixels.dtype)))
-            return pooled, *network.objective(*features, patches)
+        through = partial(self._student_forward, batch, masks)
+        features, embeddings, prototypes = model(global_crops.flatten(0, 1), through=through)
+        student = _split(embeddings, prototypes, (2 + self.local_crops) * images)
+        with computing_in(prototypes.dtype, prototypes.device):
+            teacher = self._teacher_forward(global_crops[:, batch.own].flatten(0, 1), masks)
 
-        pooled, embeddings, prototypes = model(crops.flatten(0, 1), through=student)
-        with computing_in(prototypes.dtype, device):
-            patches = self.teacher.patch_embed(crops[:, own].flatten(0, 1))
-            z, token = self.teacher.residual_stream(patches, None, False)
-            features = _read_out(self.teacher, z, token, slice(None), rows, places)
-            teacher_embeddings, teacher_prototypes = self.teacher.objective(*features)
-        del patches, z, token, features
-
-        tokens, patches = embeddings.tensor_split([views * images])
-        teacher_tokens, teacher_patches = teacher_embeddings.tensor_split([2 * images])
-        temperature = weights.new_full((), self.temperature(batch.step, batch.steps))
-
-        # The mean over all pairs of a teacher's crop and another of the student's.
-        pairs = (1 - torch.eye(views, 2, device=device)) / (2 * views - 2)
-        targets = Targets(
-            _by_image(teacher_tokens, images), teacher_prototypes, self.centres[0], temperature
-        )
-        evenly = weights.new_full((images,), 1 / images)
-        dino, entropy = prototype_loss(
-            _by_image(tokens, images), prototypes, targets, pairs, evenly, images
-        )
+        temperature = masks.weights.new_full((), self.temperature(batch.step, batch.steps))
+        dino, entropy = self._dino_loss(student, teacher, temperature, images)
         terms = {"dino": dino, "ibot": torch.zeros_like(dino), "teacher_entropy": entropy}
         if self.ibot_weight:
-            targets = targets._replace(embeddings=teacher_patches[:, None], centre=self.centres[1])
-            terms["ibot"], _ = prototype_loss(
-                patches[:, None], prototypes, targets, pairs.new_ones(1, 1), weights, images
-            )
+            terms["ibot"] = self._ibot_loss(student, teacher, temperature, masks, images)
         loss = dino + self.ibot_weight * terms["ibot"]
         if self.koleo_weight:
-            groups, counted = batch.gather(_by_image(pooled, len(batch.positions)))
-            losses = koleo_loss(groups.transpose(0, 1), self.group_size)
-            terms["koleo"] = losses[:, counted].sum(0).mean()
+            terms["koleo"] = self._koleo_loss(features, batch)
             loss = loss + self.koleo_weight * terms["koleo"]
+        return Outcome(loss, terms, _centre_statistics(teacher, masks, images))
 
-        # The logits are linear in the embeddings, so their means need no logits.
-        is_masked = (weights > 0).float() / images
-        means = torch.stack([teacher_tokens.mean(0), is_masked @ teacher_patches])
-        statistics = {"logits": means @ teacher_prototypes.mT, "masked": is_masked.sum()}
-        return Outcome(loss, terms, statistics)
+    def _masks(self, batch: Batch) -> Masks:
+        masks = block_masks(self.setup.recipe.seed, batch.positions, self.config.grid)
+        if not self.ibot_weight:
+            masks[:] = False
+        arrays = masks, *masked_tokens(masks[:, batch.own], self.config.prefix_tokens)
+        return Masks(*(to_device(array, batch.images.device) for array in arrays))
+
+    def _student_forward(
+        self, batch: Batch, masks: Masks, student: Any, global_crops: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The global crops' features for KoLeo, and the head's embeddings and prototypes."""
+        patches = student.objective.mask(student.patch_embed(global_crops), masks.is_masked)
+        # A new model's class tokens differ by less than bf16 resolves, so KoLeo needs an fp32 one.
+        exact_token = bool(self.koleo_weight) and self.config.pool == "token"
+        z, token = student.residual_stream(patches, None, False, exact_token)
+        features, masked = _read_out(student, z, token, batch.own, masks.rows, masks.places)
+        tokens = [_own_crops(features, batch.own)]
+        if self.local_crops:
+            local_crops = torch.cat([view[batch.own] for view in batch.views[1:]])
+            tokens.append(student.features(local_crops.to(global_crops.dtype)))
+        return features, *student.objective(*tokens, masked)
+
+    def _teacher_forward(self, global_crops: Tensor, masks: Masks) -> Embeddings:
+        """The teacher sees the global crops whole."""
+        teacher = self.teacher
+        z, token = teacher.residual_stream(teacher.patch_embed(global_crops), None, False)
+        features, masked = _read_out(teacher, z, token, slice(None), masks.rows, masks.places)
+        embeddings, prototypes = teacher.objective(features, masked)
+        return _split(embeddings, prototypes, len(global_crops))
+
+    def _dino_loss(
+        self, student: Embeddings, teacher: Embeddings, temperature: Tensor, images: int
+    ) -> tuple[Tensor, Tensor]:
+        """The mean loss over all pairs of different crops, and the teacher's mean entropy."""
+        crops = 2 + self.local_crops
+        pairs = (1 - torch.eye(crops, 2, device=temperature.device)) / (2 * crops - 2)
+        teacher_tokens = _by_image(teacher.tokens, images)
+        targets = Targets(teacher_tokens, teacher.prototypes, self.centres[0], temperature)
+        weights = temperature.new_full((images,), 1 / images)
+        tokens = _by_image(student.tokens, images)
+        return prototype_loss(tokens, student.prototypes, targets, pairs, weights, images)
+
+    def _ibot_loss(
+        self,
+        student: Embeddings,
+        teacher: Embeddings,
+        temperature: Tensor,
+        masks: Masks,
+        images: int,
+    ) -> Tensor:
+        """The same loss with a masked patch as the sample, which has one view on each side."""
+        targets = Targets(
+            teacher.patches[:, None], teacher.prototypes, self.centres[1], temperature
+        )
+        patches, pair = student.patches[:, None], temperature.new_ones(1, 1)
+        loss, _ = prototype_loss(patches, student.prototypes, targets, pair, masks.weights, images)
+        return loss
+
+    def _koleo_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        """The sum over the two global crops, each compared with the same crop of other images."""
+        groups, own = batch.gather(_by_image(features, len(batch.positions)))
+        return koleo_loss(groups.transpose(0, 1), self.group_size)[:, own].sum(0).mean()
 
     def after_step(self, step: AppliedStep) -> None:
         (tokens, patches), masked = step.statistics["logits"], step.statistics["masked"]
         means = torch.stack([tokens, patches / masked.clamp(min=1e-9)])
         self.centres.lerp_(means, 1 - _CENTRE_MOMENTUM)
-        teacher = dict(self.teacher.named_parameters())
-        momentum = self.momentum(step.number, step.total)
-        pairs = ((teacher[name], each) for name, each in step.weights() if name in self._trained)
-        while some := list(islice(pairs, 32)):  # ZeRO-3 gathers each as it is asked for.
-            averages, weights = zip(*some, strict=True)
-            torch._foreach_lerp_(averages, weights, 1 - momentum)
+        step.update_average(self.teacher, self.momentum(step.number, step.total), self._trained)
+
+
+def _split(embeddings: Tensor, prototypes: Tensor, tokens: int) -> Embeddings:
+    """The head takes that many class tokens and then the masked patches, as one matrix."""
+    of_tokens, of_patches = embeddings.tensor_split([tokens])
+    return Embeddings(of_tokens, of_patches, prototypes)
+
+
+def _centre_statistics(teacher: Embeddings, masks: Masks, images: int) -> dict[str, Tensor]:
+    """The mean logits of the teacher's class tokens, and their sum over an image's masked patches.
+
+    Logits are linear in the embeddings, so these come from the embeddings' means.
+    """
+    is_masked = (masks.weights > 0).float() / images
+    means = torch.stack([teacher.tokens.mean(0), is_masked @ teacher.patches])
+    return {"logits": means @ teacher.prototypes.mT, "masked": is_masked.sum()}
 
 
 def _own_crops(crops: Tensor, own: slice) -> Tensor:
-    """Of all images' first crops followed by their second ones, those of the images that count."""
+    """The `own` images' rows, out of all first crops followed by all second ones."""
     return crops.unflatten(0, (2, -1))[:, own].flatten(0, 1)
 
 
 def _by_image(crops: Tensor, images: int) -> Tensor:
-    """From (views * images, width) to (images, views, width)."""
+    """Rearranges (crops * images, width) as (images, crops, width)."""
     return crops.unflatten(0, (-1, images)).transpose(0, 1).contiguous()
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vitscale.data.order import uniform
-from vitscale.models.compiling import compiled
+from vitscale.api import compiled, uniform
 from vitscale.models.positions import Grid
 
 _BOXES = 16  # Of a mask. They cover more than is needed, and the last are cut short.
@@ -38,7 +37,7 @@ class MaskToken(nn.Module):
 
 
 class Head(nn.Module):
-    """One for class tokens and patch tokens alike."""
+    """The projection head, for class tokens and patch tokens alike, and the mask token."""
 
     def __init__(self, width: int, hidden: int, bottleneck: int, prototypes: int) -> None:
         super().__init__()
@@ -60,7 +59,7 @@ class Head(nn.Module):
 
 
 def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
-    """(2, images, patches). One of an image's two global crops has 10% to 50% masked, in boxes."""
+    """The masks, as (2, images, patches). One of an image's global crops has 10% to 50% masked."""
     (rows, columns), count = grid, len(positions)
     patches = rows * columns
     draws = uniform(seed, "block masks", positions, 2 + 4 * _BOXES + patches)
@@ -104,7 +103,7 @@ def masked_tokens(masks: np.ndarray, prefix_tokens: int) -> tuple[np.ndarray, ..
 
 @compiled
 def koleo_loss(features: Tensor, group: int) -> Tensor:
-    """For each of (..., images, width): minus the log distance to the nearest in its group."""
+    """Minus the log distance from each of (..., images, width) to the nearest in its group."""
     unit = F.normalize(features.float(), dim=-1, eps=1e-8).unflatten(-2, (-1, group))
     with torch.no_grad():
         # A new model's features are so alike that their cosines would all round to 1.

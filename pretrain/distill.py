@@ -10,24 +10,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vitscale.api import (
+    Batch,
+    Classifier,
+    Model,
+    Outcome,
+    Positive,
+    Rate,
+    Setup,
+    Supervised,
+    UserError,
+    attach,
+    compiled,
+    computing_in,
+    label_settings,
+)
 from vitscale.config.schema import Recipe
-from vitscale.config.setting import Positive, Rate, Resolution
-from vitscale.data.loader import Batch
-from vitscale.errors import UserError
-from vitscale.models.classifier import Classifier
-from vitscale.models.compiling import compiled
+from vitscale.config.setting import Resolution
 from vitscale.models.kinds import model_type
 from vitscale.models.resize import resized_weights
 from vitscale.runs.loading import load_model
 from vitscale.runs.origin import is_foreign, locate_weights, origin_of
-from vitscale.training.auxiliary import attach
-from vitscale.training.objective import Model, Outcome, Setup, label_settings, objective_plugin
-from vitscale.training.supervised import Supervised
-from vitscale.training.teachers import computing_in
 from vitscale.weights.description import ModelInfo
 
 
 class Distill(Supervised):
+    """Matches a teacher's logits or features, and with `label_weight` the labels too."""
+
     uses_labels = False  # Until the settings are known.
     constant = ("teacher", "rows", "pixel_map")
 
@@ -52,7 +61,7 @@ class Distill(Supervised):
     @classmethod
     def outputs(cls, recipe: Recipe, dataset_classes: list[str]) -> list[str]:
         """The dataset's classes if labels count or the teacher knows them, else the teacher's."""
-        teacher, settings = _Teacher.of(recipe), dict(objective_plugin(recipe).settings)
+        teacher, settings = _Teacher.of(recipe), cls.settings_of(recipe)
         if settings["label_weight"]:
             return dataset_classes
         if not teacher.gives_logits:
@@ -63,6 +72,10 @@ class Distill(Supervised):
             if len(dataset_classes) > 1 and {*dataset_classes} <= {*known}
             else known
         )
+
+    @classmethod
+    def learns_labels(cls, recipe: Recipe) -> bool:
+        return bool(recipe.objective.get("label_weight"))
 
     def check(self) -> None:
         recipe, teacher = self.setup.recipe, self.source
@@ -177,10 +190,10 @@ class _Teacher(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "_Teacher":
-        """Remembered for the latest recipe, since another library's weights are read whole."""
+        """The recipe's teacher. It is remembered, since foreign weights are read whole."""
         if _latest and _latest[0][0] is recipe:
             return _latest[0][1]
-        settings = dict(objective_plugin(recipe).settings)
+        settings = Distill.settings_of(recipe)
         info, fingerprint = origin_of(weights := settings["teacher"])
         if not is_foreign(weights):  # A run that goes on is another teacher at each checkpoint.
             fingerprint = locate_weights(weights)[1].fingerprint

@@ -8,21 +8,29 @@ from pydantic import Field
 from torch import Tensor
 
 from pretrain.masking import plain_vit
-from vitscale.config.setting import Count
-from vitscale.data.loader import Batch, to_device
-from vitscale.data.order import uniform
-from vitscale.errors import UserError
-from vitscale.models.classifier import Classifier
-from vitscale.models.compiling import compiled
+from vitscale.api import (
+    Batch,
+    Classifier,
+    Count,
+    Model,
+    Objective,
+    Setup,
+    UserError,
+    attach,
+    compiled,
+    label_settings,
+    to_device,
+    uniform,
+)
 from vitscale.models.config import ViTConfig
 from vitscale.models.initialisation import initialise_as_mae
 from vitscale.models.mae import Decoder, decoder_config, moments, patch_values, reconstruct
 from vitscale.models.vit import ViT
-from vitscale.training.auxiliary import attach
-from vitscale.training.objective import Model, Objective, Setup, label_settings
 
 
 class MAE(Objective):
+    """Encodes the visible patches, from which a small decoder predicts the others' pixels."""
+
     uses_labels = False
     inherited = ("decoder_width", "decoder_depth", "decoder_heads", "decoder_mlp", "normalise")
     decayed = ("cls_token", "reg_token", "pos_embed", "objective.mask_token")

@@ -9,16 +9,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pretrain.masking import plain_vit
-from vitscale.data.loader import Batch, to_device
-from vitscale.data.order import uniform
+from vitscale.api import (
+    Batch,
+    Model,
+    Objective,
+    Outcome,
+    UserError,
+    attach,
+    compiled,
+    to_device,
+    uniform,
+)
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.errors import UserError
 from vitscale.models.classifier import Classifier, Head
-from vitscale.models.compiling import compiled
 from vitscale.models.config import ViTConfig
 from vitscale.models.vit import ViT
-from vitscale.training.auxiliary import attach
-from vitscale.training.objective import LossFunction, Model, Objective, Outcome
 
 CORRUPTED = 0.5  # The share of an image's patches to predict. Of those:
 MASKED, SWAPPED = 0.8, 0.1  # The rest stay as they are.
@@ -26,6 +31,8 @@ LEVELS = 8  # Three bits a channel.
 
 
 class MaskedPatch(Objective):
+    """Corrupts half of the patches, and classifies the mean colour that each of those had."""
+
     uses_labels = False
 
     @property
@@ -61,8 +68,11 @@ class MaskedPatch(Objective):
         return attach(model, model.objective, self.setup.recipe)
 
     def loss(self, model: Model, batch: Batch) -> Outcome:
-        setup = self.setup
-        return _predicted(model, batch, self.config.patch, setup.preprocessing, setup.recipe.seed)
+        colours = mean_colours(batch.images, self.config.patch, self.setup.preprocessing)
+        corruption = Corruption.draw(self.setup.recipe.seed, batch.positions, colours.shape[1])
+        targets = colours.gather(1, to_device(corruption.chosen, colours.device)).flatten()
+        loss, accuracy = _scores(model(batch.images, corruption=corruption), targets)
+        return Outcome(loss, metrics={"colour_accuracy": accuracy})
 
 
 class Corruption(NamedTuple):
@@ -134,19 +144,6 @@ def mean_colours(images: Tensor, patch: int, preprocessing: Preprocessing) -> Te
     pixels = 255 * (F.avg_pool2d(images, patch).flatten(2).mT * std + mean)
     red, green, blue = (pixels.round().long().clamp(0, 255) * LEVELS // 256).unbind(-1)
     return (red * LEVELS + green) * LEVELS + blue
-
-
-def masked_patch_prediction(config: ViTConfig, pixels: Preprocessing, seed: int) -> LossFunction:
-    """The loss alone, for code that has no recipe."""
-    return lambda model, batch: _predicted(model, batch, config.patch, pixels, seed).loss
-
-
-def _predicted(model: Model, batch: Batch, patch: int, pixels: Preprocessing, seed: int) -> Outcome:
-    colours = mean_colours(batch.images, patch, pixels)
-    corruption = Corruption.draw(seed, batch.positions, colours.shape[1])
-    targets = colours.gather(1, to_device(corruption.chosen, colours.device)).flatten()
-    loss, accuracy = _scores(model(batch.images, corruption=corruption), targets)
-    return Outcome(loss, metrics={"colour_accuracy": accuracy})
 
 
 @compiled

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from finetune import finetuning
 from vitscale.config.model_settings import TransferSettings
 from vitscale.config.schema import Recipe
 from vitscale.data.preprocessing import Preprocessing
-from vitscale.distributed.signals import StopRequest
 from vitscale.errors import UserError
 from vitscale.models.config import Architecture, ResNetConfig, ViTConfig, usual_mlp
 from vitscale.runs.init import starting_origin
 from vitscale.runs.origin import Origin, origin_of
+from vitscale.training.checks.job import validated
 from vitscale.training.data.datasets import open_dataset
 from vitscale.training.defaults import with_run_defaults
-from vitscale.training.job import Job, Trainer
+from vitscale.training.job import Job
 from vitscale.training.objective import Setup, new_objective, objective_class
 from vitscale.weights.description import ModelInfo
 
@@ -128,24 +127,19 @@ def resolve_job(recipe: Recipe, ranks: int, identify: Callable[[str], Origin] = 
     )
     shape, loss = _architecture(recipe, len(classes)), recipe.train.activation
     model = ModelInfo(architecture=shape, preprocessing=pixels, loss=loss, classes=classes)
-    return Job("pretrain", recipe, dataset, model, ranks).checked()
+    return validated(Job("pretrain", recipe, dataset, model, ranks))
 
 
-def run(job: Job, stop: StopRequest | None = None, trainer: Trainer | None = None) -> None:
-    from vitscale.training.session import train_objective
-
-    if job.recipe.init:
-        return finetuning.run(job, stop, trainer)
-    train_objective(job, partial(new_model, job), stop, trainer)
-
-
-def new_model(job: Job) -> "Classifier":
+def starting_model(job: Job) -> "Classifier":
+    """The model that training starts from: `init`'s weights, or else fresh ones."""
     from vitscale.models.initialisation import initialise_as_timm
     from vitscale.models.kinds import model_type
     from vitscale.models.vit import ViT
 
+    if job.recipe.init:
+        return finetuning.starting_model(job)
     shape = job.model.architecture
-    model = model_type(shape)(shape, job.head_bias)
+    model = model_type(shape)(shape, finetuning.head_bias(job))
     if isinstance(model, ViT) and job.recipe.train.initialisation == "timm":
         initialise_as_timm(model)
     return model

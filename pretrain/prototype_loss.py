@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitscale.models.compiling import compiled
+from vitscale.api import compiled
 
 STUDENT_TEMPERATURE = 0.1
 # A chunk has this many rows of logits for each image, but is never too small to keep a GPU busy.

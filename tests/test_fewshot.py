@@ -6,20 +6,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.linear_model import Ridge
+from sklearn import linear_model
 
 from tests.support.runs import assert_identical, metrics, small, train
 from vitscale.api import load, open_dataset
 from vitscale.data.manifest import Dataset
-from vitscale.evaluation.fewshot.task import FewshotTask
-from vitscale.evaluation.probes.ridge import Probe
+from vitscale.evaluation.evaluators.fewshot import Fewshot
+from vitscale.evaluation.probes.ridge import Ridge
 
 
 def sklearns_scores(support, labels, queries, classes):
     def prepared(x):
         return np.c_[(x - support.mean(0)) / (support.std(0) + 1e-5), np.full(len(x), 100)]
 
-    ridge = Ridge(alpha=1024, fit_intercept=False, solver="svd")
+    ridge = linear_model.Ridge(alpha=1024, fit_intercept=False, solver="svd")
     return ridge.fit(prepared(support), 2 * np.eye(classes)[labels] - 1).predict(prepared(queries))
 
 
@@ -29,18 +29,18 @@ def test_the_solution_is_scikit_learns_in_the_primal_and_the_dual(classes, shots
     rng, labels = np.random.default_rng(0), np.arange(classes).repeat(shots)
     support = rng.normal(3, 2, (classes, width))[labels] + rng.normal(size=(len(labels), width))
     queries = rng.normal(3, 2, (7, width))
-    probe = Probe.fit(torch.tensor(support), torch.tensor(labels), classes)
+    probe = Ridge.fit(torch.tensor(support), torch.tensor(labels), classes)
     expected = sklearns_scores(support, labels, queries, classes)
     np.testing.assert_allclose(probe.scores(torch.tensor(queries)), expected, atol=1e-8)
 
 
 def test_supports_are_distinct_images_of_each_class_and_differ_by_seed(dataset):
-    support = FewshotTask.of(Dataset.open(dataset), None, [5, 1], seeds=3).support
+    support = Fewshot(Dataset.open(dataset), None, [5, 1], seeds=3).support
     labels = np.array([label for _, label in open_dataset(dataset)])
     assert (labels[support] == np.arange(3)[:, None]).all()
     assert [len(np.unique(chosen)) for chosen in support] == [15] * 3
     assert len(np.unique(support)) > 30
-    fewer = FewshotTask.of(Dataset.open(dataset), None, [2], seeds=1).support
+    fewer = Fewshot(Dataset.open(dataset), None, [2], seeds=1).support
     assert (fewer == support[:1, :, :2]).all()
 
 
@@ -64,7 +64,7 @@ def test_the_command_gives_what_scikit_learn_gives_on_the_same_features(cli, tra
         return model(torch.stack(pixels), "pre_logits").detach().double().numpy(), np.array(labels)
 
     (x, y), (queries, truth) = features("train"), features("val")
-    support = FewshotTask.of(Dataset.open(noisy), None, [25], 3).support
+    support = Fewshot(Dataset.open(noisy), None, [25], 3).support
     assert (list(found["shots"]), found["count"]) == (["1", "5", "10", "25"], 37)
     for shots, scores in found["shots"].items():
         chosen = support[..., : int(shots)].reshape(3, -1)

@@ -14,7 +14,7 @@ from tests.support.pictures import encode, picture, write_files
 from tests.support.runs import metrics, small, train, tune
 from vitscale import api
 from vitscale.evaluation.probes import knn
-from vitscale.evaluation.probes.features import Held
+from vitscale.evaluation.probes.features import LabelledFeatures
 from vitscale.evaluation.probes.linear import fit
 
 
@@ -32,7 +32,13 @@ def test_the_linear_probe_is_scikit_learns_logistic_regression():
     torch.manual_seed(0)
     features = torch.randn(200, 6)
     labels, counts = (features[:, :4] + torch.randn(200, 4)).argmax(1), torch.arange(200) < 150
-    layer = fit(Held(features, labels, None), counts.float(), 0.01, torch.zeros(7, 4), lambda x: x)
+    layer = fit(
+        LabelledFeatures(features, labels, None),
+        counts.float(),
+        0.01,
+        torch.zeros(7, 4),
+        lambda x: x,
+    )
     theirs = LogisticRegression(C=1 / (0.01 * 150), tol=1e-8).fit(features[:150], labels[:150])
     np.testing.assert_allclose(layer[:-1].T, theirs.coef_, atol=2e-3)
     np.testing.assert_allclose(layer[-1], theirs.intercept_, atol=2e-3)

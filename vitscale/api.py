@@ -12,21 +12,32 @@ from vitscale.calls.commands import evaluate, finetune, pretrain, shard
 from vitscale.calls.results import Evaluation, ShardedDataset, TrainedRun
 from vitscale.config.setting import Count, NonNegative, Positive, Rate, Share, Whole, setting
 from vitscale.console import counted
-from vitscale.data.loader import Batch
+from vitscale.data.loader import Batch, to_device
 from vitscale.data.manifest import Dataset
 from vitscale.data.multi_label import is_multi_label
+from vitscale.data.order import uniform
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import decode
 from vitscale.data.views import View
 from vitscale.errors import DamagedFileError, Stopped, UnhealthyRunError, UserError, VitscaleError
+from vitscale.evaluation.evaluators.evaluator import Evaluator, Score
 from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.loaded import Loaded, Preprocess, Size
 from vitscale.models.classifier import Classifier
 from vitscale.models.compiling import compiled
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
-from vitscale.training.auxiliary import attach
-from vitscale.training.objective import AppliedStep, Model, Objective, Outcome, Setup
+from vitscale.training.auxiliary import attach, computing_in
+from vitscale.training.callback import Callback, Step
+from vitscale.training.objective import (
+    AppliedStep,
+    Model,
+    Objective,
+    Outcome,
+    Setup,
+    label_settings,
+)
+from vitscale.training.optim.schedule import cosine
 from vitscale.training.supervised import Supervised
 
 if TYPE_CHECKING:
@@ -35,9 +46,11 @@ if TYPE_CHECKING:
 __all__ = [
     "AppliedStep",
     "Batch",
+    "Callback",
     "Classifier",
     "Count",
     "Evaluation",
+    "Evaluator",
     "Images",
     "Inference",
     "Loaded",
@@ -48,10 +61,12 @@ __all__ = [
     "Positive",
     "Preprocess",
     "Rate",
+    "Score",
     "Setup",
     "ShardedDataset",
     "Share",
     "SplitReader",
+    "Step",
     "Stopped",
     "Supervised",
     "TrainedRun",
@@ -62,19 +77,24 @@ __all__ = [
     "Whole",
     "attach",
     "compiled",
+    "computing_in",
+    "cosine",
     "evaluate",
     "finetune",
+    "label_settings",
     "load",
     "open_dataset",
     "open_webdataset",
     "pretrain",
     "setting",
     "shard",
+    "to_device",
+    "uniform",
 ]
 
 
 def load(weights: str | PathLike[str], resolution: Size | None = None) -> Loaded:
-    """Anything that the commands take as WEIGHTS, in fp32, on the CPU and in evaluation mode."""
+    """The model of any WEIGHTS that commands take, in fp32, on the CPU and in evaluation mode."""
     model, info = load_model(weights, resolution, needs_pixels=False)
     return Loaded(model, Preprocess(info), info.classes)
 

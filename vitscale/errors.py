@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Self
 
 # Control characters, line separators, and the marks that reverse the direction of text.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -13,6 +14,11 @@ class VitscaleError(Exception):
 
     exit_code = 1
     on_all_ranks = False  # Whether the leader is known to raise it too, and so to report it.
+
+    def everywhere(self) -> Self:
+        """Marks it as an error that every rank raises."""
+        self.on_all_ranks = True
+        return self
 
 
 class UserError(VitscaleError):

@@ -16,8 +16,7 @@ from tests.support.runs import (
 from vitscale.config.code import code_digest
 from vitscale.config.recipes import load_recipe
 from vitscale.models.vit import ViT
-from vitscale.training.session import train as train_function
-from vitscale.training.supervised import classification
+from vitscale.training.startup import train as train_function
 
 LAST = "checkpoints/step-00000010"
 KEEPER = """
@@ -214,14 +213,14 @@ def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_
 
 
 def test_a_checkpoint_from_before_buffers_were_saved_resumes(dataset, tmp_path, capfd):
-    def with_buffer():
+    def with_buffer(job):
         model = ViT(job.model.architecture)
         model.register_buffer("seen", torch.zeros(1))
         return model
 
-    job = train(small(dataset, run := tmp_path / "run", "train.checkpoint_every=5"))
+    train(small(dataset, run := tmp_path / "run", "train.checkpoint_every=5"))
     job = plan(small(dataset, resumed := rewind(run, tmp_path / "resumed", 5)))
-    train_function(job, with_buffer, classification("softmax"))
+    train_function(job, with_buffer)
     assert "lacks seen, which start" in capfd.readouterr().err
     assert column(resumed) == column(run)
 

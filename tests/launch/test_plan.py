@@ -9,7 +9,7 @@ from vitscale.config.recipes import load_recipe
 from vitscale.models.resnet import ResNet
 from vitscale.models.vit import ViT
 from vitscale.tools.plan.estimate import workload
-from vitscale.training.engine.blocks import speed_up_blocks
+from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.phases import phases
 
 

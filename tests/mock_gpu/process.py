@@ -51,7 +51,7 @@ def _set_up():
     import torch
 
     from tests.mock_gpu import libraries
-    from vitscale.training.engine.zero import import_deepspeed
+    from vitscale.training.engine.importing import import_deepspeed
 
     libraries.install()
     torch.cuda.init()

@@ -25,8 +25,9 @@ from vitscale.data.workers import Workers
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.tools.plan.workload import planned_dataset
-from vitscale.training.session import fitted_to_devices, started_engine
-from vitscale.training.steps import Steps
+from vitscale.training.callbacks.garbage_collector import GarbageCollector
+from vitscale.training.callbacks.objective_checks import ObjectiveChecks
+from vitscale.training.startup import fitted_to_devices, new_trainer
 
 _RANDOM_INITIALISERS = (
     "trunc_normal_",
@@ -72,41 +73,34 @@ def measure(take_step, warm_up=2, watched=1, cubins=False):
 
 def measure_recipe(recipe, *settings, ranks=1, tamper=None, **options):
     """`tamper` is called with the engine, before the first step. The options are `measure`'s."""
-    found = []
-
-    def trainer(job, build_model, objective, _):
-        group = Group(World.from_environment(), CUDA, 600)
-        job = fitted_to_devices(job, group)
-        with (
-            started_engine(job, _uninitialised(build_model), group, objective) as (engine, _),
-            closing(Steps(job, engine, objective, group, 0)) as steps,
-        ):
-            trained = {n: each for n, each in engine.model.named_parameters() if each.requires_grad}
-            without_gradient = _awaiting_gradients(trained)
-            if tamper:
-                tamper(engine)
-
-            def take_step(step):
-                steps.take(step, lambda: ())
-                assert engine.step_was_applied, "a skipped step does less"
-
-            measured = measure(take_step, **options)
-        measured.images = job.recipe.train.batch_size // ranks
-        measured.micro_batch_size, measured.zero_stage = (
-            job.layout.micro_batch_size,
-            job.layout.zero_stage,
-        )
-        measured.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
-        measured.without_gradient = tuple(without_gradient)
-        found.append(measured)
-
     join_ranks(ranks)
-    with (
-        _job(recipe, settings, ranks) as job,
-        mock.patch.object(Workers, "batches", _blank_batches),
-    ):
-        stage_of(job.recipe).run(job, None, trainer)
-    return found[0]
+    with ExitStack() as stack:
+        job = stack.enter_context(_job(recipe, settings, ranks))
+        stack.enter_context(mock.patch.object(Workers, "batches", _blank_batches))
+        group = Group(World.from_environment(), CUDA, 600)
+        job, starting_model = fitted_to_devices(job, group), stage_of(job.recipe).starting_model
+        callbacks = {"gc": GarbageCollector(), "checks": ObjectiveChecks()}
+        with no_random_initialisation():
+            stop, watchdog = mock.Mock(signal=0), mock.Mock()
+            trainer = new_trainer(job, starting_model, group, callbacks, stop, watchdog)
+        engine = stack.enter_context(closing(trainer.engine))
+        stack.enter_context(trainer.closing_callbacks())
+        stack.enter_context(trainer.started())
+        trained = {n: each for n, each in engine.model.named_parameters() if each.requires_grad}
+        without_gradient = _awaiting_gradients(trained)
+        if tamper:
+            tamper(engine)
+
+        def take_step(_):
+            assert trainer.train_step().applied, "a skipped step does less"
+
+        measured = measure(take_step, **options)
+    measured.images = job.recipe.train.batch_size // ranks
+    measured.micro_batch_size = job.layout.micro_batch_size
+    measured.zero_stage = job.layout.zero_stage
+    measured.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
+    measured.without_gradient = tuple(without_gradient)
+    return measured
 
 
 @contextmanager
@@ -149,10 +143,6 @@ def no_random_initialisation():
         for name in _RANDOM_INITIALISERS:
             stack.enter_context(mock.patch.object(torch.nn.init, name, lambda t, *_, **__: t))
         yield
-
-
-def _uninitialised(build_model):
-    return no_random_initialisation()(build_model)
 
 
 def _awaiting_gradients(parameters):

@@ -12,7 +12,7 @@ from vitscale.models.classifier import Head
 from vitscale.models.config import ResNetConfig, ViTConfig
 from vitscale.models.kinds import model_type
 from vitscale.models.vit import PatchProjection
-from vitscale.training.engine.blocks import attention_backend, speed_up_blocks
+from vitscale.training.blocks import attention_backend, speed_up_blocks
 
 CPU = torch.device("cpu")
 SMALL = ViTConfig(resolution=(32, 48), patch=8, width=48, depth=3, heads=4, mlp=80, classes=7)

@@ -20,6 +20,7 @@ from vitscale.training.cost.objective_cost import ObjectiveCost
 from vitscale.training.loader.batches import training_batches
 from vitscale.training.objective import Setup, new_objective
 from vitscale.training.phases import phases
+from vitscale.training.startup import objective_and_model
 from vitscale.weights.families.hf.exchange import of_transformers
 from vitscale.weights.families.hf.vit import mae_decoder
 from vitscale.weights.hub import from_hub
@@ -32,9 +33,7 @@ def continuing(init, dataset, *more):
 
 def built(words):
     """The objective and the model that a run would begin with."""
-    found = []
-    pretraining.run(plan(words), trainer=lambda _, build, it, stop: found.extend([it, build()]))
-    return found
+    return objective_and_model(plan(words), pretraining.starting_model)
 
 
 @pytest.mark.parametrize("normalise", [False, True])

@@ -4,6 +4,7 @@ from pretrain.pretraining import architecture
 from tests.releases.records import RECORDS, unpack
 from tests.support.runs import plan
 from vitscale.config.recipes import load_recipe
+from vitscale.runs.migration import conventions_of
 from vitscale.training.cost.memory import Footprint
 
 RELEASE = RECORDS["cca2c1e"]
@@ -25,5 +26,7 @@ def test_its_runs_keep_the_micro_batch_that_auto_gave_them():
     """Which their dropout depends on. These are its sizes for L/16 on 256 GPUs of 16 GB."""
     recipe = load_recipe("l16_i21k")
     for precision, sizes in {"bf16": [59, 69, 72], "fp32": [31, 35, 39]}.items():
-        needs = Footprint(recipe, architecture(recipe, 21_841), precision, run_version=1)
+        needs = Footprint(
+            recipe, architecture(recipe, 21_841), precision, conventions_of(1).lean_memory
+        )
         assert [needs.largest_micro_batch(16e9, stage, 256) for stage in (1, 2, 3)] == sizes

@@ -6,11 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support.runs import plan
-from vitscale.distributed.world import World
-from vitscale.models.vit import ViT
-from vitscale.training.session import train
-from vitscale.training.supervised import classification
+from tests.support.runs import changed_loss, train
 
 FAULTS = {
     "nan": lambda loss: loss * torch.nan,
@@ -20,15 +16,12 @@ FAULTS = {
 
 
 def train_with_fault(words, fault, steps):
-    world = World.from_environment()
-    job = plan(words, ranks=world.size)
-
-    def objective(model, batch):
-        loss = classification("softmax")(model, batch)
+    def spoiled(loss, batch):
         step, place = divmod(batch.positions.stop, 24)
         return FAULTS[fault](loss) if place == 0 and step in steps else loss
 
-    train(job, lambda: ViT(job.model.architecture), objective)
+    with changed_loss(spoiled):
+        train(words)
 
 
 if __name__ == "__main__":

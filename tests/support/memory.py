@@ -12,8 +12,7 @@ from tests.support.runs import plan
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
-from vitscale.training.engine.state import TrainingState
-from vitscale.training.engine.zero import Engine
+from vitscale.training.engine.zero import ZeroEngine
 
 
 def storages(tensors):
@@ -25,13 +24,10 @@ def alive():
     return [o for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)]
 
 
-def measure(words, world):
-    job, before = plan(words, ranks=world.size), alive()
+def measure(words, group):
+    job, before = plan(words, ranks=group.world.size), alive()
     model = ViT(job.model.architecture)
-    initial = model.state_dict()
-    engine = Engine(model, job, torch.device("cpu"))
-    TrainingState(engine, world, initial)
-    del initial
+    engine = ZeroEngine(model, job.objective, job, group)
     found = Counter()
 
     def look():
@@ -46,18 +42,19 @@ def measure(words, world):
             gradients=sum(everything[address] for address in others),
         )
 
-    for number in range(1, 2 * job.layout.accumulation + 1):
-        is_last = number % job.layout.accumulation == 0
-        engine.backward(engine(torch.randn(1, 3, 16, 16)).sum(), is_last)
-        found |= look()
-        engine.update(is_last)
+    for _ in range(2):
+        with engine.training():
+            for _ in range(job.layout.accumulation):
+                engine.backward(engine(torch.randn(1, 3, 16, 16)).sum())
+                found |= look()
+            engine.step(job.recipe.train.lr, {}, None, {})
     engine.close()
     return found
 
 
 if __name__ == "__main__":
     world = World.from_environment()
-    Group(world, torch.device("cpu"), 300)
+    group = Group(world, torch.device("cpu"), 300)
     file = Path(sys.argv[1])
-    results = [measure(words, world) for words in json.loads(file.read_text())]
+    results = [measure(words, group) for words in json.loads(file.read_text())]
     file.with_name(f"memory-{world.rank}.json").write_text(json.dumps(results))

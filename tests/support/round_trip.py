@@ -11,16 +11,13 @@ from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.models.vit import ViT
 from vitscale.training.checkpoint.saving import Checkpoints
-from vitscale.training.engine.state import TrainingState
-from vitscale.training.engine.zero import Engine
+from vitscale.training.engine.zero import ZeroEngine
 
 world, cpu = World.from_environment(), torch.device("cpu")
 group = Group(world, cpu, 300)
 for words in json.loads(Path(sys.argv[1]).read_text()):
     job = plan(words, ranks=world.size)
-    model = ViT(job.model.architecture)
-    initial = model.state_dict()
-    state = TrainingState(Engine(model, job, cpu), world, initial)
+    state = ZeroEngine(ViT(job.model.architecture), job.objective, job, group).state
     checkpoints = Checkpoints(job, state, group, before_write=lambda: None)
     progress = checkpoints.restore()
     progress.step += 1

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -21,6 +22,7 @@ from vitscale.config.recipes import load_recipe
 from vitscale.distributed.world import World
 from vitscale.runs.metrics import read_metrics
 from vitscale.storage.locations import Location
+from vitscale.training.supervised import Supervised
 from vitscale.weights.description import Description
 from vitscale.weights.tensors import read_tensors
 
@@ -59,6 +61,14 @@ def train(arguments):
     job = plan(arguments, World.from_environment().size)
     STAGES[job.stage].run(job)
     return job
+
+
+def changed_loss(change):
+    """Within this, supervised training's loss is `change(loss, batch)`."""
+    loss = Supervised.loss
+    return mock.patch.object(
+        Supervised, "loss", lambda self, model, batch: change(loss(self, model, batch), batch)
+    )
 
 
 def on_ranks(ranks, runs, folder, module="tests.support.runs"):

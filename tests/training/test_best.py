@@ -11,8 +11,8 @@ from tests.support.runs import assert_identical, metrics, plan, rewind, small, t
 from vitscale.errors import Stopped, UserError
 from vitscale.runs.loading import load_model
 from vitscale.storage.locations import Location
-from vitscale.training.journal import Journal
-from vitscale.training.validation import Validation
+from vitscale.training.callbacks.console_logger import ConsoleLogger
+from vitscale.training.callbacks.evaluation import Evaluation
 from vitscale.weights.description import Description
 
 pytestmark = pytest.mark.slow
@@ -41,11 +41,11 @@ def test_the_best_average_is_what_loads_with_the_frozen_weights(cli, dataset, tr
 def test_a_best_that_a_rollback_undoes_gives_way_to_the_one_before(dataset, tmp_path, monkeypatch):
     validated = []
 
-    def run(self, step, between_batches):
-        validated.append(step)
+    def scores(self, evaluators, may_stop):
+        validated.append(step := self.trainer.progress.step)
         return {"val_loss": {5: 2, 30: 1 if validated.count(30) == 1 else 3}.get(step, 3)}
 
-    monkeypatch.setattr(Validation, "run", run)
+    monkeypatch.setattr(Evaluation, "scores", scores)
     words = ["train.objective=tests.support.spiky:Spiky", f"objective.positions=[{24 * 32}]"]
     words += ["train.steps=36", "train.lr=0.002", "spikes.action=rollback", "eval.every=5"]
     words += ["train.best_metric=val_loss", "train.checkpoint_every=10", "train.keep_checkpoints=1"]
@@ -61,12 +61,11 @@ def test_a_best_that_a_rollback_undoes_gives_way_to_the_one_before(dataset, tmp_
 def test_a_validation_that_a_stop_cut_short_is_made_on_resuming(dataset, tmp_path, monkeypatch):
     words = "eval.every=4", "train.best_metric=val_top5"  # All are equal, so the first is the best.
     train(small(dataset, "whole", *words))
-    steps = iter(range(1, 11))
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="saved at step 4"):
         patch.setattr(
-            Journal,
-            "stepped",
-            lambda self: next(steps) == 4 and signal.raise_signal(signal.SIGTERM),
+            ConsoleLogger,
+            "post_step",
+            lambda self, step: step.number == 4 and signal.raise_signal(signal.SIGTERM),
         )
         train(small(dataset, "run", *words))
     assert not scores("run")

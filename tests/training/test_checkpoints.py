@@ -20,7 +20,7 @@ from tests.support.runs import (
 )
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
-from vitscale.training.validation import Validation
+from vitscale.training.callbacks.evaluation import Evaluation
 from vitscale.weights.tensors import TensorBuffer
 
 
@@ -82,7 +82,9 @@ def test_a_newer_checkpoint_is_refused_and_not_passed_over(cli, trained, dataset
 def test_the_last_few_and_the_best_are_kept(dataset, tmp_path, monkeypatch, keep_best, expected):
     accuracies = iter([0.9, 0.5, 0.9, 0.8])
     scores = {"val_balanced_accuracy": 0.5}
-    monkeypatch.setattr(Validation, "run", lambda *_: scores | {"val_top1": next(accuracies)})
+    monkeypatch.setattr(
+        Evaluation, "scores", lambda *_, **__: scores | {"val_top1": next(accuracies)}
+    )
     keep = ["train.keep_checkpoints=2", f"train.keep_best={keep_best}"]
     train(small(dataset, "run", "train.checkpoint_every=2", "eval.every=3", *keep))
     assert steps(tmp_path / "run") == expected

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import functional as tvf
 
-from pretrain.pretraining import new_model
+from pretrain.pretraining import starting_model
 from tests.support.backbones import scrambled
 from tests.support.pictures import encode, picture
 from tests.support.runs import (
@@ -141,7 +141,7 @@ def test_timms_initialisation(dataset):
     shape = ["model.width=128", "model.resolution=64", "model.pre_logits=false"]
     words = small(dataset, "run", *shape, "train.initialisation=timm")
     torch.manual_seed(0)
-    ours = new_model(plan(words)).state_dict()
+    ours = starting_model(plan(words)).state_dict()
     theirs = VisionTransformer(64, 8, num_classes=3, embed_dim=128, depth=2, num_heads=2)
     for name, expected in theirs.state_dict().items():
         for measure in (torch.std, torch.mean):

@@ -2,11 +2,13 @@ import itertools
 import shutil
 
 import pytest
+import torch
 
 from tests.support.faults import FAULTS, train_with_fault
 from tests.support.runs import assert_identical, column, on_ranks, rewind, small
 from vitscale.errors import UnhealthyRunError
-from vitscale.training.engine import zero as engine
+from vitscale.training.engine.precision import choose_precision
+from vitscale.training.engine.zero import ZeroEngine
 
 
 @pytest.mark.slow
@@ -64,20 +66,20 @@ def test_damaged_samples_are_counted_and_named_up_to_a_share(cli, dataset, tmp_p
 
 @pytest.mark.parametrize(("generation", "precision"), [(9, "bf16"), (7, "fp16"), (6, "fp32")])
 def test_auto_precision_by_gpu_generation(monkeypatch, generation, precision):
-    monkeypatch.setattr(engine.torch.cuda, "get_device_capability", lambda device: (generation, 0))
-    assert engine.choose_precision("auto", engine.torch.device("cuda")) == precision
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    assert choose_precision("auto", torch.device("cuda")) == precision
 
 
 def test_running_out_of_memory_at_the_start_names_the_remedy(cli, dataset, monkeypatch):
     def too_much(*arguments, **options):
-        raise engine.torch.OutOfMemoryError
+        raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(engine.Engine, "__call__", too_much)
+    monkeypatch.setattr(ZeroEngine, "__call__", too_much)
     assert "train.micro_batch_size" in cli("pretrain", *small(dataset, "run"), expect=2).err
 
 
 def test_deepspeeds_collectives_outwait_the_watchdog(dataset, monkeypatch):
-    close, seconds = engine.Engine.close, []
+    close, seconds = ZeroEngine.close, []
 
     def look(self):
         seconds.append(
@@ -85,6 +87,6 @@ def test_deepspeeds_collectives_outwait_the_watchdog(dataset, monkeypatch):
         )
         close(self)
 
-    monkeypatch.setattr(engine.Engine, "close", look)
+    monkeypatch.setattr(ZeroEngine, "close", look)
     train_with_fault(small(dataset, "run", "train.timeout_minutes=99"), "nan", [])
     assert seconds == [100 * 60]

@@ -1,36 +1,23 @@
 """A run at its limits: of rollbacks, of ranks, of time, and of what a fork may be scored on."""
 
 import re
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from tests.support.runs import plan, small
+from tests.support.spiky import monitored
 from vitscale.config.recipes import load_recipe
 from vitscale.errors import UnhealthyRunError, UserError
-from vitscale.runs.lineage import DataPosition
 from vitscale.tools.sweep.trials import Sweep
 from vitscale.tools.sweep.validation import with_validation
-from vitscale.training import session
-from vitscale.training.spikes import RollBack, SpikeWatch
-from vitscale.weights.description import Progress
+from vitscale.training import startup
+from vitscale.training.callback import RollBack
 
 
 def watch(losses, *overrides):
     """The steps of the spikes that a run goes past, once it has been rolled back three times."""
-    data_position, phases = (
-        DataPosition(rollbacks=(1, 2, 3)),
-        [SimpleNamespace(steps=range(len(losses)))],
-    )
-    job = SimpleNamespace(
-        recipe=load_recipe("tiny", overrides), data_position=data_position, phases=phases
-    )
-    progress, engine = Progress(), SimpleNamespace(grad_norm=1.0)
-    spikes = SpikeWatch(job, progress, engine, mock.Mock())
-    for progress.step, engine.loss in enumerate(losses, 1):
-        spikes.check()
-    return progress.spikes
+    return monitored(losses, load_recipe("tiny", overrides), rollbacks=(1, 2, 3))
 
 
 def test_with_no_rollback_left_a_spike_that_does_not_recover_ends_the_run():
@@ -55,12 +42,12 @@ def test_ranks_that_do_not_divide_a_sized_batch(cli, trained, dataset, command, 
 
 def test_the_search_for_copies_has_time_for_the_dataset(dataset, monkeypatch):
     job, watchdog = plan(small(dataset, "run", "data.subset=0.1")), mock.Mock()
-    monkeypatch.setattr(session, "Group", patient := mock.Mock())
+    monkeypatch.setattr(startup, "Group", patient := mock.Mock())
     group = mock.Mock(timeout_seconds=1860)
-    session._search(print, job, group, watchdog)
+    startup._search(print, job, group, watchdog)
     assert patient.call_args.args[2] == 1860  # The channel that the job has already.
-    monkeypatch.setattr(session, "_SEARCH_SECONDS_AN_IMAGE", 100)
-    session._search(print, job, group, watchdog)
+    monkeypatch.setattr(startup, "_SEARCH_SECONDS_AN_IMAGE", 100)
+    startup._search(print, job, group, watchdog)
     assert patient.call_args.args[2] > watchdog.feed.call_args_list[-2].args[0] == 10_000
 
 

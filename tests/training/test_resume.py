@@ -10,7 +10,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.training.checkpoint import saving as checkpoints
-from vitscale.training.engine.zero import import_deepspeed
+from vitscale.training.engine.importing import import_deepspeed
 
 EVERY_3 = "train.checkpoint_every=3"
 

@@ -20,7 +20,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.distributed.signals import StopRequest
-from vitscale.training.journal import Journal
+from vitscale.training.callbacks.console_logger import ConsoleLogger
 from vitscale.training.supervised import Supervised
 
 AS_TRAINED = ["train.steps=20", "train.checkpoint_every=10"]
@@ -100,7 +100,7 @@ def test_a_folder_that_is_moved_ends_the_job_and_is_not_made_again(
 
 
 def test_a_hang_up_saves(cli, dataset, tmp_path, monkeypatch):
-    monkeypatch.setattr(Journal, "stepped", lambda self: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr(ConsoleLogger, "post_step", lambda *_: signal.raise_signal(signal.SIGHUP))
     assert "SIGHUP and saved at step 2" in cli("pretrain", *small(dataset, "run"), expect=75).err
     assert (tmp_path / "run/checkpoints/step-00000002/model.json").exists()
 

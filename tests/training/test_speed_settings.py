@@ -7,7 +7,7 @@ import torch
 
 from tests.support.gradients import RECORDED, assert_learns_alike
 from tests.support.runs import NOISY, assert_identical, column, metrics, plan, rewind, small, train
-from vitscale.training import journal
+from vitscale.training.callbacks import bottleneck_monitor
 from vitscale.training.cost.memory import USABLE_MEMORY, Footprint
 from vitscale.training.loader.batches import training_batches
 
@@ -88,8 +88,8 @@ def test_a_profile_holds_that_many_steps(dataset, tmp_path):
 
 @pytest.mark.parametrize(("share", "warnings"), [(0, 1), (1.1, 0)])
 def test_the_log_says_when_the_loader_is_the_bottleneck(cli, dataset, monkeypatch, share, warnings):
-    monkeypatch.setattr(journal, "STARVED_SHARE", share)
-    monkeypatch.setattr(journal, "STARVED_SECONDS", 0)
+    monkeypatch.setattr(bottleneck_monitor, "STARVED_SHARE", share)
+    monkeypatch.setattr(bottleneck_monitor, "STARVED_SECONDS", 0)
     assert cli("pretrain", *small(dataset, "run")).err.count("is the bottleneck") == warnings
 
 

@@ -3,8 +3,6 @@
 import json
 import math
 import shlex
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,13 +21,12 @@ from tests.support.runs import (
     stored,
     train,
 )
+from tests.support.spiky import monitored
 from vitscale.config.schema import Recipe
 from vitscale.errors import UnhealthyRunError
 from vitscale.runs import folder, rollback
-from vitscale.runs.lineage import DataPosition
+from vitscale.training.callback import RollBack
 from vitscale.training.callbacks.spike_baseline import is_spike, updated
-from vitscale.training.spikes import RollBack, SpikeWatch
-from vitscale.weights.description import Progress
 
 pytestmark = pytest.mark.slow
 
@@ -71,17 +68,10 @@ def test_only_a_planted_spike_is_found_in_a_noisy_curve(seed, step, scale):
 
 
 def rolled_back_by_default(losses, rollbacks=()):
-    phases = [SimpleNamespace(steps=range(len(losses)))]
-    job = SimpleNamespace(
-        recipe=Recipe(), data_position=DataPosition(rollbacks=rollbacks), phases=phases
-    )
-    progress, engine = Progress(), SimpleNamespace(grad_norm=1.0)
-    watch = SpikeWatch(job, progress, engine, mock.Mock())
-    for progress.step, engine.loss in enumerate(losses, 1):
-        try:
-            watch.check()
-        except RollBack as found:
-            return found.spike
+    try:
+        monitored(losses, Recipe(), rollbacks)
+    except RollBack as found:
+        return found.step
     return None
 
 

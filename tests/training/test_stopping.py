@@ -12,7 +12,6 @@ from tests.support.runs import (
     free_port,
     logged_step,
     metrics,
-    plan,
     ranks_of,
     small,
     started,
@@ -20,9 +19,6 @@ from tests.support.runs import (
 )
 from vitscale.errors import Stopped
 from vitscale.evaluation.metrics import assess as accuracy
-from vitscale.models.vit import ViT
-from vitscale.training.session import train
-from vitscale.training.supervised import classification
 
 pytestmark = pytest.mark.slow
 
@@ -34,13 +30,12 @@ def saved_steps(run):
 
 
 def train_with(words, on_batch):
-    job = plan(words)
+    def unchanged(loss, batch):
+        on_batch(batch.step)
+        return loss
 
-    def objective(model, batch):
-        on_batch(1 + batch.positions.start // 24)
-        return classification("softmax")(model, batch)
-
-    train(job, lambda: ViT(job.model.architecture), objective)
+    with runs.changed_loss(unchanged):
+        runs.train(words)
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM, signal.SIGINT])
@@ -103,7 +98,7 @@ def test_a_dead_or_hung_rank_ends_the_job_with_a_stack_trace(dataset, tmp_path, 
         ranks[1].send_signal(fate)
         assert job.wait(240) not in (0, 2, 3, 75)
         assert not any(rank.is_running() for rank in ranks)
-    assert re.search(r'training/loop\.py", line \d+', log.read_text())
+    assert re.search(r'training/trainer\.py", line \d+', log.read_text())
 
 
 def test_one_run_after_another_opens_no_more_sockets(dataset):

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from finetune.finetuning import head_bias
 from tests.support.gradients import GRADIENT_STEP, RECORDED, Learning, assert_learns_alike
 from tests.support.runs import column, metrics, on_ranks, plan, small, stored, train
 from vitscale.models.vit import ViT
-from vitscale.training.engine.zero import import_deepspeed
+from vitscale.training.engine.importing import import_deepspeed
 from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.schedule import learning_rate
 
@@ -40,7 +41,7 @@ def plain_pytorch(dataset, recipe):
     job = plan(arguments(dataset, dataset / "unused", recipe))
     settings = job.recipe.train
     torch.manual_seed(job.recipe.seed)
-    model = ViT(job.model.architecture, job.head_bias)
+    model = ViT(job.model.architecture, head_bias(job))
     kernels = [m.weight for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     rest = [p for p in model.parameters() if all(p is not kernel for kernel in kernels)]
     groups = [{"params": kernels, "weight_decay": settings.weight_decay}, {"params": rest}]

@@ -22,15 +22,14 @@ from vitscale.cli.scoring import (
     Workers,
     check_unseen,
     counts,
-    framed,
+    load_inference,
     say,
     start_ranks,
 )
 from vitscale.console import counted
 
 if TYPE_CHECKING:
-    from vitscale.evaluation.inference import Inference
-    from vitscale.evaluation.splits import LabelledSplits
+    from vitscale.evaluation.evaluators.probe import Probe
 
 TrainImages = Annotated[
     int | None, Option(metavar="N", min=1, help="Use only this many of the training images.")
@@ -65,22 +64,29 @@ def knn(
     Example:
       vitscale knn runs/tiny_dino /data/cifar
     """
+    from vitscale.data.manifest import Dataset
+    from vitscale.evaluation.evaluators.knn import KNN
+
     ks = counts(k, "--k")
-    task = _task(dataset, split, train_images)
-    ks = list(dict.fromkeys(min(each, task.train_images) for each in ks))
+    probe = KNN(Dataset.open(dataset), split, ks[0], train_images)
+    ks = list(dict.fromkeys(min(each, probe.train_images) for each in ks))
     start_ranks(context, devices)
-    check_unseen(weights, task.dataset, task.split, keep_copies)
+    check_unseen(weights, probe.dataset, probe.split, keep_copies)
 
-    from vitscale.evaluation.metrics.intervals import of_accuracy, shown
-    from vitscale.evaluation.probes.knn import score_knn
+    from vitscale.evaluation.metrics.intervals import shown
 
-    inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
-    top1, count = score_knn(inference, task, ks)
-    ends = {each: of_accuracy(value, count) for each, value in top1.items()}
-    lines = [f"k-NN top-1 on {_scope(task, count)}, with 95% intervals:"]
-    lines += [f"  k = {each:<4} {shown(value, ends[each])}" for each, value in top1.items()]
-    facts = {"top1": top1[ks[0]], "interval": ends[ks[0]], "k": ks[0], "by_k": top1}
-    say(facts | {"intervals_by_k": ends, "split": task.split, "count": count}, lines, as_json)
+    inference = load_inference(weights, resolution, crop, squash, batch_size, workers, precision)
+    scores, count = probe.by_k(inference, ks)
+    lines = [f"k-NN top-1 on {_scope(probe, count)}, with 95% intervals:"]
+    lines += [f"  k = {each:<4} {shown(*score)}" for each, score in scores.items()]
+    facts = {
+        "top1": scores[ks[0]].value,
+        "interval": scores[ks[0]].interval,
+        "k": ks[0],
+        "by_k": {each: score.value for each, score in scores.items()},
+        "intervals_by_k": {each: score.interval for each, score in scores.items()},
+    }
+    say(facts | {"split": probe.split, "count": count}, lines, as_json)
 
 
 def linear(
@@ -108,44 +114,23 @@ def linear(
     Example:
       vitscale linear runs/tiny_dino /data/cifar
     """
-    task = _task(dataset, split, train_images)
-    start_ranks(context, devices)
-    check_unseen(weights, task.dataset, task.split, keep_copies)
-
-    from vitscale.evaluation.metrics.intervals import of_accuracy, shown
-    from vitscale.evaluation.probes.linear import score_linear
-
-    inference = _inference(weights, resolution, crop, squash, batch_size, workers, precision)
-    top1, penalty, count = score_linear(inference, task)
-    ends = of_accuracy(top1, count)
-    line = f"top-1 {shown(top1, ends)} on {_scope(task, count)} (penalty {penalty:g})"
-    facts = {"top1": top1, "interval": ends, "penalty": penalty}
-    say(facts | {"split": task.split, "count": count}, [line], as_json)
-
-
-def _scope(task: "LabelledSplits", count: int) -> str:
-    images = f"{counted(count, 'image')} of {task.split}"
-    return images if count == task.images else f"the {images} that have exactly one label"
-
-
-def _task(dataset: str, split: str | None, train_images: int | None) -> "LabelledSplits":
     from vitscale.data.manifest import Dataset
-    from vitscale.evaluation.splits import LabelledSplits
+    from vitscale.evaluation.evaluators.linear import Linear
 
-    return LabelledSplits.of(Dataset.open(dataset), split, train_images, None)
+    probe = Linear(Dataset.open(dataset), split, train_images)
+    start_ranks(context, devices)
+    check_unseen(weights, probe.dataset, probe.split, keep_copies)
+
+    from vitscale.evaluation.metrics.intervals import shown
+
+    inference = load_inference(weights, resolution, crop, squash, batch_size, workers, precision)
+    found = probe.evaluate(inference)
+    top1, penalty, count = found["top1"], found["penalty"], found["count"]
+    line = f"top-1 {shown(*top1)} on {_scope(probe, count)} (penalty {penalty:g})"
+    facts = {"top1": top1.value, "interval": top1.interval, "penalty": penalty}
+    say(facts | {"split": probe.split, "count": count}, [line], as_json)
 
 
-def _inference(
-    weights: str,
-    resolution: str | None,
-    crop: float | None,
-    squash: bool,
-    batch_size: int,
-    workers: int | None,
-    precision: str,
-) -> "Inference":
-    from vitscale.evaluation.inference import Inference
-    from vitscale.runs.loading import load_model
-
-    model, info = load_model(weights, resolution)
-    return Inference.on_devices(model, framed(info, crop, squash), batch_size, workers, precision)
+def _scope(probe: "Probe", count: int) -> str:
+    images = f"{counted(count, 'image')} of {probe.split}"
+    return images if count == probe.images else f"the {images} that have exactly one label"

@@ -22,6 +22,7 @@ from vitscale.errors import UserError, escaped
 
 if TYPE_CHECKING:
     from vitscale.data.manifest import Dataset
+    from vitscale.evaluation.inference import Inference
     from vitscale.weights.description import ModelInfo
 
 BatchSize = Annotated[int, Option(min=1, help="Process this many images at a time on each rank.")]
@@ -91,14 +92,13 @@ def evaluate(
       vitscale evaluate runs/finetune_imagenet_384 /data/in1k --json
     """
     from vitscale.data.manifest import Dataset
-    from vitscale.data.multi_label import is_multi_label
-    from vitscale.data.reader import SplitReader
+    from vitscale.evaluation.evaluators.classification import Classification
     from vitscale.evaluation.ranges import check_range
     from vitscale.runs.origin import origin_of
 
     opened = Dataset.open(dataset)
     split = split or opened.held_out_split() or "val"
-    reader = SplitReader(opened, split)
+    evaluator = Classification(opened, split, multi_label)
     info = framed(origin_of(weights).info.at(resolution).renamed(classes), crop, squash)
     names = opened.classes_up_to(split)
     info.outputs_for(names)
@@ -107,7 +107,6 @@ def evaluate(
 
     from vitscale.evaluation.inference import Inference
     from vitscale.evaluation.metrics import summary
-    from vitscale.evaluation.metrics.assess import assess
     from vitscale.evaluation.metrics.diagnoses import diagnoses
     from vitscale.evaluation.metrics.metric_intervals import intervals
     from vitscale.runs.loading import load_model
@@ -115,7 +114,7 @@ def evaluate(
     model, info = load_model(weights, resolution, classes)
     info = framed(info, crop, squash)
     inference = Inference.on_devices(model, info, batch_size, workers, precision)
-    found = assess(inference, reader, info.outputs_for(names), is_multi_label(opened, multi_label))
+    found = evaluator.assess(inference, info.outputs_for(names))
     if not inference.world.is_leader:
         return
     scores, ranges = found.scores(), intervals(found, bootstrap)
@@ -128,9 +127,10 @@ def evaluate(
         + (f"centre-cropped to {crop:g}" if crop else "squashed"),
         *summary.metric_lines(found, ranges),
         *summary.class_lines(found, per_class),
-        *[f"Most confused{', by the likeliest class' * found.multi_label}:"] * bool(pairs),
-        *(escaped("  {count:>7,} {label} taken for {predicted}".format(**pair)) for pair in pairs),
     ]
+    if pairs:
+        lines.append(f"Most confused{', by the likeliest class' if found.multi_label else ''}:")
+        lines += [escaped("  {count:>7,} {label} taken for {predicted}".format(**p)) for p in pairs]
     facts = summary.facts(found, ranges)
     facts |= {"split": split, "resolution": [height, width], "crop": crop}
     facts |= {"per_class": found.per_label().per_class(info.classes), "confused": pairs}
@@ -175,30 +175,26 @@ def fewshot(
       vitscale fewshot runs/l16_i21k /data/cifar --shots 1,5,10
     """
     from vitscale.data.manifest import Dataset
-    from vitscale.evaluation.fewshot.task import FewshotTask
+    from vitscale.evaluation.evaluators.fewshot import Fewshot
 
     wanted = None if shots is None else counts(shots, "--shots")
-    task = FewshotTask.of(Dataset.open(dataset), split, wanted, seeds)
+    probe = Fewshot(Dataset.open(dataset), split, wanted, seeds)
     start_ranks(context, devices)
-    check_unseen(weights, task.dataset, task.split, keep_copies)
+    check_unseen(weights, probe.dataset, probe.split, keep_copies)
 
-    from vitscale.evaluation.fewshot.scoring import score_fewshot
-    from vitscale.evaluation.inference import Inference
     from vitscale.evaluation.metrics.intervals import shown
-    from vitscale.runs.loading import load_model
 
-    model, info = load_model(weights, resolution)
-    info = framed(info, crop, squash)
-    scores = score_fewshot(Inference.on_devices(model, info, batch_size, workers, precision), task)
-    count = scores[task.shots[0]].images
-    scope = f"{counted(count, 'image')} of {task.split}, over {counted(seeds, 'seed')}"
+    inference = load_inference(weights, resolution, crop, squash, batch_size, workers, precision)
+    scores = probe.by_shots(inference)
+    count = scores[probe.shots[0]].images
+    scope = f"{counted(count, 'image')} of {probe.split}, over {counted(seeds, 'seed')}"
     lines = [f"top-1 on {scope}, with 95% intervals:"]
     lines += [f"{n:>4}-shot  {shown(s.mean, s.interval)}" for n, s in scores.items()]
     by_shots = {
         n: {"mean": s.mean, "std": s.std, "top1": s.top1, "interval": s.interval}
         for n, s in scores.items()
     }
-    say({"split": task.split, "count": count, "shots": by_shots}, lines, as_json)
+    say({"split": probe.split, "count": count, "shots": by_shots}, lines, as_json)
 
 
 def embed(
@@ -273,6 +269,22 @@ def framed(info: "ModelInfo", crop: float | None, squash: bool) -> "ModelInfo":
         return info
     pixels = info.preprocessing.model_copy(update={"crop": crop, "squash": False})
     return info.model_copy(update={"preprocessing": pixels})
+
+
+def load_inference(
+    weights: str,
+    resolution: str | None,
+    crop: float | None,
+    squash: bool,
+    batch_size: int,
+    workers: int | None,
+    precision: str,
+) -> "Inference":
+    from vitscale.evaluation.inference import Inference
+    from vitscale.runs.loading import load_model
+
+    model, info = load_model(weights, resolution)
+    return Inference.on_devices(model, framed(info, crop, squash), batch_size, workers, precision)
 
 
 def start_ranks(context: typer.Context, devices: int | None) -> None:

@@ -14,14 +14,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, create_model
 from pydantic_core import core_schema
 
-from vitscale.config.setting import on_resume
+from vitscale.config.setting import on_resume, parse_list
 from vitscale.errors import UserError, did_you_mean
 
+T = TypeVar("T")
 CODE_NAME = r"^[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*$"
 OBJECTIVES = {
     "supervised": "vitscale.training.supervised:Supervised",
@@ -33,17 +34,21 @@ OBJECTIVES = {
 
 
 class ExtensionPoint(NamedTuple):
+    """A place where a recipe may name the user's code. Its further parameters are its settings."""
+
     key: str  # The recipe key that names the code.
-    arguments: tuple[str, ...]  # What vitscale passes, in order. Later parameters are settings.
+    arguments: tuple[str, ...] | None  # What vitscale passes to a function, if it may be one.
+    class_arguments: tuple[str, ...] | None = None  # The same for a class.
 
 
 # By the recipe section that holds the code's own settings.
 EXTENSION_POINTS = {
-    "objective": ExtensionPoint("train.objective", ("setup",)),
+    "objective": ExtensionPoint("train.objective", ("setup",), ("setup",)),
     "loss": ExtensionPoint("train.loss", ("logits", "labels", "weights", "smoothing")),
-    "optimizer": ExtensionPoint("train.optimizer", ("groups", "lr")),
+    "optimizer": ExtensionPoint("train.optimizer", ("groups", "lr"), ("groups", "lr")),
     "transform": ExtensionPoint("augment.transform", ("pixels", "rng")),
-    "evaluator": ExtensionPoint("eval.evaluator", ("inference", "samples")),
+    "evaluator": ExtensionPoint("eval.evaluator", ("inference", "samples"), ()),
+    "callback": ExtensionPoint("train.callback", None, ()),
 }
 
 
@@ -51,8 +56,11 @@ def is_users_code(name: str | None) -> bool:
     return ":" in (name or "")
 
 
-def built_in_or_code(*built_in: str) -> Any:
-    """Annotates a key that takes one of these words, in any letter case, or `module:name`."""
+def built_in_or_code(*built_in: str, several: bool = False) -> Any:
+    """Annotates a key that takes one of these words, in any letter case, or `module:name`.
+
+    `several` names may be given as a list. They are kept as one text, with commas between them.
+    """
 
     def checked(name: str) -> str:
         if name.lower() in built_in:
@@ -65,22 +73,28 @@ def built_in_or_code(*built_in: str) -> Any:
             )
         return name
 
-    options = [{"enum": list(built_in)}] * bool(built_in)
+    def all_checked(given: Any) -> str | None:
+        names = parse_list(given) if several else [given]
+        return ",".join(dict.fromkeys(checked(str(name)) for name in names)) or None
+
+    code = {"type": "string", "pattern": r"^[\w.]+:[\w.]+$"}
+    forms: list[Any] = [{"enum": list(built_in)}, code] if built_in else [code]
+    if several:
+        forms = [{"type": "string", "pattern": r"^[\w.:, ]+$"}, {"type": "array", "items": code}]
     return GetPydanticSchema(
-        lambda kind, schema_of: core_schema.no_info_after_validator_function(
-            checked, schema_of(kind)
-        ),
-        lambda *_: {"anyOf": [*options, {"type": "string", "pattern": r"^[\w.]+:[\w.]+$"}]},
+        lambda *_: core_schema.no_info_plain_validator_function(all_checked),
+        lambda *_: {"anyOf": forms},
     )
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """Calling it calls the named function or class, with its validated settings."""
+    """A function or class that a recipe names. Calling this calls it, with its settings."""
 
     section: str
     name: str
     given: dict[str, Any]
+    others: tuple[str, ...] = ()  # The names beside it in a list, which share the given settings.
 
     def __call__(self, *arguments: Any) -> Any:
         return self.target(*arguments, **self._keywords)
@@ -89,7 +103,8 @@ class Plugin:
         return f"{EXTENSION_POINTS[self.section].key}={self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.section, self.name, self.given)  # A loader worker imports it anew.
+        # A loader worker imports it anew.
+        return type(self), (self.section, self.name, self.given, self.others)
 
     @cached_property
     def target(self) -> Callable[..., Any]:
@@ -118,11 +133,20 @@ class Plugin:
             raise UserError(f"{self} is a {type(found).__name__}, not a function or a class.")
         return found
 
+    def check_settings(self) -> None:
+        """Refuses a setting that the code does not have, or whose value it does not take."""
+        self._validated()
+
     @cached_property
     def settings(self) -> BaseModel:
+        return self._validated()
+
+    def _validated(self) -> BaseModel:
         model = self._settings_model()
-        for key in self.given.keys() - model.model_fields.keys():
-            known = [f"{self.section}.{name}" for name in model.model_fields]
+        others = (Plugin(self.section, name, {})._settings_model() for name in self.others)
+        names = dict.fromkeys(name for each in (model, *others) for name in each.model_fields)
+        for key in self.given.keys() - names.keys():
+            known = [f"{self.section}.{name}" for name in names]
             offer = f"Its settings are {', '.join(known)}." if known else "It takes none."
             raise UserError(f"{self.section}.{key} is not a setting of {self}. {offer}")
         try:
@@ -136,6 +160,17 @@ class Plugin:
             if problem["type"] == "missing":
                 raise UserError(f"{self} needs the setting {key}.") from None
             raise UserError(f"{key} cannot be {problem['input']!r}: {reason}.") from None
+
+    def instance_of(self, base: type[T], *arguments: Any) -> T:
+        """An instance of the named class, which must derive from that class of `vitscale.api`."""
+        if not (isinstance(self.target, type) and issubclass(self.target, base)):
+            raise UserError(f"{self} is not a subclass of vitscale.api.{base.__name__}.")
+        try:
+            return self(*arguments)
+        except UserError:
+            raise
+        except Exception as error:
+            raise self.failure("cannot be created", error) from None
 
     def fixed_settings(self) -> dict[str, Any]:
         """Those that a resume must keep, defaults included, as JSON."""
@@ -157,10 +192,13 @@ class Plugin:
         return dict(self.settings)
 
     def _settings_model(self) -> type[BaseModel]:
-        arguments = EXTENSION_POINTS[self.section].arguments
+        point = EXTENSION_POINTS[self.section]
         target: Any = self.target
-        if isinstance(target, type) and self.section not in ("objective", "optimizer"):
+        arguments = point.class_arguments if isinstance(target, type) else point.arguments
+        if arguments is None and isinstance(target, type):
             raise UserError(f"{self} is a class. Name a function, or an instance of the class.")
+        if arguments is None:
+            raise UserError(f"{self} is not a class.")
         try:
             # A torch module's own signature says only that it passes everything on.
             is_module = hasattr(target, "forward") and not isinstance(target, type)
@@ -202,3 +240,4 @@ ObjectiveName = Annotated[str, built_in_or_code(*OBJECTIVES)]
 LossName = Annotated[str, built_in_or_code("softmax", "sigmoid", "bce")]
 OptimizerName = Annotated[str, built_in_or_code("adamw", "sgd", "muon", "lamb")]
 CodeName = Annotated[str, built_in_or_code()]
+CodeNames = Annotated[str, built_in_or_code(several=True)]

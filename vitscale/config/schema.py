@@ -14,7 +14,7 @@ from vitscale.config.metrics import Goal
 from vitscale.config.model_settings import ModelSettings, TransferSettings
 from vitscale.config.plugins import (
     EXTENSION_POINTS,
-    CodeName,
+    CodeNames,
     LossName,
     ObjectiveName,
     OptimizerName,
@@ -198,6 +198,10 @@ class TrainSettings(Section):
     )
     profile: Whole = setting(0, "The number of steps to trace with PyTorch's profiler.", "free")
 
+    callback: CodeNames | None = setting(
+        None, "Your own callback as `module:name`, or a list of several.", "free"
+    )
+
     log_every: Count = setting(50, "Steps between logged metrics.", "free")
     checkpoint_every: Count | None = setting(None, "Steps between checkpoints.", "free")
     checkpoint_minutes: Positive | None = setting(
@@ -292,8 +296,8 @@ class EvalSettings(Section):
         "depends on how many of the dataset's images have several labels.",
         "free",
     )
-    evaluator: CodeName | None = setting(
-        None, "Your own evaluator, as `module:name`. It runs at each validation.", "free"
+    evaluator: CodeNames | None = setting(
+        None, "Your own evaluator as `module:name`, or a list of several.", "free"
     )
     keep_copies: bool = setting(
         False,
@@ -416,7 +420,8 @@ class Recipe(Section):
     loss: dict[str, Any] = setting({}, "The settings of your own loss.", "resolved")
     optimizer: dict[str, Any] = setting({}, "The settings of your own optimizer.", "resolved")
     transform: dict[str, Any] = setting({}, "The settings of your own image transform.", "resolved")
-    evaluator: dict[str, Any] = setting({}, "The settings of your own evaluator.", "free")
+    evaluator: dict[str, Any] = setting({}, "The settings of your own evaluators.", "free")
+    callback: dict[str, Any] = setting({}, "The settings of your own callbacks.", "free")
     deepspeed: dict[str, Any] = setting(
         {},
         "Merged into the generated DeepSpeed config. The batch size, optimizer, schedule, ZeRO "
@@ -437,36 +442,42 @@ class Recipe(Section):
 
     @property
     def users_keys(self) -> frozenset[str]:
-        """Those that the command or the user's own files have given a value."""
+        """The keys that the command or the user's own files have given a value."""
         return self._users_keys
 
     @property
     def datasets(self) -> list[str]:
-        """Those that it names."""
-        roots = self.data.root, self.fewshot.data, self.knn.data
-        return [*filter(None, roots), *(each.root for each in self.data.mix.values())]
+        """The datasets that it names."""
+        roots = self.data.root, self.fewshot.data, self.knn.data, self.evaluator.get("data")
+        mixed = (each.root for each in self.data.mix.values())
+        return [root for root in (*roots, *mixed) if isinstance(root, str) and root]
 
     @property
     def weights(self) -> list[str]:
-        """Those that it names, other than a fork's."""
-        teacher = self.objective.get("teacher") if self.train.objective == "distill" else None
-        return [str(each) for each in (self.init, teacher) if each]
+        """The weights that it names, other than a fork's."""
+        named = self.init, self.objective.get("teacher")
+        return [each for each in named if isinstance(each, str) and each]
 
     def code_name(self, section: str) -> str | None:
-        """What the recipe chooses at the seam whose settings are in `section`."""
+        """What the recipe chooses at the extension point whose settings are in `section`."""
         name: Any = reduce(getattr, EXTENSION_POINTS[section].key.split("."), self)
         return name
 
+    def plugins_at(self, section: str) -> list[Plugin]:
+        """The user's code at that extension point. Nothing is imported until it is used."""
+        names = tuple(filter(is_users_code, (self.code_name(section) or "").split(",")))
+        return [
+            Plugin(section, name, getattr(self, section), tuple(n for n in names if n != name))
+            for name in names
+        ]
+
     def plugin(self, section: str) -> Plugin | None:
-        """The user's code at that seam, if any. Nothing is imported until it is used."""
-        name = self.code_name(section)
-        return (
-            Plugin(section, name, getattr(self, section)) if name and is_users_code(name) else None
-        )
+        """The first of `plugins_at`, for an extension point that takes only one."""
+        return next(iter(self.plugins_at(section)), None)
 
     @property
     def plugins(self) -> list[Plugin]:
-        return list(filter(None, map(self.plugin, EXTENSION_POINTS)))
+        return [each for section in EXTENSION_POINTS for each in self.plugins_at(section)]
 
 
 def declared_keys(section: type[Section] = Recipe, prefix: str = "") -> dict[str, FieldInfo]:

@@ -13,7 +13,8 @@ from vitscale.errors import UserError
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 
-HELD_OUT_SPLITS = ("val", "validation", "valid", "test")
+TEST = "test"
+HELD_OUT_SPLITS = ("val", "validation", "valid", TEST)
 _ALSO_HELD_OUT = ("testing", "dev", "eval", "evaluation", "holdout", "heldout")
 WORK_FOLDER = "_work"
 ATTEMPTS, LOCK = "_attempts", "_lock"  # In the work folder. No split's name starts like these.

@@ -106,6 +106,5 @@ def _outcome(action: Callable[[], Any]) -> Any:
 
 def _result(outcome: Any) -> Any:
     if isinstance(outcome, VitscaleError):
-        outcome.on_all_ranks = True
-        raise outcome
+        raise outcome.everywhere()
     return outcome

@@ -4,38 +4,22 @@ import hashlib
 import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from vitscale.config.code import module_digest
-from vitscale.config.keys import flatten
 from vitscale.config.recipes import RUN_RECIPE, dump_recipe, load_recipe
 from vitscale.config.schema import Recipe, TrackingSettings
 from vitscale.errors import UserError
-from vitscale.models.config import ViTConfig
+from vitscale.runs import migration
 from vitscale.runs.lineage import DataPosition, Parent
 from vitscale.storage.documents import Document
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description
 
 _WRITTEN = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "final", "averaged", "best", "init")
-_DEFAULTS: dict[str, Any] = flatten(Recipe().model_dump(mode="json")) | {
-    f"model.{field.name}": [] if isinstance(field.default, tuple) else field.default
-    for field in fields(ViTConfig)
-    if field.default is not MISSING
-}
-_DEFAULTS |= {"data.mix": None, "spikes.action": "warn"}
-# Where the recipes of release 7c0677d differed from their sources: a key, its value then, and the
-# source's. A run that began with the one resumes with the other, if a built-in recipe gives it.
-_CORRECTIONS = [
-    ("train.schedule", "cosine", "constant"),
-    ("augment.randaugment_variant", "vit", "timm"),
-    ("augment.filter", None, "bicubic"),
-    ("model.interpolation", "bilinear", "bicubic_centres"),
-    ("transfer.interpolation", "bilinear", "bicubic_centres"),
-]
 
 
 class DifferentExperimentError(UserError):
@@ -43,19 +27,20 @@ class DifferentExperimentError(UserError):
 
 
 class RunRecord(Document):
-    """A run keeps its version. In version 1, samples are in no lanes and `compile=auto` is off."""
+    """run.json: the experiment that a run computes, and where it came from."""
 
     FILE: ClassVar = "run.json"
     FORMAT: ClassVar = "vitscale-run"
     VERSION: ClassVar = 2
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     id: str
     experiment: dict[str, Any]
-    version: int = VERSION
+    version: int = VERSION  # A run keeps the version that it began in.
     parent: Parent | None = None
     init: str | None = None  # The starting weights, as they were last named.
     init_step: int | None = None  # How far the starting weights had been trained.
-    data_position: DataPosition = DataPosition()
+    data_position: DataPosition = Field(default=DataPosition(), alias="course")
     data_versions: dict[str, int] = Field(default={})  # By the recipe's section. The default is 0.
     code: dict[str, str] = Field(default={})  # The digest of each user's module, as last used.
     unscored: tuple[int, ...] = ()  # The images of data.holdout that have a copy in training.
@@ -63,8 +48,8 @@ class RunRecord(Document):
     corrected: dict[str, Any] = Field(default={})  # The corrections that it has resumed with.
 
     def setting(self, key: str) -> Any:
-        """A key that a later release added is not in the record, and was at its default."""
-        return self.corrected.get(key, self.experiment.get(key, _DEFAULTS.get(key)))
+        """The run's value of a key, even of one that a later release added."""
+        return self.corrected.get(key, self.experiment.get(key, migration.UNRECORDED.get(key)))
 
     def changes(self, experiment: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The recorded and the given value of each key in which they differ."""
@@ -77,20 +62,25 @@ class RunRecord(Document):
     ) -> dict[str, Any]:
         """The new value of each change that is a recipe's correction, and not the user's."""
         changes = self.changes(experiment) if self.predates_corrections else {}
-        return {
-            key: now
-            for key, (then, now) in changes.items()
-            if (key, then, now) in _CORRECTIONS and key not in users_keys
-        }
+        return migration.corrections_among(changes, users_keys)
 
     @property
     def predates_corrections(self) -> bool:
-        """Whether release 7c0677d or an earlier one began the run. They sized no recipe either."""
-        return "augment.randaugment_variant" not in self.experiment
+        """Whether it began before the recipes were corrected, and sized by the dataset."""
+        return migration.predates_corrections(self.experiment)
+
+    @property
+    def first_version(self) -> int:
+        """The version that the run's first ancestor began in, which its forks record."""
+        return (self.parent or self).version
+
+    @property
+    def conventions(self) -> migration.Conventions:
+        return migration.conventions_of(self.first_version)
 
     def knows(self, key: str) -> bool:
-        """Not so of a setting that the user's code has only just gained."""
-        return key in self.experiment or key in _DEFAULTS
+        """Whether the run has a value for a key, which the user's code may have just gained."""
+        return key in self.experiment or key in migration.UNRECORDED
 
 
 @dataclass(frozen=True)
@@ -151,9 +141,6 @@ class RunFolder:
 
     def record(self) -> RunRecord | None:
         return RunRecord.read(self.root) if RunRecord.is_in(self.root) else None
-
-    def version(self) -> int:
-        return record.version if (record := self.record()) else RunRecord.VERSION
 
     def amend(self, **changes: Any) -> None:
         """Only for the holder of the lock."""

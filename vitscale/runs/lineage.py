@@ -4,13 +4,21 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from vitscale.runs.migration import Conventions, conventions_of
+
 
 class Parent(BaseModel, frozen=True):
+    """The checkpoint that a fork began from."""
+
     id: str | None  # None for a checkpoint that had been taken out of its run's folder.
     path: str  # Of the run, or of such a checkpoint.
     step: int
     version: int  # Of the format that the first ancestor began in, which decides random draws.
     changes: dict[str, str]  # What the fork changed, by key.
+
+    @property
+    def conventions(self) -> Conventions:
+        return conventions_of(self.version)
 
 
 class DataPosition(BaseModel, frozen=True):

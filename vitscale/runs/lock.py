@@ -27,7 +27,13 @@ BEAT_SECONDS = 3.0
 SILENCE_SECONDS = 30.0
 
 
+class RunLockedError(UserError):
+    """Another job holds the lock."""
+
+
 class RunLock:
+    """The right to write a run. Creating it takes the lock, or raises a RunLockedError."""
+
     def __init__(self, run: Location) -> None:
         self._run, self._folder = run, run / "locks"
         self.lost, self._loss = False, ""
@@ -66,7 +72,7 @@ class RunLock:
             not (self._folder / str(number)).create(self._state())
             or max(_numbers(self._run)) > number
         ):
-            raise UserError(f"Another job has just started on {self._run}.")
+            raise RunLockedError(f"Another job has just started on {self._run}.")
         for old in numbers:
             (self._folder / str(old)).remove()
         return number
@@ -84,7 +90,7 @@ class RunLock:
             if self._is_gone(now):
                 return
             if now != first:
-                raise UserError(
+                raise RunLockedError(
                     f"Another job is writing {self._run}: {holder}. "
                     "Stop it first, or choose another run.dir."
                 )

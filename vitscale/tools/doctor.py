@@ -24,7 +24,8 @@ from vitscale.runs.tracking import check_tracking, configure_mlflow
 from vitscale.storage.locations import Location
 from vitscale.tools.fabric import SLOW_REMEDY, bus_bandwidth, judge_bandwidth
 from vitscale.training.data.datasets import mixed_with, open_dataset
-from vitscale.training.engine.zero import choose_precision, import_deepspeed
+from vitscale.training.engine.importing import import_deepspeed
+from vitscale.training.engine.precision import choose_precision
 
 _TIMEOUT_SECONDS = 120
 _TRACKER_SECONDS = 45

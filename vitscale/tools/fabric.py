@@ -13,7 +13,7 @@ from vitscale.distributed.hardware import GPU
 from vitscale.errors import UserError
 from vitscale.tools.plan.speed import Cluster, step_time
 from vitscale.tools.plan.workload import workload
-from vitscale.training.engine.zero import DTYPES, choose_precision
+from vitscale.training.engine.precision import DTYPES, choose_precision
 
 SLOW_REMEDY = (
     "Run this with NCCL_DEBUG=INFO: NET/Socket in the log means that NCCL is not using InfiniBand "

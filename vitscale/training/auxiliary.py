@@ -1,5 +1,9 @@
-"""Gives an objective's decoder or heads the tensors that its starting weights have for them."""
+"""The modules that an objective has beside the model: its heads, decoders and teachers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 from torch import nn
 
 from vitscale.config.schema import Recipe
@@ -11,6 +15,14 @@ from vitscale.runs.loading import objective_tensors
 from vitscale.weights.description import MASK_TOKEN
 
 
+@contextmanager
+def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Runs a teacher without gradients. Its weights stay fp32, and its products are in `dtype`."""
+    is_reduced = dtype != torch.float32
+    with torch.no_grad(), torch.autocast(device.type, dtype if is_reduced else None, is_reduced):
+        yield
+
+
 def attach(model: Classifier, module: nn.Module, recipe: Recipe) -> Classifier:
     """Make `module` the model's `objective`, with its tensors from `init` if that has them."""
     model.objective = module
@@ -20,7 +32,7 @@ def attach(model: Classifier, module: nn.Module, recipe: Recipe) -> Classifier:
 
 
 def _restore(module: nn.Module, recipe: Recipe) -> None:
-    """All of its tensors or none. Weights that another objective trained have other names."""
+    """Loads all of its tensors or none. Weights that another objective trained have other names."""
     weights, settings = recipe.init, recipe.objective
     (stored, info), own = objective_tensors(init_of(recipe)), module.state_dict()
     grid: Grid | None = getattr(getattr(module, "config", None), "grid", None)

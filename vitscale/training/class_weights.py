@@ -1,14 +1,8 @@
 """Turns train.class_weights into a weight for each output of the model."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from vitscale.config.schema import parse_class_weight
 from vitscale.errors import UserError, did_you_mean, escaped, first_few
-
-if TYPE_CHECKING:
-    from vitscale.training.job import Job
+from vitscale.training.job import Job
 
 
 def class_weights(job: Job) -> tuple[float, ...] | None:

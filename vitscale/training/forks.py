@@ -155,7 +155,7 @@ def parent_of(
         id=record.id if record else None,
         path=redact(home.url),
         step=point.step,
-        version=known.parent.version if known.parent else known.version,
+        version=known.first_version,
         changes={key: f"{then} to {now}" for key, (then, now) in changes.items()}
         | {f"the module {name}": "edited" for name in edited},
     )

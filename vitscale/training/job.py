@@ -1,7 +1,5 @@
-"""A recipe resolved against its dataset and ranks. Whatever can be refused early is, here."""
+"""A recipe, resolved against its dataset, its model and its number of ranks."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,65 +8,52 @@ from vitscale.config.code import code_sources
 from vitscale.config.keys import flatten
 from vitscale.config.schema import Recipe, declared_keys
 from vitscale.config.setting import on_resume
-from vitscale.data.cache import ShardCache
 from vitscale.data.index_store import HeldIndexes
 from vitscale.data.manifest import Dataset
-from vitscale.data.mixture import MixedReader, Order
-from vitscale.data.reader import SplitReader
+from vitscale.data.mixture import Order
 from vitscale.errors import UserError
-from vitscale.evaluation.fewshot.task import FewshotTask
-from vitscale.evaluation.splits import LabelledSplits
-from vitscale.runs.folder import RunFolder, RunRecord
+from vitscale.evaluation.evaluators.evaluator import Evaluator
+from vitscale.runs.folder import RunFolder
 from vitscale.runs.lineage import DataPosition, Parent
-from vitscale.training.best import check_best_metric
-from vitscale.training.class_weights import class_weights
-from vitscale.training.cost.layout import Layout, micro_batch_size
+from vitscale.runs.migration import Conventions
+from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.objective_cost import ObjectiveCost
 from vitscale.training.data.sampling import Sampling
+from vitscale.training.evaluators import evaluators_of
 from vitscale.training.objective import Objective, Setup, new_objective, objective_plugin
 from vitscale.training.phases import Phase, phases
-from vitscale.training.resume import check_resume, with_lineage
 from vitscale.weights.description import ModelInfo
 
 _FIXED_KEYS = {key for key, each in declared_keys().items() if on_resume(each) == "fixed"}
 
-# What a stage hands its job to: `session.train`, or anything that takes the same arguments.
-Trainer = Callable[..., None]
-
 
 @dataclass(frozen=True)
 class Job:
-    stage: str
+    """What a run is to do. It is read-only, writes nothing, and needs no device."""
+
+    stage: str  # "pretrain" or "finetune".
     recipe: Recipe
     dataset: Dataset
     model: ModelInfo
     ranks: int
     init_fingerprint: str | None = None
-    fitting: int = 1  # The largest micro-batch that the devices hold, once they are known.
-    indexes: HeldIndexes | None = None  # The node's copy, once the job has started.
-    parent: Parent | None = None  # These two come from the run's record, or from `fork`.
-    data_position: DataPosition = field(default_factory=DataPosition)
-    unscored: tuple[int, ...] = ()  # Of `data.holdout`, as found when the run began.
     sized: dict[str, float] = field(default_factory=dict)  # What the dataset's size has decided.
+    # These come from the run's record, or from `fork`.
+    parent: Parent | None = None
+    data_position: DataPosition = field(default_factory=DataPosition)
+    unscored: tuple[int, ...] = ()  # The images of `data.holdout` that have a copy in training.
+    # These are known once the ranks have started.
+    max_micro_batch: int = 1  # The largest that the devices hold.
+    indexes: HeldIndexes | None = None  # The node's copy.
 
-    @property
-    def setup(self) -> Setup:
-        model, names = self.model, (self.model.classes, self.dataset.classes)
-        return Setup(self.recipe, model.architecture, model.preprocessing, None, *names)
-
-    @property
-    def described_model(self) -> ModelInfo:
-        """With the settings that a run needs to continue the objective's own layers."""
-        if not (keys := self.objective.inherited):
-            return self.model
-        settings = objective_plugin(self.recipe).fixed_settings()
-        stored = {"name": self.recipe.train.objective, **{key: settings[key] for key in keys}}
-        return self.model.model_copy(update={"objective": stored})
+    # What is learned, and from which samples.
 
     @cached_property
     def objective(self) -> Objective:
-        """One that answers questions about the job. Training makes its own, which holds state."""
-        return new_objective(self.setup)
+        """An instance that only answers questions. The trainer makes its own, which has state."""
+        model, names = self.model, (self.model.classes, self.dataset.classes)
+        setup = Setup(self.recipe, model.architecture, model.preprocessing, None, *names)
+        return new_objective(setup)
 
     @cached_property
     def sampling(self) -> Sampling:
@@ -77,39 +62,22 @@ class Job:
             recipe.data, self.dataset, recipe.seed, uses_labels, self.indexes, self.unscored
         )
 
-    @property
-    def samples(self) -> int:
-        """Of an epoch: with a mix, those of all its datasets."""
-        return sum(size for size, *_ in self.sampling.sources)
-
-    def training_samples(self) -> SplitReader | MixedReader:
-        return self.sampling.training_reader()
-
-    def validation_samples(self) -> SplitReader:
-        return self.sampling.held_out_reader()
-
-    @property
-    def val_split(self) -> str | None:
-        return self.sampling.val_split
-
-    @property
-    def cache(self) -> ShardCache | None:
-        return self.sampling.cache
-
     @cached_property
     def order(self) -> Order:
+        """The function from positions in the run to samples."""
         batch_size = self.data_position.order_batch_size or self.recipe.train.batch_size
-        return self.sampling.order(batch_size, lanes=self.run_version > 1)
+        return self.sampling.order(batch_size, self.conventions.lanes)
 
-    def images_after(self, steps: int) -> int:
-        return steps * self.recipe.train.batch_size + self.data_position.extra_images
+    @cached_property
+    def evaluators(self) -> list[Evaluator]:
+        return evaluators_of(self.recipe, self.sampling, self.conventions)
+
+    # How long it takes.
 
     @property
-    def validation_identity(self) -> str | None:
-        """Scores with the same identity can be compared."""
-        if not self.val_split:
-            return None
-        return f"{self.dataset.fingerprint(self.val_split)}, crop {self.model.preprocessing.crop}"
+    def samples(self) -> int:
+        """The samples of an epoch. With a mix, they are those of all its datasets."""
+        return sum(size for size, *_ in self.sampling.sources)
 
     @cached_property
     def steps(self) -> int:
@@ -120,18 +88,19 @@ class Job:
         train = self.recipe.train
         return train.warmup_steps or round((train.warmup_fraction or 0) * self.steps)
 
-    @property
-    def micro_batch_size(self) -> int:
-        return self.layout.micro_batch_size
+    @cached_property
+    def phases(self) -> list[Phase]:
+        return phases(self.recipe.train, self.model.architecture, self.steps)
 
-    @property
-    def accumulation(self) -> int:
-        return self.layout.accumulation
+    def images_after(self, steps: int) -> int:
+        return steps * self.recipe.train.batch_size + self.data_position.extra_images
+
+    # How it is spread over the ranks.
 
     @cached_property
     def layout(self) -> Layout:
-        wanted = self.recipe.train.micro_batch_size
-        most = self.fitting if wanted == "auto" else wanted
+        stated = self.recipe.train.micro_batch_size
+        most = self.max_micro_batch if stated == "auto" else stated
         return Layout.of(self.objective, self.ranks, most, self.data_position.offset)
 
     @cached_property
@@ -139,62 +108,13 @@ class Job:
         return ObjectiveCost(self.objective)
 
     def compiles(self, on_gpu: bool) -> bool:
-        """Compiled blocks draw other random numbers, so a run that began eagerly stays so."""
+        """Whether the blocks are compiled, which changes the random numbers of dropout."""
         model = self.recipe.model
         if self.recipe.train.compile == "auto" and (model.dropout or model.drop_path):
-            return self.layout.compiles(on_gpu) and self.run_version > 1
+            return self.layout.compiles(on_gpu) and self.conventions.compiles_dropout
         return self.layout.compiles(on_gpu)
 
-    @cached_property
-    def run_version(self) -> int:
-        """Of the format that the run was begun in, which decides its samples and random draws."""
-        if self.parent:
-            return self.parent.version
-        return self.run.version() if self.recipe.run.dir else RunRecord.VERSION
-
-    @cached_property
-    def probe(self) -> FewshotTask | None:
-        """The few-shot evaluation that runs during training."""
-        wanted = self.recipe.fewshot
-        if wanted.data is None:
-            return None
-        dataset = self._probed(wanted.data)
-        return FewshotTask.of(dataset, wanted.split, wanted.shots, wanted.seeds)
-
-    @cached_property
-    def neighbours(self) -> LabelledSplits | None:
-        """What k-NN is measured on during training."""
-        wanted = self.recipe.knn
-        if wanted.data is None:
-            return None
-        dataset = self._probed(wanted.data)
-        return LabelledSplits.of(dataset, wanted.split, wanted.train_images, wanted.images)
-
-    def _probed(self, root: str) -> Dataset:
-        """If it is the training data too, then as the run sees that."""
-        dataset = Dataset.open(root)
-        is_own = dataset.root == self.dataset.root
-        return dataset.at(self.dataset.manifest.appends) if is_own else dataset
-
-    @cached_property
-    def phases(self) -> list[Phase]:
-        return phases(self.recipe.train, self.model.architecture, self.steps)
-
-    @cached_property
-    def validate_every(self) -> int:
-        """By default, ten times in a run but not more than once an epoch."""
-        epoch = math.ceil(self.samples / self.recipe.train.batch_size)
-        return self.recipe.eval.every or max(epoch, self.steps // 10)
-
-    @property
-    def head_bias(self) -> float:
-        """Sigmoid outputs start near 1 / classes: the paper's -10 on 21k and -6.9 on 1k.
-
-        DeiT III, whose loss is `bce`, starts at 0.
-        """
-        if self.model.loss != "sigmoid" or self.recipe.train.loss == "bce":
-            return 0.0
-        return -math.log(len(self.model.classes) or 1)
+    # Its run, and what must stay the same when that resumes.
 
     @cached_property
     def run(self) -> RunFolder:
@@ -203,18 +123,19 @@ class Job:
         raise UserError("The recipe has no run folder. Set run.dir.")
 
     @cached_property
+    def conventions(self) -> Conventions:
+        origin = self.parent or (self.run.record() if self.recipe.run.dir else None)
+        return origin.conventions if origin else Conventions()
+
+    @cached_property
     def code(self) -> dict[str, bytes]:
         """The source of the user's modules, by name."""
         return code_sources(self.recipe)
 
     @property
     def scored_on(self) -> dict[str, str]:
-        """The fingerprint of the images that each of the run's evaluations scores."""
-        found = {
-            name: f"{task.dataset.fingerprint('train')} {task.dataset.fingerprint(task.split)}"
-            for name, task in {"fewshot": self.probe, "knn": self.neighbours}.items()
-            if task
-        }
+        """The fingerprint of the images that each of the run's evaluators scores."""
+        found = {each.name: each.fingerprint for each in self.evaluators if each.has_own_data}
         if split := self.sampling.held_out_split:
             found["val"] = self.dataset.fingerprint(split)
         return found
@@ -249,62 +170,6 @@ class Job:
         }
 
     def is_finished(self) -> bool:
-        """Not so if it lengthens a run that had finished."""
+        """Whether its run has finished, and at this job's length."""
         record = self.run.is_finished() and self.run.record()
         return bool(record and record.setting("train.steps") == self.steps)
-
-    def tracked(self, recipe: Recipe) -> tuple[dict[str, Any], dict[str, str]]:
-        """Its parameters and tags in MLflow, when it is started with `recipe`."""
-        params = flatten(recipe.model_dump(mode="json", exclude={"sweep"}))
-        params |= {key: value for key, value in self.experiment.items() if key != "init"}
-        tags = {"vitscale.dataset": self.experiment["dataset"], "vitscale.run": str(self.run.root)}
-        if parent := self.parent:
-            tags |= {"vitscale.parent": parent.path, "vitscale.parent_step": str(parent.step)}
-            tags |= {"vitscale.parent_id": parent.id} if parent.id else {}
-        return params, tags
-
-    def checked(self) -> "Job":
-        """Raise a UserError unless the job can start. Nothing is written."""
-        job = with_lineage(self)
-        job._check_settings()
-        check_resume(job)
-        return job
-
-    def _check_settings(self) -> None:
-        recipe = self.recipe
-        micro_batch_size(recipe.train.batch_size, self.ranks, 1)
-        self.sampling.check()
-        if recipe.train.cooldown_steps > self.steps:
-            raise UserError(
-                f"train.cooldown_steps={recipe.train.cooldown_steps} is longer than the run, "
-                f"which has {self.steps} steps."
-            )
-        shape = self.model.architecture
-        if shape.kind != "vit" and (recipe.train.fp8 or recipe.train.attention != "auto"):
-            raise UserError("train.fp8 and train.attention are for a Transformer, not a ResNet.")
-        if recipe.train.fp8 and shape.width % 16:
-            raise UserError(f"train.fp8 needs a width divisible by 16, not {shape.width}.")
-        compares = self.objective.extra_views() or self.objective.group_size > 1
-        if compares and (recipe.augment.mixup or recipe.augment.cutmix):
-            raise UserError(
-                "The objective compares several views or images, which cannot be mixed. Set "
-                "augment.mixup=0 and augment.cutmix=0."
-            )
-        if self.objective.result and recipe.train.average:
-            raise UserError(
-                f"The objective's result is its {self.objective.result}, so train.average cannot "
-                "apply. Remove that from the recipe."
-            )
-        if recipe.plugins:
-            from vitscale.training.checks.plugins import check_plugins
-
-            check_plugins(self.objective)
-        if recipe.eval.evaluator:
-            self.sampling.held_out_reader()
-        check_best_metric(self)
-        _ = (
-            self.probe,
-            self.neighbours,
-            self.phases,
-            class_weights(self),
-        )  # Each refuses what cannot work.

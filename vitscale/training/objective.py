@@ -5,8 +5,9 @@ Nothing here imports torch, so that a recipe's mistakes are found quickly.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vitscale.config.plugins import Plugin
@@ -18,18 +19,19 @@ from vitscale.models.config import Architecture
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
     from vitscale.data.loader import Batch
     from vitscale.models.classifier import Classifier
 
 # The model as the engine runs it. It takes what the model's `forward` takes.
 Model = Callable[..., "Tensor"]
-# An objective that is only a loss: from the model and a micro-batch to the mean over its images.
-LossFunction = Callable[[Model, "Batch"], "Tensor"]
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What an objective is told about its run."""
+
     recipe: Recipe
     architecture: Architecture
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
@@ -40,7 +42,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each tensor is a mean over the images of one micro-batch."""
+    """What `Objective.loss` returns. Each tensor is a mean over the images of one micro-batch."""
 
     loss: Tensor
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # Scalars, logged as train_NAME.
@@ -49,7 +51,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class AppliedStep:
-    """It is the same on every rank."""
+    """What `Objective.after_step` is told of a step. It is the same on every rank."""
 
     number: int  # Counted from 1.
     total: int
@@ -58,9 +60,25 @@ class AppliedStep:
     # rank must run through all of it.
     weights: Callable[[], Iterator[tuple[str, Tensor]]]
 
+    def update_average(
+        self, average: Module, momentum: float, names: Collection[str] | None = None
+    ) -> None:
+        """Moves a copy of the model, such as a teacher, by 1 - `momentum` towards the weights.
+
+        By default all of its parameters move. Collective under ZeRO-3.
+        """
+        import torch
+
+        own = dict(average.named_parameters())
+        moving = own if names is None else names
+        pairs = ((own[name], weights) for name, weights in self.weights() if name in moving)
+        while some := list(islice(pairs, 32)):  # ZeRO-3 gathers each as it is asked for.
+            averages, weights = zip(*some, strict=True)
+            torch._foreach_lerp_(averages, weights, 1 - momentum)
+
 
 class Objective:
-    """A subclass defines `loss`, and whatever else it needs.
+    """What a run learns. A subclass defines `loss`, and whatever else it needs.
 
     The parameters of its `__init__` after `setup` are its settings: `objective.NAME` in a recipe.
     `plan` creates objectives too, so `__init__` must be cheap. Tensors belong in `build_model`.
@@ -93,11 +111,21 @@ class Objective:
         """The names of the head's outputs."""
         return dataset_classes if cls.uses_labels else []
 
+    @classmethod
+    def settings_of(cls, recipe: Recipe) -> dict[str, Any]:
+        """Its settings with their defaults, for a class method that needs them."""
+        return dict(objective_plugin(recipe).settings)
+
+    @classmethod
+    def learns_labels(cls, recipe: Recipe) -> bool:
+        """Whether its loss reads the labels, if that depends on its settings."""
+        return cls.uses_labels
+
     def check(self) -> None:
         """Raise a UserError if the recipe cannot work with this objective."""
 
     def refuse(self, reason: str, settings: Mapping[str, object]) -> None:
-        """Those of `settings` that are true."""
+        """Raise a UserError that names each of `settings` that is true, if any is."""
         if found := [key for key, value in settings.items() if value]:
             raise UserError(
                 f"{reason}, so {' and '.join(found)} cannot apply. Remove that from the recipe."
@@ -108,7 +136,7 @@ class Objective:
         return {}
 
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
-        """`starting_model` gives the stage's: a fresh one, or one with transferred weights.
+        """The model to train. `starting_model` gives a fresh one, or one with `init`'s weights.
 
         Parameters that only training needs go under `model.objective`.
         """
@@ -122,7 +150,7 @@ class Objective:
         return {}
 
     def schedule(self, step: int, steps: int) -> object:
-        """All that it makes depend on the step. A run is lengthened only if that stays the same."""
+        """The values that depend on the step. A run is lengthened only if its past keeps them."""
         return self.rate_factors(step, steps)
 
     def extra_views(self) -> Sequence[View]:
@@ -130,7 +158,7 @@ class Objective:
         return ()
 
     def loss(self, model: Model, batch: Batch) -> Tensor | Outcome:
-        """It must change no state, since the step may yet be skipped."""
+        """The mean loss of a micro-batch. It must change no state: the step may yet be skipped."""
         raise NotImplementedError
 
     def after_step(self, step: AppliedStep) -> None:
@@ -139,7 +167,7 @@ class Objective:
     # The costs are found by tracing the objective, unless it states any of these three.
 
     def flops(self, model_flops: float) -> float:
-        """To train on one image, given the FLOPs of the model's forward and backward passes."""
+        """The FLOPs to train on one image, given those of the model's two passes."""
         return model_flops
 
     def activation_bytes(self, model_bytes: int) -> int:
@@ -152,12 +180,12 @@ class Objective:
 
 
 def has_after_step(objective: Objective) -> bool:
-    """Then the ranks exchange fp32 master weights, which it may read."""
+    """Whether it defines `after_step`, for which the ranks exchange fp32 master weights."""
     return type(objective).after_step is not Objective.after_step
 
 
 def label_settings(recipe: Recipe) -> dict[str, object]:
-    """Those that mean nothing without labels. They are true if the recipe sets them."""
+    """The keys that mean nothing without labels. Each is true if the recipe sets it."""
     train, is_evaluated = recipe.train, recipe.eval.evaluator
     return {
         "train.label_smoothing": train.label_smoothing,
@@ -169,10 +197,7 @@ def label_settings(recipe: Recipe) -> dict[str, object]:
 
 
 def learns_labels(recipe: Recipe) -> bool:
-    """Built-in objectives are judged by name, since importing them would import torch."""
-    if recipe.plugin("objective"):
-        return objective_class(recipe).uses_labels
-    return recipe.train.objective == "supervised" or bool(recipe.objective.get("label_weight"))
+    return objective_class(recipe).learns_labels(recipe)
 
 
 def objective_plugin(recipe: Recipe) -> Plugin:
@@ -190,23 +215,9 @@ def objective_class(recipe: Recipe) -> type[Objective]:
 
 
 def new_objective(setup: Setup) -> Objective:
-    """The one that the recipe names."""
-    objective_class(setup.recipe)
+    """An instance of the objective that the recipe names."""
     plugin = objective_plugin(setup.recipe)
-    try:
-        objective: Objective = plugin(setup)
-    except UserError:
-        raise
-    except Exception as error:
-        raise plugin.failure("cannot be created", error) from None
+    objective = plugin.instance_of(objective_class(setup.recipe), setup)
     if getattr(objective, "setup", None) is not setup:
         raise UserError(f"{plugin} must call super().__init__(setup) in its __init__.")
-    return objective
-
-
-def as_objective(given: Objective | LossFunction, setup: Setup) -> Objective:
-    if isinstance(given, Objective):
-        return given
-    objective = Objective(setup)
-    objective.loss = given  # type: ignore[method-assign, assignment]
     return objective

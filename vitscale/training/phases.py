@@ -11,6 +11,8 @@ _GROWING_PHASES = 3  # Few, since each starts the loader afresh and is compiled 
 
 
 class Phase(NamedTuple):
+    """Consecutive steps whose images have the same size, and the same number of patches kept."""
+
     steps: range  # Counted from 0.
     resolution: tuple[int, int]
     patches: int
@@ -18,7 +20,12 @@ class Phase(NamedTuple):
     flops: float  # Of the model's two passes over an image, without what an objective adds.
 
 
-def phases(train: TrainSettings, model: Architecture, steps: int) -> list[Phase]:
+def phase_at(phases: list[Phase], step: int) -> Phase:
+    """The phase of a step, which is counted from 1."""
+    return next(phase for phase in phases if step - 1 in phase.steps)
+
+
+def check_phases(train: TrainSettings, model: Architecture) -> None:
     if train.patch_drop and model.kind != "vit":
         raise UserError("train.patch_drop drops a ViT's tokens, and a ResNet has none.")
     start = train.start_resolution or model.resolution
@@ -31,6 +38,10 @@ def phases(train: TrainSettings, model: Architecture, steps: int) -> list[Phase]
     except ValueError as error:
         raise UserError(f"train.start_resolution: {error}") from None
 
+
+def phases(train: TrainSettings, model: Architecture, steps: int) -> list[Phase]:
+    check_phases(train, model)
+    start = train.start_resolution or model.resolution
     unit, cheap_steps = model.step if model.kind == "vit" else 1, round(train.full_from * steps)
     count = _GROWING_PHASES if start != model.resolution else int(train.patch_drop > 0)
     edges = [cheap_steps * n // count for n in range(count + 1)] if count else [0]

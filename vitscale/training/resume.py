@@ -1,9 +1,7 @@
-"""Sets a job against its run folder: it starts, forks, resumes or lengthens a run, or is refused.
+"""Compares a job with its run folder: it starts, forks, resumes or lengthens a run, or is refused.
 
 A refusal offers the fork that does what was asked.
 """
-
-from __future__ import annotations
 
 import itertools
 import json
@@ -11,7 +9,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitscale.config.code import code_digest
 from vitscale.config.keys import flatten
@@ -31,12 +29,10 @@ from vitscale.runs.retention import is_milestone, keep_for_good
 from vitscale.storage.locations import Location
 from vitscale.training import forks
 from vitscale.training.data.datasets import outdated
+from vitscale.training.job import Job
 from vitscale.training.objective import Objective
 from vitscale.training.optim.schedule import learning_rate, weight_decay
 from vitscale.training.phases import phases
-
-if TYPE_CHECKING:
-    from vitscale.training.job import Job
 
 LENGTH_KEYS = ("train.steps", "train.cooldown_steps")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from vitscale.training.objective import LossFunction, Model, Objective, Outcome
+from vitscale.training.objective import Model, Objective, Outcome
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +22,7 @@ class Supervised(Objective):
 
     @cached_property
     def criterion(self) -> Callable[..., Tensor]:
-        """With the signature of the functions in `vitscale.losses`."""
+        """The loss function, with the signature of the functions in `vitscale.losses`."""
         recipe = self.setup.recipe
         return recipe.plugin("loss") or _built_in(recipe.train.loss)
 
@@ -39,21 +39,10 @@ class Supervised(Objective):
 
     @cached_property
     def _class_weights(self) -> Callable[[torch.device], Tensor]:
-        """They are copied to the device once."""
+        """From a device to the class weights on it, which are copied there once."""
         import torch
 
         return cache(lambda device: torch.tensor(self.setup.class_weights, device=device))
-
-
-def classification(loss: str, smoothing: float = 0) -> LossFunction:
-    """The same with a built-in loss, for code that has no recipe."""
-    criterion = _built_in(loss)
-
-    def objective(model: Model, batch: Batch) -> Tensor:
-        logits = model(batch.images, keep=batch.keep)
-        return criterion(logits, batch.labels, batch.weights, smoothing).mean()
-
-    return objective
 
 
 def _built_in(loss: str) -> Callable[..., Tensor]:

@@ -92,27 +92,32 @@ class TensorFile(BaseModel):
 
 
 class Progress(BaseModel):
-    """The counters of a run."""
+    """How far a run has come: what other commands read of it, and its callbacks' own state."""
 
     step: int = 0
     skipped_steps: int = 0
     damaged_samples: int = 0
-    best_top1: float | None = None  # At `best_step`.
-    best_step: int | None = None
-    loss_scaler: dict[str, float] = {}
-    validated_on: str | None = None  # What `best_value` was measured on.
-    # These two are replaced and never changed in place, since a save holds a shallow copy.
-    spikes: list[int] = []  # The step at which each began.
-    spike_baseline: dict[str, float] = {}
+    spikes: list[int] = []  # The step at which each loss spike began.
     best_metric: str = "val_top1"
     best_value: float | None = None
+    best_step: int | None = None
+    best_top1: float | None = None  # At `best_step`.
+    validated_on: str | None = None  # What `best_value` was measured on.
+    loss_scaler: dict[str, float] = {}
+    callbacks: dict[str, dict[str, Any]] = Field(default={}, exclude_if=lambda value: not value)
 
-    @model_validator(mode="after")
-    def _fill_best_value(self) -> Self:
-        """Earlier releases chose by top-1 alone."""
-        if self.best_value is None:
-            self.best_value = self.best_top1
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Earlier releases chose by top-1 alone, and had a field for the spike monitor's state."""
+        if not isinstance(stored, dict):
+            return stored
+        migrated = dict(stored)
+        if stored.get("best_value") is None:
+            migrated["best_value"] = stored.get("best_top1")
+        if baseline := stored.get("spike_baseline"):
+            migrated["callbacks"] = {"SpikeMonitor": baseline}
+        return migrated
 
 
 class Description(Document):

@@ -10,7 +10,7 @@ from vitscale.errors import UserError
 from vitscale.evaluation.inference import Inference, readable_rows
 
 
-class Held(NamedTuple):
+class LabelledFeatures(NamedTuple):
     """This rank's share of the readable samples that have one label."""
 
     features: Tensor
@@ -18,7 +18,7 @@ class Held(NamedTuple):
     numbers: Tensor
 
 
-def held_features(inference: Inference, reader: SplitReader) -> Held:
+def labelled_features(inference: Inference, reader: SplitReader) -> LabelledFeatures:
     # Filled in place, since joining the batches would take twice the memory.
     room, device = len(reader) // inference.world.size + 2 * inference.batch_size, inference.device
     features = torch.empty(room, inference.info.architecture.width, device=device)
@@ -30,10 +30,8 @@ def held_features(inference: Inference, reader: SplitReader) -> Held:
         features[place], labels[place] = pooled[rows], batch.labels[rows, 0]
         numbers[place] = batch.positions.start + rows
     if not inference.summed(torch.tensor([filled], device=device)).item():
-        error = UserError(f"{reader.root} has no readable image with exactly one label.")
-        error.on_all_ranks = True
-        raise error
-    return Held(features[:filled], labels[:filled], numbers[:filled])
+        raise UserError(f"{reader.root} has no readable image with exactly one label.").everywhere()
+    return LabelledFeatures(features[:filled], labels[:filled], numbers[:filled])
 
 
 def effective_rank(inference: Inference, reader: SplitReader) -> float:

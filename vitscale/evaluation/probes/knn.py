@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitscale.data.reader import SplitReader
 from vitscale.evaluation.inference import Inference
-from vitscale.evaluation.probes.features import held_features
-from vitscale.evaluation.splits import LabelledSplits
+from vitscale.evaluation.probes.features import labelled_features
 
 TEMPERATURE = 0.07
 _QUERIES, _KEYS = 1024, 32_768  # Of a block.
@@ -43,14 +43,14 @@ def votes(cosines: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 
 def score_knn(
-    inference: Inference, task: LabelledSplits, ks: Sequence[int]
+    inference: Inference, train: SplitReader, scored: SplitReader, classes: int, ks: Sequence[int]
 ) -> tuple[dict[int, float], int]:
     """The top-1 accuracy for each k, and the number of images that it is of."""
-    bank, own = (held_features(inference, each) for each in (task.fitted_to(), task.scored_on()))
+    bank, own = (labelled_features(inference, each) for each in (train, scored))
     world, device, most = inference.world, inference.device, max(ks)
     hits, count = torch.zeros(len(ks), device=device), 0
     between: Callable[[], None] = inference.between_batches or (lambda: None)
-    for first in range(0, task.images, _QUERIES):
+    for first in range(0, len(scored), _QUERIES):
         # Each rank fills in its own rows, and a sum gives all of them to every rank.
         is_here = (first <= own.numbers) & (own.numbers < first + _QUERIES)
         queries = own.features.new_zeros(_QUERIES, own.features.shape[1])
@@ -66,7 +66,7 @@ def score_knn(
             parts.append(inference.summed(everyones).flatten(1))
         cosines, labels = _largest(parts[0], parts[1], most)
         for place, k in enumerate(ks):
-            tally = votes(cosines[:, :k], labels[:, :k], len(task.dataset.classes))
+            tally = votes(cosines[:, :k], labels[:, :k], classes)
             hits[place] += (tally.argmax(1) == truth).sum()
         count += len(truth)
         between()

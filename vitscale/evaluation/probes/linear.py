@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitscale.data.reader import SplitReader
 from vitscale.evaluation.inference import Inference
-from vitscale.evaluation.probes.features import Held, held_features
-from vitscale.evaluation.splits import LabelledSplits
+from vitscale.evaluation.probes.features import LabelledFeatures, labelled_features
 
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _ITERATIONS, _LOGITS = 500, 1 << 25  # The most of a fit, and the most that are held at once.
@@ -26,8 +26,10 @@ class LinearScore(NamedTuple):
     images: int
 
 
-def score_linear(inference: Inference, task: LabelledSplits) -> LinearScore:
-    train, test = (held_features(inference, each) for each in (task.fitted_to(), task.scored_on()))
+def score_linear(
+    inference: Inference, fitted: SplitReader, scored: SplitReader, classes: int
+) -> LinearScore:
+    train, test = (labelled_features(inference, each) for each in (fitted, scored))
     summed, device = inference.summed, inference.device
     count = summed(torch.tensor([len(train.labels)], device=device))
     mean = summed(train.features.sum(0)) / count
@@ -38,7 +40,7 @@ def score_linear(inference: Inference, task: LabelledSplits) -> LinearScore:
         each.features.div_(std.clamp(min=1e-6))
 
     chooses = (train.numbers % 10 == 9).float()
-    layer = torch.zeros(len(mean) + 1, len(task.dataset.classes), device=device)
+    layer = torch.zeros(len(mean) + 1, classes, device=device)
     best = (-1.0, PENALTIES[0], layer)
     for penalty in PENALTIES:  # Each fit starts from the one before.
         layer = fit(train, 1 - chooses, penalty, layer, summed)
@@ -51,7 +53,9 @@ def score_linear(inference: Inference, task: LabelledSplits) -> LinearScore:
     return LinearScore(top1, penalty, images)
 
 
-def fit(held: Held, counts: Tensor, penalty: float, start: Tensor, summed: Sum) -> Tensor:
+def fit(
+    held: LabelledFeatures, counts: Tensor, penalty: float, start: Tensor, summed: Sum
+) -> Tensor:
     """Minimises the mean cross-entropy plus penalty / 2 |W|^2. The last row is the bias."""
     layer, total = start.clone(), summed(counts.sum()[None]).clamp(min=1)
     optimizer = torch.optim.LBFGS(
@@ -81,12 +85,14 @@ def _logits(layer: Tensor, features: Tensor) -> Tensor:
     return torch.addmm(layer[-1], features, layer[:-1])
 
 
-def _blocks(held: Held, counts: Tensor, layer: Tensor) -> list[tuple[Tensor, ...]]:
+def _blocks(held: LabelledFeatures, counts: Tensor, layer: Tensor) -> list[tuple[Tensor, ...]]:
     rows = max(1, _LOGITS // layer.shape[1])
     return list(zip(*(each.split(rows) for each in (*held[:2], counts)), strict=True))
 
 
-def _accuracy(layer: Tensor, held: Held, counts: Tensor, summed: Sum) -> tuple[float, int]:
+def _accuracy(
+    layer: Tensor, held: LabelledFeatures, counts: Tensor, summed: Sum
+) -> tuple[float, int]:
     totals = layer.new_zeros(2, dtype=torch.float64)
     for features, labels, weights in _blocks(held, counts, layer):
         right = _logits(layer, features).argmax(1) == labels

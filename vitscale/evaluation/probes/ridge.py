@@ -10,7 +10,7 @@ RIDGE = 1024.0
 CONSTANT = 100.0  # The bias's input. It is large so that the penalty hardly holds the bias back.
 
 
-class Probe(NamedTuple):
+class Ridge(NamedTuple):
     mean: Tensor
     std: Tensor
     weights: Tensor  # (width + 1, classes)

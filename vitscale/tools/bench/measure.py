@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -11,18 +11,35 @@ import torch
 from vitscale.console import log
 from vitscale.distributed.devices import device_memory
 from vitscale.distributed.group import Group
-from vitscale.distributed.signals import StopRequest
+from vitscale.distributed.signals import StopRequest, Watchdog
 from vitscale.errors import Stopped
-from vitscale.models.classifier import Classifier
 from vitscale.tools.plan.bench_report import PARTS, Report
+from vitscale.training.callback import Callback, Step
+from vitscale.training.callbacks.garbage_collector import GarbageCollector
+from vitscale.training.callbacks.objective_checks import ObjectiveChecks
+from vitscale.training.callbacks.speed_monitor import SpeedMonitor
 from vitscale.training.job import Job
-from vitscale.training.objective import Objective
-from vitscale.training.session import started_engine
-from vitscale.training.steps import Step, Steps
+from vitscale.training.startup import StartingModel, new_trainer
+
+
+class Deadline(Callback):
+    """Has all ranks take steps until the time is up on one of them."""
+
+    def take_steps(self, seconds: float) -> Step:
+        self._end = time.monotonic() + seconds
+        while True:
+            step = self.trainer.train_step()
+            if step.rank_flags["stop_signal"].any():
+                raise Stopped("Stopped before the measurement was complete.")
+            if step.rank_flags["time_is_up"].any():
+                return step
+
+    def rank_flags(self) -> Mapping[str, float]:
+        return {"time_is_up": time.monotonic() >= self._end}
 
 
 class Stopwatch:
-    """Called as each part of a step ends. On a GPU it reads the GPU's clock, and does not wait."""
+    """Times the parts of steps. On a GPU it reads the GPU's clock, and does not wait."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -45,48 +62,30 @@ class Stopwatch:
 
 
 def measure(
-    job: Job,
-    build_model: Callable[[], Classifier],
-    objective: Objective,
-    group: Group,
-    seconds: float,
-    stop: StopRequest,
+    job: Job, starting_model: StartingModel, group: Group, seconds: float, stop: StopRequest
 ) -> Report:
-    """Collective. The first steps compile, and the next use up what the loader made meanwhile."""
-    device, on_gpu, numbers = group.device, group.device.type == "cuda", itertools.count(1)
-    with (
-        started_engine(job, build_model, group, objective) as (engine, state),
-        closing(Steps(job, engine, objective, group, steps_done=0)) as steps,
-    ):
-        skipped, flops = 0, job.cost.flops(job.phases[0])
-
-        def take_for(duration: float) -> tuple[int, Step]:
-            nonlocal skipped
-            deadline = time.monotonic() + duration
-            while True:
-                number = next(numbers)
-                step = steps.take(number, lambda: [stop.signal, time.monotonic() >= deadline])
-                skipped += not engine.step_was_applied
-                if average := job.recipe.train.average:
-                    state.update_average(average, number)
-                stopping, is_time = step.news.max(0)
-                if stopping:
-                    raise Stopped("Stopped before the measurement was complete.")
-                if is_time:
-                    return number, step
-
-        take_for(0)
-        warm, _ = take_for(seconds / 4)
+    """The speed of the real trainer, with nothing saved or logged. Collective."""
+    device, on_gpu = group.device, group.device.type == "cuda"
+    deadline, monitor = Deadline(), SpeedMonitor()
+    used = GarbageCollector(), ObjectiveChecks(), monitor, deadline
+    callbacks = {type(callback).__name__: callback for callback in used}
+    watchdog = Watchdog(group.timeout_seconds)
+    trainer = new_trainer(job, starting_model, group, callbacks, stop, watchdog)
+    engine, progress = trainer.engine, trainer.progress
+    with closing(watchdog), closing(engine), trainer.closing_callbacks(), trainer.started():
+        # The first step compiles, and the next ones use up what the loader made meanwhile.
+        deadline.take_steps(0)
+        warm = deadline.take_steps(seconds / 4).number
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         group.gather([0])  # The clocks start together, with the devices idle.
         engine.clock = stopwatch = Stopwatch(device)
-        steps.meter.restart(warm)
-        skipped = 0
-        last, step = take_for(seconds)
-        speed = steps.meter.read(last, step.loss, flops)
-        parts = group.gather(list(stopwatch.milliseconds().values())).mean(0) / (last - warm)
-        if skipped and group.world.is_leader:
+        monitor.restart()
+        progress.skipped_steps = 0
+        last = deadline.take_steps(seconds)
+        speed, steps = monitor.metrics(last), last.number - warm
+        parts = group.gather(list(stopwatch.milliseconds().values())).mean(0) / steps
+        if (skipped := progress.skipped_steps) and group.world.is_leader:
             log.warning("%d of the steps had no finite gradient, and so no update.", skipped)
 
         return Report(
@@ -95,12 +94,12 @@ def measure(
             data_wait=speed["data_wait"],
             peak_memory_gb=speed["peak_memory_gb"],
             step_ms=dict(zip(PARTS, parts.tolist(), strict=True)),
-            steps=last - warm,
+            steps=steps,
             model=job.model.architecture.name,
-            gflops_per_image=flops / 1e9,
+            gflops_per_image=job.cost.flops(job.phases[0]) / 1e9,
             data=str(job.dataset.root),
             device=torch.cuda.get_device_name(device) if on_gpu else "cpu",
-            peak_tflops=steps.meter.peak_flops / 1e12,
+            peak_tflops=monitor.peak_flops / 1e12,
             device_memory_gb=device_memory(device) / 1e9,
             ranks=job.ranks,
             nodes=group.world.nodes,
@@ -108,7 +107,7 @@ def measure(
             micro_batch_size=job.layout.micro_batch_size,
             zero_stage=job.layout.zero_stage,
             precision=engine.precision,
-            compile=engine.compiler.enabled,
+            compile=engine.compiles,
             activation_checkpointing=job.recipe.train.activation_checkpointing,
-            workers=steps.workers,
+            workers=trainer.loader.workers,
         )

@@ -2,13 +2,13 @@
 
 import gc
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from launch.stages import stage_of
+from launch.stages import Stage, stage_of
 from vitscale.config.recipes import load_recipe
 from vitscale.config.schema import Recipe
 from vitscale.console import log
@@ -17,16 +17,14 @@ from vitscale.distributed.group import Group
 from vitscale.distributed.signals import StopRequest
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
-from vitscale.models.classifier import Classifier
 from vitscale.tools.bench.images import generated_dataset
 from vitscale.tools.bench.measure import measure
 from vitscale.tools.bench.tuning import tune
 from vitscale.tools.plan.bench_report import Report
 from vitscale.tools.plan.workload import planned_dataset
-from vitscale.training.engine.zero import DTYPES, choose_precision
+from vitscale.training.engine.precision import DTYPES, choose_precision
 from vitscale.training.job import Job
-from vitscale.training.objective import Objective
-from vitscale.training.session import fitted_to_devices, largest_micro_batch, with_node_data
+from vitscale.training.startup import fitted_to_devices, largest_micro_batch, with_node_data
 
 _TIMEOUT_SECONDS = 1200
 _ENDLESS = "train.steps=1000000000"  # So the steps are all of the run's first phase.
@@ -40,7 +38,7 @@ _FOR_ANY_IMAGES = (
 def bench(
     name: str, overrides: Sequence[str], seconds: float, tuning: bool, stop: StopRequest
 ) -> Report:
-    """Every rank calls this, and gets the same figures."""
+    """Measures a recipe, and with `tuning` its variants. Every rank gets the same figures."""
     recipe, world = load_recipe(name, overrides), World.from_environment()
     stage = stage_of(recipe)
     with tempfile.TemporaryDirectory(prefix="vitscale-bench-") as folder:
@@ -68,7 +66,7 @@ def bench(
 
         with with_node_data(job, group) as job:
             log.info("Measuring %s for %g s.", job.model.architecture.name, seconds)
-            report = _measured(stage.run, varied([]), group, seconds, stop)
+            report = _measured(stage, varied([]), group, seconds, stop)
             if report is None:
                 raise UserError(
                     "The micro-batch does not fit in the GPU's memory. Lower "
@@ -80,7 +78,7 @@ def bench(
                     candidate = varied(more)
                     if _needs_more_memory(candidate, varied([]), group):
                         return None
-                    return _measured(stage.run, candidate, group, seconds, stop, optional=True)
+                    return _measured(stage, candidate, group, seconds, stop, optional=True)
 
                 cores = int(group.gather([world.cores]).min())
                 report = tune(report, trial, cores, job.model.architecture.kind == "vit")
@@ -88,21 +86,17 @@ def bench(
 
 
 def _measured(
-    run: Callable[..., None],
+    stage: Stage,
     job: Job,
     group: Group,
     seconds: float,
     stop: StopRequest,
     optional: bool = False,
 ) -> Report | None:
-    """None if memory runs out, or if `optional` settings are refused."""
-    reports = []
-
-    def trainer(job: Job, build: Callable[[], Classifier], objective: Objective, _: object) -> None:
-        reports.append(measure(job, build, objective, group, seconds, stop))
-
+    """The job's figures, or None if memory runs out or if `optional` settings are refused."""
+    report = None
     try:
-        run(job, stop, trainer)
+        report = measure(job, stage.starting_model, group, seconds, stop)
     except torch.OutOfMemoryError:
         pass
     except UserError as error:
@@ -113,19 +107,19 @@ def _measured(
     gc.collect()
     torch.cuda.empty_cache()
     # The ranks' clocks differ a little, and they must all choose alike.
-    return group.on_each_rank(lambda: reports[0] if reports else None)[0]
+    return group.on_each_rank(lambda: report)[0]
 
 
 def _needs_more_memory(candidate: Job, first: Job, group: Group) -> bool:
-    """By arithmetic, since a rank that ran out of memory alone would leave the others waiting."""
+    """Judged by arithmetic, since a rank that alone ran out of memory would hang the others."""
     fits, fitted = (largest_micro_batch(job, group) for job in (candidate, first))
-    known_to_fit = first.micro_batch_size if fits >= fitted else 0
-    return candidate.micro_batch_size > max(fits, known_to_fit)
+    known_to_fit = first.layout.micro_batch_size if fits >= fitted else 0
+    return candidate.layout.micro_batch_size > max(fits, known_to_fit)
 
 
 def _with_planned_classes(job: Job, recipe: Recipe) -> Job:
-    """The head is as large as on the dataset that the generated images stand in for."""
-    if not job.model.architecture.classes or recipe.train.objective == "distill":
+    """The job with a head as large as on the dataset that the generated images stand in for."""
+    if job.model.classes != job.dataset.classes:  # It has none, or a teacher's.
         return job
     _, _, classes, _ = planned_dataset(recipe)
     changes = {

@@ -4,12 +4,11 @@ import numpy as np
 
 from vitscale.console import counted, log
 from vitscale.data.manifest import UNLABELLED, Dataset
-from vitscale.data.multi_label import is_multi_label
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
+from vitscale.evaluation.evaluators.classification import Classification
 from vitscale.evaluation.inference import Inference
 from vitscale.evaluation.metrics import summary
-from vitscale.evaluation.metrics.assess import assess
 from vitscale.evaluation.metrics.assessment import Assessment
 from vitscale.evaluation.metrics.calibration import BINS
 from vitscale.evaluation.metrics.diagnoses import diagnoses
@@ -45,9 +44,10 @@ def score_sections(
         return [Section("Metrics", str(error))]
     device, size = next(model.parameters()).device, dataset.split(split).samples
     reader = spread(dataset, split, limit)
+    evaluator = Classification(dataset, split, multi_label).reading(lambda: reader)
     workers = World().loader_workers(device.type, None)
     inference = Inference(model, info, World(), device, _BATCH, workers, skips_damaged=False)
-    found = assess(inference, reader, outputs, is_multi_label(dataset, multi_label))
+    found = evaluator.assess(inference, outputs)
 
     scope = f"On {counted(len(found.numbers), 'image')} of {split}."
     if limit < size:

@@ -9,7 +9,6 @@ from vitscale.runs.metrics import read_metrics
 from vitscale.runs.tracking import (
     PARENT_TAG,
     STOPPED,
-    Tracker,
     ask_or_warn,
     find_run,
     log_files,
@@ -18,6 +17,7 @@ from vitscale.runs.tracking import (
 from vitscale.storage.documents import Document
 from vitscale.tools.sweep.results import Results
 from vitscale.tools.sweep.trials import Sweep
+from vitscale.training.callbacks.mlflow_logger import new_tracker
 from vitscale.training.job import Job
 
 
@@ -78,14 +78,8 @@ def publish(sweep: Sweep, jobs: list[Job], results: Results) -> None:
 
     if (unsent := ask_or_warn(settings, list_unsent)) is not None:
         for job in unsent:  # A finished trial is not started again, so it cannot catch up itself.
-            tracker = Tracker(
-                settings,
-                job.run.id,
-                job.run.root.name,
-                *job.tracked(job.run.recipe()),
-                read_metrics(job.run.metrics),
-            )
-            tracker.close("FINISHED")
+            rows = read_metrics(job.run.metrics)
+            new_tracker(job, job.run.recipe(), job.run.id, rows, {}).close("FINISHED")
         ask_or_warn(settings, send)
 
 

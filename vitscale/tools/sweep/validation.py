@@ -3,11 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from vitscale.data.manifest import HELD_OUT_SPLITS, Dataset
+from vitscale.data.manifest import HELD_OUT_SPLITS, TEST, Dataset
 from vitscale.errors import UserError
 from vitscale.runs.folder import RunFolder
 from vitscale.tools.sweep.trials import HOLDOUT, Sweep, Trial
-from vitscale.training.data.sampling import TEST
 from vitscale.training.objective import objective_class
 
 _USUAL_SHARE, _MOST_SHARE = 0.02, 0.2

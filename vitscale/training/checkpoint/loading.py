@@ -10,21 +10,19 @@ from vitscale.console import counted, log
 from vitscale.distributed.group import Group
 from vitscale.errors import DamagedFileError, UserError, first_few
 from vitscale.storage.locations import Location
-from vitscale.training.best import NO_BEST
-from vitscale.training.callbacks.spike_baseline import unsettled, unwatched
-from vitscale.training.engine.replicated import BUFFERS, OBJECTIVE_STATE
-from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.protocol import EngineState
 from vitscale.training.forks import fork_point
 from vitscale.training.job import Job
-from vitscale.training.resume import LENGTH_KEYS
+from vitscale.training.replicated import BUFFERS, OBJECTIVE_STATE
 from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
 from vitscale.weights.tensors import read_tensors
 
+NO_BEST = dict.fromkeys(("best_top1", "best_value", "best_step"))  # An update of `Progress`.
 _HEAD = ("head.weight", "head.bias")
 
 
 def check_parent(job: Job, group: Group) -> None:
-    """Collective. Reads all of the checkpoint, so that a damaged one leaves no fork behind."""
+    """Reads all of the checkpoint, so that a damaged one leaves no fork behind. Collective."""
     assert job.recipe.fork and job.parent
     where, step = job.recipe.fork, job.parent.step
     folder, description, *_ = group.on_leader(lambda: fork_point(where, step))
@@ -32,15 +30,13 @@ def check_parent(job: Job, group: Group) -> None:
     try:
         group.on_each_rank(lambda: all(read_tensors(folder, file) for file in files))
     except DamagedFileError as error:
-        refusal = DamagedFileError(f"{error} Fork another checkpoint.")
-        refusal.on_all_ranks = True
-        raise refusal from None
+        raise DamagedFileError(f"{error} Fork another checkpoint.").everywhere() from None
 
 
 class Loader:
-    """All ranks must call alike."""
+    """Loads checkpoints into the engine's state. Collective."""
 
-    def __init__(self, job: Job, state: TrainingState, group: Group) -> None:
+    def __init__(self, job: Job, state: EngineState, group: Group) -> None:
         self._job, self._state, self._group = job, state, group
 
     def load(self, folder: Location, step: int) -> Progress:
@@ -54,7 +50,7 @@ class Loader:
         return description.progress
 
     def load_parent(self) -> Progress:
-        """A fork may have other classes, and may start or stop keeping an average or momentum."""
+        """Loads the parent's. A fork may differ in its classes, its average and its momentum."""
         job, state = self._job, self._state
         assert job.recipe.fork and job.parent
         where, step = job.recipe.fork, job.parent.step
@@ -74,16 +70,13 @@ class Loader:
                 state.set(AVERAGE, name, state.get(MODEL, name))
         state.restore_counters(description.progress)
 
-        baseline = unwatched(description.progress.spike_baseline)
-        fresh: dict[str, Any] = {**NO_BEST, "spikes": [], "spike_baseline": baseline}
-        if job.parent.changes.keys() - {*LENGTH_KEYS, "train.lr"}:
-            fresh["spike_baseline"] = unsettled(baseline)
+        fresh: dict[str, Any] = {**NO_BEST, "spikes": []}
         if job.parent.changes.keys() & {"dataset", "data.mix"}:
             fresh["damaged_samples"] = 0
         return description.progress.model_copy(update=fresh)
 
     def _for_new_classes(self, kind: str, name: str, value: Tensor, old: list[str]) -> Tensor:
-        """Rows follow their classes' names. The rest start as in a new head."""
+        """A head's tensor, with rows matched by class name. The rest start as in a new head."""
         rows = self._state.get(MODEL if kind == AVERAGE else kind, name).to(value, copy=True)
         if kind == "exp_avg_sq":  # Adam's bias correction is long over, so zeros would overshoot.
             rows[:] = value.mean(0)
@@ -123,7 +116,7 @@ class Loader:
     def _tensors(
         self, folder: Location, description: Description
     ) -> Iterator[tuple[str, str, Tensor]]:
-        """Each file is read and checked by one rank. Only when all are whole are they shared."""
+        """The checkpoint's tensors. One rank reads each file, and shares it once all are whole."""
         world, classes = self._group.world, description.model.architecture.classes
         files = [file for file in description.files if file.kind in self._state.kinds]
         mine: dict[str, dict[str, Tensor]] = {}
@@ -152,7 +145,7 @@ class Loader:
         return tensors
 
     def _form(self, name: str, classes: int) -> dict[str, Any]:
-        """As stored by a run with that many classes."""
+        """The size and type of a tensor, as stored by a run with that many classes."""
         shape = self._state.shapes[name]
         size = (classes, *shape[1:]) if name in _HEAD else shape
         return {"size": size, "dtype": self._state.dtypes.get(name, torch.float32)}

@@ -20,10 +20,18 @@ from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_wei
 from vitscale.runs.retention import is_milestone, keep_for_good, prune
 from vitscale.storage.locations import Location, StorageError
 from vitscale.training.checkpoint.loading import Loader
-from vitscale.training.engine.replicated import BUFFERS, OBJECTIVE_STATE
-from vitscale.training.engine.state import TrainingState
+from vitscale.training.engine.protocol import EngineState
 from vitscale.training.job import Job
-from vitscale.weights.description import AVERAGE, MODEL, Description, Progress, TensorFile
+from vitscale.training.objective import objective_plugin
+from vitscale.training.replicated import BUFFERS, OBJECTIVE_STATE
+from vitscale.weights.description import (
+    AVERAGE,
+    MODEL,
+    Description,
+    ModelInfo,
+    Progress,
+    TensorFile,
+)
 from vitscale.weights.tensors import TensorBuffer
 
 FILE_BYTES = 100_000_000  # One S3 request each: a killed multipart upload would leave parts.
@@ -33,10 +41,13 @@ Layout = list[tuple[str, str, dict[str, tuple[int, ...]]]]  # Each file's kind, 
 
 
 class Checkpoints:
-    """All ranks must call alike. `before_write` runs on the leader, and may veto by raising."""
+    """Saves and restores a run's checkpoints. Collective.
+
+    `before_write` runs on the leader, and may forbid a write by raising.
+    """
 
     def __init__(
-        self, job: Job, state: TrainingState, group: Group, before_write: Callable[[], None]
+        self, job: Job, state: EngineState, group: Group, before_write: Callable[[], None]
     ) -> None:
         self._job, self._run, self._state, self._group = job, job.run.root, state, group
         self._before_write = before_write
@@ -78,7 +89,7 @@ class Checkpoints:
         return self._loader.load_parent() if self._job.parent else Progress()
 
     def reserve_memory(self) -> None:
-        """Touching new memory is most of a first save's pause, and may fail: do it at the start."""
+        """Allocates the buffers now. That is most of a first save's pause, and it may fail."""
         if len(self._rounds(self._layout)) == 1:
             self._buffers_for(self._layout)
 
@@ -92,7 +103,7 @@ class Checkpoints:
         self._unconfirmed, self.saved_step = progress.model_copy(), step
 
     def note_best(self, progress: Progress) -> None:
-        """The checkpoint that was just loaded has turned out to be the best."""
+        """Records that the checkpoint which was just loaded has turned out to be the best."""
         folder = checkpoint_folder(self._run, progress.step)
 
         def amend() -> None:
@@ -104,7 +115,7 @@ class Checkpoints:
         self._unconfirmed = progress.model_copy()
 
     def save_final(self, progress: Progress) -> None:
-        """The weights alone, in one file. `final` goes last, as it marks the run as finished."""
+        """Stores the weights alone, in one file. `final` goes last: it marks the run's end."""
         self.confirm()
         shapes = {name: self._state.shapes[name] for name in self._state.kinds[MODEL]}
         layout = [(MODEL, "model.safetensors", shapes)]
@@ -116,7 +127,7 @@ class Checkpoints:
         self.wait()
 
     def confirm(self) -> None:
-        """Training has gone on from the last checkpoint, so older ones may now be deleted."""
+        """Deletes old checkpoints, now that training has gone on from the last one."""
         if self._unconfirmed and self._group.world.is_leader:
             earlier = list(self._pending)
             self._pending.append(self._thread.submit(self._prune, self._unconfirmed, earlier))
@@ -200,7 +211,7 @@ class Checkpoints:
                 keep_for_good(folder)
             files = sorted(written, key=lambda file: file.name)
             result = self._result if OBJECTIVE_STATE in {file.kind for file in files} else None
-            model = self._job.described_model
+            model = _described_model(self._job)
             Description(progress=progress, files=files, model=model, result=result).write(folder)
 
         try:
@@ -212,12 +223,10 @@ class Checkpoints:
         except StorageError as error:
             if folder.is_local:  # Give a full disk its space back.
                 self._writers.on_leader(lambda: delete_weights(folder))
-            failure = StorageError(
+            raise StorageError(
                 f"The save at step {progress.step} failed. {error}\n"
                 "Earlier checkpoints are untouched: mend this and run the same command again."
-            )
-            failure.on_all_ranks = True
-            raise failure from None
+            ).everywhere() from None
         if last and folder == checkpoint_folder(self._run, progress.step):
             self._writers.on_leader(lambda: self._publish_if_best(progress))
 
@@ -240,7 +249,16 @@ class Checkpoints:
             log.warning("%s", message)
 
 
-def _layout(state: TrainingState) -> Layout:
+def _described_model(job: Job) -> ModelInfo:
+    """The model, with the settings that a run needs to continue the objective's own layers."""
+    if not (keys := job.objective.inherited):
+        return job.model
+    settings = objective_plugin(job.recipe).fixed_settings()
+    stored = {"name": job.recipe.train.objective, **{key: settings[key] for key in keys}}
+    return job.model.model_copy(update={"objective": stored})
+
+
+def _layout(state: EngineState) -> Layout:
     layout: Layout = []
     for kind, names in state.kinds.items():
         parts: list[dict[str, tuple[int, ...]]] = [{}]

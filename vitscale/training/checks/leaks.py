@@ -12,7 +12,7 @@ from vitscale.training.job import Job
 
 
 def check_for_leaks(job: Job) -> None:
-    """It reads a signature of every training image, so one rank calls it, and a resume seldom."""
+    """Refuses a job that would train on such copies. One rank calls it: it reads all signatures."""
     if job.recipe.eval.keep_copies or job.is_finished():
         return
     for trained, held, dataset, split in _comparisons(job):
@@ -60,10 +60,11 @@ def _comparisons(job: Job) -> Iterator[tuple[SplitReader, SplitReader, Dataset, 
         for reader, _ in trained[1:]:
             yield from ((reader, images, job.dataset, name) for name, images in held.items())
 
-    for name, task in {"fewshot": job.probe, "knn": job.neighbours}.items():
-        if task and name in new:
-            images = SplitReader(task.dataset, task.split)
+    for evaluator in job.evaluators:
+        if evaluator.has_own_data and evaluator.name in new:
+            dataset, scored = evaluator.dataset, evaluator.split
+            images = SplitReader(dataset, scored)
             for reader, split in trained:
                 # Sharding has kept a dataset's own splits apart.
-                if reader.root != task.dataset.root or split == task.split:
-                    yield reader, images, task.dataset, task.split
+                if reader.root != dataset.root or split == scored:
+                    yield reader, images, dataset, scored

@@ -9,6 +9,7 @@ import torch
 from vitscale.config.plugins import Plugin
 from vitscale.data.transforms import checked_pixels
 from vitscale.errors import UserError
+from vitscale.training.callback import Callback
 from vitscale.training.objective import Objective
 from vitscale.training.optim.trial import state_of
 from vitscale.training.supervised import Supervised
@@ -19,7 +20,9 @@ _METHODS = {"loss": ("model", "batch"), "build_model": ("starting_model",), "aft
 def check_plugins(objective: Objective) -> None:
     recipe = objective.setup.recipe
     for each in recipe.plugins:
-        _ = each.settings
+        each.check_settings()
+    for each in recipe.plugins_at("callback"):
+        each.instance_of(Callback)
     if plugin := recipe.plugin("objective"):
         _check_objective(plugin, objective)
     if loss := recipe.plugin("loss"):

@@ -11,7 +11,7 @@ from vitscale.data.order import in_groups
 from vitscale.errors import UserError
 from vitscale.training.objective import Objective
 
-# The `deepspeed` settings that zero/lean.py obeys, or that do not concern it, by prefix.
+# The `deepspeed` settings that engine/lean.py obeys, or that do not concern it, by prefix.
 _LEAN_SETTINGS = (
     "gradient_clipping",
     "fp16.",
@@ -82,7 +82,7 @@ class Layout:
 
     @property
     def is_lean(self) -> bool:
-        """Whether zero/lean.py reduces the gradients and steps."""
+        """Whether engine/lean.py reduces the gradients and steps."""
         return self.zero_stage < 3 and not self.settings_for_deepspeed_alone
 
     def compiles(self, on_gpu: bool) -> bool:

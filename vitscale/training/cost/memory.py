@@ -29,13 +29,12 @@ def last_bucket_size(model: Architecture, bucket: int) -> float:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Frozen layers are counted as if they were trained."""
+    """The memory that a recipe needs on each GPU. Frozen layers count as if they were trained."""
 
     recipe: Recipe
     model: Architecture
     precision: str
-    # A run of version 1 is sized as it was then, so that `auto` keeps its micro-batch and dropout.
-    run_version: int = 2
+    lean_memory: bool = True  # One of the run's `Conventions`.
 
     @cached_property
     def objective(self) -> Objective:
@@ -61,7 +60,7 @@ class Footprint:
             0 if train.activation_checkpointing else sum(c.weights for c in model.convolutions)
         )
         copies = (4 + self.value_bytes) * filters + self.cost.state_bytes
-        masters_are_weights = self.value_bytes == 4 and self.run_version > 1
+        masters_are_weights = self.value_bytes == 4 and self.lean_memory
         masters_are_weights &= stage == 3 or self._is_lean(stage, ranks)
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
@@ -86,8 +85,8 @@ class Footprint:
     def _gradient_bytes(self, stage: int, ranks: int) -> int:
         """What is kept between micro-batches, as tests/support/memory.py finds it."""
         model, count, is_fp32 = self.model, self.cost.parameters, self.value_bytes == 4
-        share, bucket = count // ranks, self.bucket_size(ranks if self.run_version > 1 else 1)
-        if self.run_version > 1 and self._is_lean(stage, ranks):
+        share, bucket = count // ranks, self.bucket_size(ranks if self.lean_memory else 1)
+        if self.lean_memory and self._is_lean(stage, ranks):
             return 4 * (count if stage == 1 else share)
         if stage == 1:
             return 4 * (count + bucket) if is_fp32 else 6 * count  # 16 bits, and their sum.

@@ -22,11 +22,11 @@ from vitscale.models.block import Block
 from vitscale.models.classifier import Classifier
 from vitscale.models.kinds import model_type
 from vitscale.models.resnet import Unit
-from vitscale.training.engine.blocks import speed_up_blocks
-from vitscale.training.engine.replicated import objective_state
+from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.objective import Objective, Setup, new_objective
 from vitscale.training.outcomes import checked_outcome
 from vitscale.training.phases import Phase
+from vitscale.training.replicated import objective_state
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")

@@ -19,8 +19,6 @@ from vitscale.data.repeats import RepeatedOrder
 from vitscale.errors import UserError
 from vitscale.training.data.datasets import Mixed, check_labels, mixed_with
 
-TEST = "test"
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -100,11 +98,8 @@ class Sampling:
         return MixedReader(self.training_readers(), [range(len(self.dataset.classes)), *others])
 
     def held_out_reader(self) -> SplitReader:
-        if not (split := self.held_out_split):
-            raise UserError(
-                f"eval.evaluator needs images to evaluate on, and {self.dataset.root} has no "
-                "held-out split. Set data.val_split or data.holdout."
-            )
+        split = self.held_out_split
+        assert split
         # The node has the shards and indexes only of what is validated on.
         cache, indexes = (self.cache, self.indexes) if self.val_split else (None, None)
         only: Any = self._parts[1] if self.settings.holdout else None
@@ -173,19 +168,16 @@ class Sampling:
         return [trained for trained, _ in divided], [held for _, held in divided]
 
     @property
-    def held_out_split(self) -> str | None:
-        """The split that has the images to evaluate on."""
+    def named_split(self) -> str | None:
+        """The split that the recipe says to evaluate on. A holdout is of the training split."""
         data = self.settings
-        if data.holdout or data.val_split:
-            return data.val_split or data.train_split
-        usual = self.dataset.held_out_split()
-        return None if usual == data.train_split else usual
+        return data.val_split or (data.train_split if data.holdout else None)
 
     @property
-    def falls_back_on_test(self) -> bool:
-        """Whether it is scored on the test split only for want of another."""
-        data = self.settings
-        return self.held_out_split == TEST and not (data.holdout or data.val_split)
+    def held_out_split(self) -> str | None:
+        """The split that has the images to evaluate on."""
+        usual = self.dataset.held_out_split()
+        return self.named_split or (None if usual == self.settings.train_split else usual)
 
 
 def parts_of_train(samples: int, data: DataSettings) -> tuple[range, range]:

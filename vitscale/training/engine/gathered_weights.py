@@ -1,17 +1,22 @@
-"""Lends the model's weights to an objective between steps, alike under every ZeRO stage."""
+"""Gives an objective the model's weights between steps, alike under every ZeRO stage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from vitscale.errors import UserError, first_few
-from vitscale.training.engine.zero import Engine, import_deepspeed
+from vitscale.training.engine.importing import import_deepspeed
+from vitscale.training.engine.protocol import NamedWeights
 from vitscale.weights.description import OBJECTIVE
+
+if TYPE_CHECKING:
+    from vitscale.training.engine.zero import ZeroEngine
 
 
 @contextmanager
-def gathered_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str, Tensor]]]]:
+def gathered_weights(engine: "ZeroEngine") -> Iterator[NamedWeights]:
     """Gives `AppliedStep.weights`. Only frozen parameters under `model.objective` may be changed.
 
     Any other change would miss ZeRO's master weights, or under ZeRO-3 be made to a copy.
@@ -24,17 +29,17 @@ def gathered_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str
     }
     watched = [(n, each, each._version) for n, each in parameters.items() if n not in writable]
 
-    lent: dict[str, tuple[Tensor, int]] = {}  # The writable ones in fp32, and their versions.
+    given: dict[str, tuple[Tensor, int]] = {}  # The writable ones in fp32, and their versions.
 
     master_of = engine.master_weights()  # Now, since the objective may ask on one rank alone.
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, parameter in parameters.items():
             if name in writable:
-                if name not in lent:
+                if name not in given:
                     whole = parameter.detach().float()
-                    lent[name] = whole, whole._version
-                yield name, lent[name][0]
+                    given[name] = whole, whole._version
+                yield name, given[name][0]
                 continue
             whole = (master_of if parameter.requires_grad else engine.whole)(parameter).float()
             witness = whole.detach()  # It shares the count of changes, and then drops the memory.
@@ -44,7 +49,7 @@ def gathered_weights(engine: Engine) -> Iterator[Callable[[], Iterator[tuple[str
 
     with import_deepspeed().zero.GatheredParameters(list(writable.values()), modifier_rank=0):
         yield weights
-        for name, (whole, version) in lent.items():
+        for name, (whole, version) in given.items():
             if whole._version != version:
                 writable[name].detach().copy_(whole)
     if changed := {name: None for name, each, version in watched if each._version != version}:

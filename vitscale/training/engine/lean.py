@@ -25,7 +25,7 @@ class LeanZero:
     """Stands in for the engine's `backward` and `step`. Sums are in fp32.
 
     `bucket_sizes` are the most values in the last bucket of a backward pass, and in any other.
-    `pool` adds a scalar on the device up over the ranks, and returns it on the host. `clock` is
+    `sum_over_ranks` takes a scalar on the device, and returns the sum on the host. `clock` is
     told the name of each part of a step as it ends.
     """
 
@@ -34,10 +34,10 @@ class LeanZero:
         engine: Any,
         traffic: torch.dtype,
         bucket_sizes: tuple[float, float],
-        pool: Callable[[Tensor], float],
+        sum_over_ranks: Callable[[Tensor], float],
         clock: Callable[[str], None],
     ) -> None:
-        self._traffic, self._pool, self._clock = traffic, pool, clock
+        self._traffic, self._sum_over_ranks, self._clock = traffic, sum_over_ranks, clock
         self._zero = zero = engine.optimizer
         self._process_group = zero.dp_process_group
         self._ranks = self._process_group.size()
@@ -65,7 +65,7 @@ class LeanZero:
         engine.module_forward_post_hook.remove()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        """Of a micro-batch. A loss that is not finite makes the gradient NaN."""
+        """A micro-batch's backward pass. A loss that is not finite makes the gradient NaN."""
         self._reduces, loss = self._reduces_each_pass or is_last, loss.float()
         loss.backward(0 * loss.detach() + self._zero.loss_scale / self._accumulation)
         if not self._buckets:
@@ -87,7 +87,7 @@ class LeanZero:
         zero, gradients = self._zero, [bucket.hand_to_masters() for bucket in self._buckets]
         scale = self._ranks * zero.loss_scale
         squares = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum()
-        zero._global_grad_norm = norm = math.sqrt(self._pool(squares)) / scale
+        zero._global_grad_norm = norm = math.sqrt(self._sum_over_ranks(squares)) / scale
         zero.overflow = not math.isfinite(norm)
         zero.loss_scaler.update_scale(zero.overflow)
         if not zero.overflow:
@@ -120,7 +120,7 @@ class LeanZero:
         }
 
     def _hook(self, parameters: list[Tensor], call: Callable[[Tensor], None]) -> None:
-        """In place of the earlier hooks. DeepSpeed removes these when the engine is destroyed."""
+        """Replaces the gradient hooks. DeepSpeed removes these when the engine is destroyed."""
         for hook in self._zero._grad_acc_hooks:
             hook.remove()
         self._zero._grad_acc_hooks = [
@@ -167,7 +167,7 @@ class LeanZero:
         return flats
 
     def _gather_into(self, flats: list[Tensor]) -> None:
-        """In one collective, since nothing hides it and each would pass through every rank."""
+        """Gathers all masters in one collective, since nothing hides its latency."""
         mine = torch.cat(self._masters).to(flats[0].dtype)
         self._clock("update")
         gathered = mine.new_empty(self._ranks * len(mine))

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from vitscale.distributed.world import World
 from vitscale.errors import Stopped, UserError
-from vitscale.training.engine.replicated import (
+from vitscale.training.engine.importing import import_deepspeed
+from vitscale.training.objective import Objective
+from vitscale.training.optim.lamb import Lamb
+from vitscale.training.optim.muon import UPDATE, Muon
+from vitscale.training.replicated import (
     BUFFERS,
     OBJECTIVE_STATE,
     check_forms,
@@ -18,25 +23,24 @@ from vitscale.training.engine.replicated import (
     model_buffers,
     objective_state,
 )
-from vitscale.training.engine.zero import Engine, import_deepspeed
-from vitscale.training.objective import Objective
-from vitscale.training.optim.lamb import Lamb
-from vitscale.training.optim.muon import UPDATE, Muon
 from vitscale.weights.description import AVERAGE, MODEL, Progress
 from vitscale.weights.tensors import stored_dtype
+
+if TYPE_CHECKING:
+    from vitscale.training.engine.zero import ZeroEngine
 
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class TrainingState:
-    """All that the next step depends on, apart from counters. All ranks must call alike."""
+class ZeroState:
+    """The `EngineState` of protocol.py, which says what each method does."""
 
     def __init__(
         self,
-        engine: Engine,
+        engine: "ZeroEngine",
         world: World,
         initial: dict[str, Tensor],
-        objective: Objective | None = None,
+        objective: Objective,
     ) -> None:
         self._deepspeed = import_deepspeed()
         self._engine, self.world = engine, world
@@ -70,16 +74,9 @@ class TrainingState:
             for name in self._trained:
                 self._set_partition(MODEL, name, self.broadcast(initial[name], rank=0))
         if engine.precision == "fp16":
-            self._zero.loss_scaler.raise_error_at_min_scale = False  # The loop has its own guard.
-
-    @property
-    def result(self) -> nn.Module:
-        """The objective's copy that stands for the model. Only for an objective that has one."""
-        assert self._objective and self._objective.result
-        return getattr(self._objective, self._objective.result)
+            self._zero.loss_scaler.raise_error_at_min_scale = False  # A callback ends such a run.
 
     def broadcast(self, value: Tensor, rank: int) -> Tensor:
-        """That rank's value, on the device."""
         value = value.to(self._engine.device).contiguous()
         if self.world.size > 1:
             dist.broadcast(value, src=rank, group=self._engine.process_group)
@@ -119,7 +116,6 @@ class TrainingState:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Meanwhile the model computes with the averaged weights."""
         # In fp32, the model may be computing with the master weights themselves.
         masters = [flat.detach().clone() for flat in self._masters]
         for name in self._trained:
@@ -144,7 +140,7 @@ class TrainingState:
             setattr(self._zero.loss_scaler, field, progress.loss_scaler[field])
 
     def _show_tensors_to(self, lamb: Lamb) -> None:
-        """Where each tensor lies in the flat shares, which each ZeRO stage lays out differently."""
+        """Tells LAMB where each tensor lies in the flat shares, which each stage lays out anew."""
         pieces: list[dict[int, slice]] = [{} for _ in self._masters]
         for group_number, group in enumerate(lamb.param_groups):
             for number, name in enumerate(group["names"]):
@@ -163,7 +159,7 @@ class TrainingState:
     def _replicated(self, kind: str) -> dict[str, Tensor]:
         if kind == BUFFERS:
             return model_buffers(self._engine.model)
-        return objective_state(self._objective) if self._objective else {}
+        return objective_state(self._objective)
 
     def _leaders_copy(self, kind: str, name: str) -> Tensor:
         check_forms(tensors := self._replicated(kind), self._forms[kind])
@@ -205,9 +201,9 @@ class TrainingState:
             set_moment(parameter, value, kind)
 
     def _create_optimizer_state(self) -> list[Tensor]:
-        """torch makes this in the first step, and ZeRO then links only one parameter group's.
+        """Creates the optimizer's state, and returns this rank's flat shares of the master weights.
 
-        Returns this rank's flat shares of the master weights.
+        torch would create it in the first step, and ZeRO would then link only one group's.
         """
         optimizer, groups = self._engine.optimizer, self._engine.optimizer.param_groups
         if self._stage_3:

@@ -14,39 +14,42 @@ import torch
 from torch import Tensor, nn
 
 from vitscale.errors import UserError, first_few
-from vitscale.training.engine.replicated import check_forms, forms, model_buffers, objective_state
-from vitscale.training.engine.zero import Engine
-from vitscale.training.objective import Objective
+from vitscale.training.callback import Callback, Step
+from vitscale.training.phases import phase_at
+from vitscale.training.replicated import check_forms, forms, model_buffers, objective_state
 from vitscale.weights.description import OBJECTIVE
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-class ObjectiveWatch:
-    """Checks an objective after its first step and before each save, and so at no cost between."""
+class ObjectiveChecks(Callback):
+    """Checks the objective after its first step and before each save, so at no cost between."""
 
-    def __init__(self, objective: Objective, engine: Engine) -> None:
-        self._objective, self._engine = objective, engine
-        self._name = type(objective).__name__
-        self._forms, self._is_first_step = forms(objective_state(objective)), True
+    def pre_train(self) -> None:
+        self._objective, self._engine = self.trainer.objective, self.trainer.engine
+        self._name = type(self._objective).__name__
+        self._forms, self._is_checked = forms(objective_state(self._objective)), False
         self._unsaved = self._summaries()
 
-    def stepped(self, should_drop_patches: bool) -> None:
-        """For after each step that was applied."""
-        if not self._is_first_step:
+    def post_step(self, step: Step) -> None:
+        if self._is_checked or not step.applied:
             return
-        self._is_first_step = False
+        self._is_checked = True
         check_forms(objective_state(self._objective), self._forms)
         self._check_gradients()
-        self.check_unsaved()
-        if should_drop_patches and not self._engine.has_dropped_patches:
+        self._check_unsaved()
+        phase = phase_at(self.trainer.job.phases, step.number)
+        if phase.kept < phase.patches and not self._engine.has_dropped_patches:
             raise UserError(
                 f"{self._name} ignores train.patch_drop. Pass keep=batch.keep to the model, "
                 "or set train.patch_drop=0."
             )
 
-    def check_unsaved(self) -> None:
-        """What a checkpoint leaves out must be as it was, or a resume would not be this run."""
+    def pre_checkpoint(self) -> None:
+        self.trainer.group.on_each_rank(self._check_unsaved)
+
+    def _check_unsaved(self) -> None:
+        """Refuses a change to anything that a checkpoint leaves out, which a resume would lose."""
         now = self._summaries()
         for name in now.keys() - self._unsaved.keys():
             if isinstance(getattr(type(self._objective), name, None), cached_property):
@@ -101,7 +104,7 @@ class ObjectiveWatch:
 
 
 def _memory(value: object) -> int | None:
-    """The same for all views of a tensor."""
+    """The address of a tensor's storage, which all of its views share."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return value.untyped_storage().data_ptr()
     return None
@@ -136,7 +139,7 @@ def _values(value: object, seen: set[int], numbers: bool) -> Iterator[object]:
 
 
 def _summary(value: Any) -> object:
-    """Differs, all but certainly, between different values."""
+    """A digest that differs, all but certainly, between different values."""
     if isinstance(value, torch.Generator):
         value = value.get_state()
     if isinstance(value, Tensor) and not value.is_meta:

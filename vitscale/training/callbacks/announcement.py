@@ -1,17 +1,15 @@
 """What the log says of a job as it starts."""
 
-import logging
-
 from vitscale.console import counted, log
 from vitscale.data.balance import BalancedOrder
 from vitscale.data.mixture import MixedOrder
+from vitscale.data.multi_label import is_multi_label
 from vitscale.data.repeats import RepeatedOrder
 from vitscale.training.best import (
     best_metric,
     evaluated_metrics,
     how_to_choose,
     unnamed_test_split,
-    validates_multi_label,
 )
 from vitscale.training.data.datasets import outdated
 from vitscale.training.job import Job
@@ -20,7 +18,7 @@ from vitscale.training.resume import fork_command
 
 
 def announce(job: Job, step: int, precision: str, device: str) -> None:
-    train, model = job.recipe.train, job.model.architecture
+    train, model, layout = job.recipe.train, job.model.architecture, job.layout
     classes = f" in {counted(model.classes, 'class', 'classes')}" if model.classes else ""
     log.info(
         f"{model.name} at {model.resolution[0]}x{model.resolution[1]} px, "
@@ -29,7 +27,7 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
     )
     log.info(
         f"{counted(job.steps, 'step')} of {train.batch_size} images = "
-        f"{counted(job.ranks, 'rank')} x {job.layout.accumulation} x {job.layout.micro_batch_size}; "
+        f"{counted(job.ranks, 'rank')} x {layout.accumulation} x {layout.micro_batch_size}; "
         f"ZeRO-{job.layout.zero_stage}, {precision}, {device}, "
         f"{'compiled' if job.compiles(device == 'cuda') else 'eager'}"
     )
@@ -50,9 +48,8 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
     log.info(f"Run: {job.run.root}" if is_new else f"Resuming {job.run.root} after step {step}")
     if job.parent and is_new:
         _announce_fork(job)
-    if log.isEnabledFor(logging.INFO):
-        _announce_data(job, step)
-    if job.warmup_steps >= job.steps > 1 and log.isEnabledFor(logging.INFO):
+    _announce_data(job, step)
+    if job.warmup_steps >= job.steps > 1:
         log.warning("The run ends within its warm-up of %d steps.", job.warmup_steps)
     if (
         held := job.recipe.data.holdout
@@ -66,7 +63,8 @@ def announce(job: Job, step: int, precision: str, device: str) -> None:
         )
     if not job.sampling.val_split and job.objective.uses_labels:
         log.info("The dataset has no held-out split, so there is no validation.")
-    if job.objective.uses_labels and job.model.loss == "sigmoid" and validates_multi_label(job):
+    multi_label = is_multi_label(job.dataset, job.recipe.eval.multi_label)
+    if job.objective.uses_labels and job.model.loss == "sigmoid" and multi_label:
         log.info(
             "The dataset is multi-label, and train.loss=%s learns each label alone.", train.loss
         )

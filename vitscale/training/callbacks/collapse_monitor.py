@@ -3,11 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vitscale.console import log
+from vitscale.training.callback import Callback
+
 _REMEDIES = (
     "The usual remedies are to lower train.lr, to lengthen the warm-up, and to raise "
     "train.batch_size. For DINOv2, also try a lower objective.temperature, a higher "
     "objective.momentum, or objective.frozen_backbone. Fork the run from an earlier checkpoint."
 )
+
+
+class CollapseMonitor(Callback):
+    """Warns when a collapse begins, and at the end of the run. For the leader."""
+
+    def __init__(self) -> None:
+        self._has_collapsed = False
+
+    def log_metrics(self, row: Mapping[str, float]) -> None:
+        if not row.keys() & {"knn_top1", "effective_rank"}:
+            return
+        trainer, step = self.trainer, row["step"]
+        warning = feature_collapse([*trainer.run.rows, row], row)
+        if warning and (step == trainer.job.steps or not self._has_collapsed):
+            log.warning("Step %d: %s", step, warning)
+            trainer.tags["vitscale.collapsed_at"] = str(step)
+        self._has_collapsed = bool(warning)
 
 
 def feature_collapse(earlier: Sequence[Mapping[str, Any]], now: Mapping[str, Any]) -> str | None:

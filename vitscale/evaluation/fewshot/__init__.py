@@ -1,1 +1,0 @@
-"""The paper's few-shot linear probe. Pretraining runs it too, so it is in the library."""

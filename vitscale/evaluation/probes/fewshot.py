@@ -1,0 +1,74 @@
+"""A model's few-shot accuracy, for each number of shots."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vitscale.data.reader import SplitReader
+from vitscale.errors import UserError
+from vitscale.evaluation.inference import Inference
+from vitscale.evaluation.metrics.intervals import Interval, of_accuracy, over_seeds
+from vitscale.evaluation.probes.ridge import Ridge
+
+
+class FewshotScores(NamedTuple):
+    mean: float
+    std: float  # Over the seeds.
+    top1: list[float]  # For each seed.
+    images: int  # That were scored.
+
+    @property
+    def interval(self) -> Interval:
+        """The interval of the mean, over the choice of the scored images and of the shots."""
+        each = [of_accuracy(top1, self.images) for top1 in self.top1]
+        return over_seeds(self.top1, each)
+
+
+def score_fewshot(
+    inference: Inference,
+    support: SplitReader,
+    draws: np.ndarray,
+    shots: Sequence[int],
+    scored: SplitReader,
+) -> dict[int, FewshotScores]:
+    """The scores on the head's inputs. Each image goes through the model once, on one rank.
+
+    `draws` has the numbers of samples of `support`, as (seeds, classes, most shots).
+    """
+    probes, device = _fitted(inference, support, draws, shots), inference.device
+    hits = torch.zeros(1 + len(probes), dtype=torch.int64, device=device)
+    for batch, features in inference.outputs(scored, "pre_logits"):
+        guesses = torch.stack([probe.scores(features).argmax(1) for probe in probes])
+        right = ((guesses[..., None] == batch.labels) & (batch.weights > 0)).any(2)
+        hits += torch.cat([batch.weights.any(1)[None], right]).sum(1)
+    count, *totals = inference.summed(hits).tolist()
+    if not count:
+        raise UserError(f"No sample could be read. Run: vitscale verify {scored.root}")
+    top1 = np.reshape(totals, (len(shots), len(draws))) / count
+    return {
+        number: FewshotScores(float(row.mean()), float(row.std()), row.tolist(), count)
+        for number, row in zip(shots, top1, strict=True)
+    }
+
+
+def _fitted(
+    inference: Inference, support: SplitReader, draws: np.ndarray, shots: Sequence[int]
+) -> list[Ridge]:
+    """A probe for each number of shots and each seed."""
+    device, classes = inference.device, draws.shape[1]
+    # The last column says whether the sample could be read.
+    table = torch.zeros(len(support), inference.info.architecture.head_inputs + 1, device=device)
+    for batch, features in inference.outputs(support, "pre_logits"):
+        readable = batch.weights.any(1, keepdim=True)
+        table[batch.positions.start : batch.positions.stop] = torch.cat([features, readable], 1)
+    inference.summed(table)
+    probes = []
+    for number in shots:
+        labels = torch.arange(classes, device=device).repeat_interleave(number)
+        for chosen in draws:
+            rows = table[chosen[:, :number].flatten()]
+            readable = rows[:, -1] > 0
+            probes.append(Ridge.fit(rows[readable, :-1], labels[readable], classes))
+    return probes

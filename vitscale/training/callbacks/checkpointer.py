@@ -1,0 +1,43 @@
+"""Decides when a checkpoint is saved, and when older ones may be deleted."""
+
+import time
+from collections.abc import Mapping
+
+from vitscale.runs.retention import is_milestone
+from vitscale.training.callback import Callback, Step
+
+
+class Checkpointer(Callback):
+    """Saves by steps, by the clock and at milestones. The trainer adds a stop and the last step."""
+
+    def pre_train(self) -> None:
+        trainer, job = self.trainer, self.trainer.job
+        self._saved_at = time.monotonic()
+        # A fork's parent may delete its own checkpoint, and a spike may come before the first save.
+        if trainer.checkpoints.saved_step is None and (
+            job.parent or job.recipe.spikes.may_roll_back
+        ):
+            trainer.save_checkpoint()
+
+    def rank_flags(self) -> Mapping[str, float]:
+        trainer, minutes = self.trainer, self.trainer.job.recipe.train.checkpoint_minutes
+        is_overdue = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        cannot_save = trainer.checkpoints.failed or trainer.run.lock_is_lost
+        return {"checkpoint_overdue": is_overdue, "cannot_save": cannot_save}
+
+    def post_step(self, step: Step) -> None:
+        trainer, train = self.trainer, self.trainer.job.recipe.train
+        if step.rank_flags["cannot_save"].any():  # One of these raises the cause on every rank.
+            trainer.group.on_each_rank(trainer.checkpoints.wait)
+            trainer.group.on_leader(trainer.run.before_write)
+        if step.applied:
+            trainer.checkpoints.confirm()
+        if (
+            step.rank_flags["checkpoint_overdue"].any()
+            or (train.checkpoint_every and step.number % train.checkpoint_every == 0)
+            or is_milestone(step.number, trainer.job.steps, train)
+        ):
+            trainer.request_checkpoint()
+
+    def pre_checkpoint(self) -> None:
+        self._saved_at = time.monotonic()

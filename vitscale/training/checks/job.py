@@ -1,0 +1,51 @@
+"""Refuses a job that cannot work, before any rank has started."""
+
+from vitscale.errors import UserError
+from vitscale.training.best import check_best_metric
+from vitscale.training.class_weights import class_weights
+from vitscale.training.cost.layout import micro_batch_size
+from vitscale.training.job import Job
+from vitscale.training.phases import check_phases
+from vitscale.training.resume import check_resume, with_lineage
+
+
+def validated(job: Job) -> Job:
+    """The job with its run's lineage, or a UserError if it cannot start. Nothing is written."""
+    job = with_lineage(job)
+    micro_batch_size(job.recipe.train.batch_size, job.ranks, 1)  # The ranks must divide the batch.
+    job.sampling.check()
+    _check_combinations(job)
+    if job.recipe.plugins:
+        from vitscale.training.checks.plugins import check_plugins
+
+        check_plugins(job.objective)
+    check_best_metric(job)  # This creates the evaluators, each of which checks its data.
+    check_phases(job.recipe.train, job.model.architecture)
+    class_weights(job)  # They must name the dataset's classes.
+    check_resume(job)
+    return job
+
+
+def _check_combinations(job: Job) -> None:
+    """Refuses settings that are each valid, and do not go together."""
+    train, augment, objective = job.recipe.train, job.recipe.augment, job.objective
+    shape = job.model.architecture
+    if train.cooldown_steps > job.steps:
+        raise UserError(
+            f"train.cooldown_steps={train.cooldown_steps} is longer than the run, which has "
+            f"{job.steps} steps."
+        )
+    if shape.kind != "vit" and (train.fp8 or train.attention != "auto"):
+        raise UserError("train.fp8 and train.attention are for a Transformer, not a ResNet.")
+    if train.fp8 and shape.width % 16:
+        raise UserError(f"train.fp8 needs a width divisible by 16, not {shape.width}.")
+    if (objective.extra_views() or objective.group_size > 1) and (augment.mixup or augment.cutmix):
+        raise UserError(
+            "The objective compares several views or images, which cannot be mixed. Set "
+            "augment.mixup=0 and augment.cutmix=0."
+        )
+    if objective.result and train.average:
+        raise UserError(
+            f"The objective's result is its {objective.result}, so train.average cannot apply. "
+            "Remove that from the recipe."
+        )

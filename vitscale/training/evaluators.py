@@ -1,0 +1,58 @@
+"""The evaluators that a recipe asks for."""
+
+from vitscale.config.plugins import Plugin
+from vitscale.config.schema import Recipe
+from vitscale.data.manifest import Dataset
+from vitscale.errors import UserError
+from vitscale.evaluation.evaluators.classification import Classification
+from vitscale.evaluation.evaluators.effective_rank import EffectiveRank
+from vitscale.evaluation.evaluators.evaluator import Evaluator
+from vitscale.evaluation.evaluators.fewshot import Fewshot
+from vitscale.evaluation.evaluators.function import Function
+from vitscale.evaluation.evaluators.knn import KNN
+from vitscale.runs.migration import Conventions
+from vitscale.training.data.sampling import Sampling
+
+
+def evaluators_of(recipe: Recipe, sampling: Sampling, conventions: Conventions) -> list[Evaluator]:
+    """The built-in ones, with the best judge of a model first, and then the user's."""
+    dataset, knn, fewshot = sampling.dataset, recipe.knn, recipe.fewshot
+    found: list[Evaluator] = []
+    if sampling.val_split:
+        validation = Classification(
+            dataset, sampling.named_split, recipe.eval.multi_label, conventions.multi_label_metric
+        )
+        found.append(validation.reading(sampling.held_out_reader))
+    if knn.data:
+        data = _opened(knn.data, dataset)
+        found.append(KNN(data, knn.split, knn.k, knn.train_images, knn.images, knn.every))
+    if fewshot.data:
+        data = _opened(fewshot.data, dataset)
+        found.append(Fewshot(data, fewshot.split, fewshot.shots, fewshot.seeds, fewshot.every))
+    if not sampling.uses_labels:
+        knn_every = knn.every if knn.data else None
+        found.append(EffectiveRank(dataset, recipe.data.train_split, knn_every))
+    return found + [_users(plugin, sampling) for plugin in recipe.plugins_at("evaluator")]
+
+
+def _opened(root: str, training: Dataset) -> Dataset:
+    """A probe's dataset. If it is the training data too, it has the version that the run uses."""
+    dataset = Dataset.open(root)
+    return dataset.at(training.manifest.appends) if dataset.root == training.root else dataset
+
+
+def _users(plugin: Plugin, sampling: Sampling) -> Evaluator:
+    if isinstance(plugin.target, type):
+        evaluator = plugin.instance_of(Evaluator)
+        if not hasattr(evaluator, "dataset"):
+            raise UserError(f"{plugin} must call super().__init__(data, split) in its __init__.")
+    elif sampling.held_out_split:
+        evaluator = Function(sampling.dataset, sampling.named_split, sampling.uses_labels)
+        evaluator.reading(sampling.held_out_reader)
+    else:
+        raise UserError(
+            f"eval.evaluator needs images to evaluate on, and {sampling.dataset.root} has no "
+            "held-out split. Set data.val_split or data.holdout."
+        )
+    evaluator.plugin = plugin
+    return evaluator

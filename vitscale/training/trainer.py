@@ -1,0 +1,312 @@
+"""The trainer: it fetches batches, takes steps, logs them, and calls the callbacks' hooks.
+
+`Trainer.fit` is the whole of a run, and `Trainer.train_step` is one step. The objective turns a
+batch into a loss, and the engine turns losses into an update. All else is a callback.
+"""
+
+import json
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vitscale.data.loader import Batch
+from vitscale.data.order import generator
+from vitscale.distributed.group import Group
+from vitscale.distributed.signals import StopRequest, Watchdog
+from vitscale.errors import Stopped, UserError
+from vitscale.runs.metrics import Row
+from vitscale.runs.rollback import roll_back
+from vitscale.training.callback import Callback, RollBack, Step
+from vitscale.training.checkpoint.saving import Checkpoints
+from vitscale.training.engine.protocol import Engine
+from vitscale.training.job import Job
+from vitscale.training.loader.batches import training_batches
+from vitscale.training.loader.workers import loader_needs
+from vitscale.training.objective import AppliedStep, Objective, has_after_step
+from vitscale.training.optim.schedule import learning_rate, weight_decay
+from vitscale.training.outcomes import Means, checked_outcome
+from vitscale.training.run_writer import RunWriter
+from vitscale.weights.description import Progress
+
+START_SECONDS = 600  # Imports, loading and compiling get this long, however short the timeout.
+
+
+class Trainer:
+    """Trains a job on this rank. Collective: every rank makes the same calls in the same order."""
+
+    # `fit` sets these two. Without them it can take steps, as `vitscale bench` does.
+    run: RunWriter
+    checkpoints: Checkpoints
+
+    def __init__(
+        self,
+        job: Job,
+        objective: Objective,
+        engine: Engine,
+        group: Group,
+        callbacks: Mapping[str, Callback],
+        stop: StopRequest,
+        watchdog: Watchdog,
+    ) -> None:
+        """The `callbacks` are called in their order, and their state is saved by their names."""
+        self.job, self.objective, self.engine, self.group = job, objective, engine, group
+        self.watchdog, self._stop = watchdog, stop
+        self.progress = Progress()
+        self.first_step = 0  # The step that this start, or its latest rollback, went on from.
+        self.seconds = defaultdict[str, float](float)  # That this rank has spent, by activity.
+        self.tags: dict[str, str] = {}  # Facts about the run, for MLflow.
+        self.loader = loader_needs(job, group, engine.dtype)
+
+        self._named_callbacks, self.callbacks = callbacks, list(callbacks.values())
+        for callback in self.callbacks:
+            callback.trainer = self
+        self._initial_states = self._callback_states()
+        self._objective_metrics = Means()  # Of the latest step.
+        self._recorded: Row | None = None  # For the latest step's row, if a callback wants one.
+        self._checkpoint_requested = False
+        self._stop_signal = 0  # That any rank has had.
+
+    def fit(self, run: RunWriter) -> None:
+        """Trains from the run's newest checkpoint to its end, and stores the final weights."""
+        self.run = run
+        self.checkpoints = Checkpoints(self.job, self.engine.state, self.group, run.before_write)
+        with closing(self.checkpoints), self.closing_callbacks():
+            while spike := self._train_from_checkpoint():
+                self._roll_back(spike)
+            self.watchdog.feed()
+            self.checkpoints.save_final(self.progress)
+            for callback in self.callbacks:
+                callback.post_train()
+
+    def _train_from_checkpoint(self) -> int | None:
+        """Returns at the end of the run, or else with the step of a spike to roll back."""
+        self._load_checkpoint()
+        with self.started():
+            while self.progress.step < self.job.steps:
+                try:
+                    step = self.train_step()
+                except RollBack as found:
+                    return found.step
+                if self._is_logged(step):
+                    self.log(self._row(step))
+                self._save_or_stop(step)
+        return None
+
+    # One step.
+
+    def train_step(self) -> Step:
+        """Takes the next optimizer step, over all of this rank's micro-batches."""
+        job, train, engine = self.job, self.job.recipe.train, self.engine
+        number = self.progress.step + 1
+        self._objective_metrics, statistics = Means(), Means()
+        lr = learning_rate(number, job.steps, job.warmup_steps, train)
+
+        with engine.training():
+            for _ in range(job.layout.accumulation):
+                batch = self._next_batch(number)
+                outcome = checked_outcome(self.objective.loss(engine, batch))
+                self._objective_metrics.add(outcome.metrics)
+                statistics.add(outcome.statistics)
+                engine.backward(outcome.loss)
+            result = engine.step(
+                lr=lr,
+                rate_factors=self.objective.rate_factors(number, job.steps),
+                weight_decay=weight_decay(number, job.steps, train),
+                rank_flags=self._rank_flags(),
+            )
+
+        self.progress.step = number
+        if result.applied:
+            self._follow_weights(statistics)
+        else:
+            self.progress.skipped_steps += 1
+        self.watchdog.feed()
+        self._stop_signal = int(result.rank_flags["stop_signal"].max())
+
+        step = Step(number, is_last=number == job.steps, lr=lr, **result._asdict())
+        for callback in self.callbacks:
+            callback.post_step(step)
+        return step
+
+    def _next_batch(self, step: int) -> Batch:
+        with self.timed("data"):
+            batch = next(self._batches)._replace(step=step, steps=self.job.steps)
+        self.engine.clock("data")
+        for callback in self.callbacks:
+            callback.pre_forward(batch)
+        # Dropout is seeded by the batch's place in the run, so there is no generator to save.
+        seed = generator(self.job.recipe.seed, "dropout", batch.positions.start).getrandbits(63)
+        torch.default_generator.manual_seed(seed)
+        if self.engine.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        return batch
+
+    def _rank_flags(self) -> dict[str, float]:
+        """What only this rank knows. The step's one exchange of scalars brings it to all."""
+        flags: dict[str, float] = {"stop_signal": self._stop.signal}
+        for callback in self.callbacks:
+            flags.update(callback.rank_flags())
+        return flags
+
+    def _follow_weights(self, statistics: Means) -> None:
+        """Updates what follows the new weights: the objective's state, and their average."""
+        job, progress, engine = self.job, self.progress, self.engine
+        if has_after_step(self.objective):
+            means = statistics.over_ranks(job.ranks)
+            with torch.no_grad(), engine.gathered_weights() as weights:
+                self.objective.after_step(AppliedStep(progress.step, job.steps, means, weights))
+            engine.clock("update")
+        if decay := job.recipe.train.average:
+            engine.state.update_average(decay, progress.step - progress.skipped_steps)
+
+    # Logging.
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Has the step that was just taken logged, with these values added to its row."""
+        self._recorded = {**(self._recorded or {}), **metrics}
+
+    def _is_logged(self, step: Step) -> bool:
+        is_due = step.number % self.job.recipe.train.log_every == 0
+        return is_due or step.number == 1 or step.is_last or self._recorded is not None
+
+    def _row(self, step: Step) -> Row:
+        row: Row = {
+            "step": step.number,
+            "loss": step.loss,
+            "epoch": self.job.images_after(step.number) / self.job.samples,
+            "lr": step.lr,
+            "grad_norm": step.grad_norm,
+            "skipped_steps": self.progress.skipped_steps,
+        }
+        for name, mean in self._objective_metrics.over_ranks(self.job.ranks).items():
+            row[f"train_{name}"] = mean.item()
+        for callback in self.callbacks:
+            row.update(callback.metrics(step))
+        row.update(self._recorded or {})
+        self._recorded = None
+        return row
+
+    def log(self, row: Row) -> None:
+        """Shows a row to the callbacks, and adds it to metrics.jsonl."""
+        row = {key: value if type(value) is int else float(value) for key, value in row.items()}
+        for callback in self.callbacks:
+            callback.log_metrics(row)
+        self.run.log(row)
+
+    @contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        """Adds the time that passes to `seconds`."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - started
+
+    # Saving and stopping.
+
+    def request_checkpoint(self) -> None:
+        """Has this step saved, or the next one that is applied. Every rank must ask alike."""
+        self._checkpoint_requested = True
+
+    def poll_stop(self) -> bool:
+        """Whether any rank has been told to stop, for long work between steps. Collective."""
+        self._stop_signal = int(self.group.gather([self._stop.signal]).max())
+        return bool(self._stop_signal)
+
+    def _save_or_stop(self, step: Step) -> None:
+        if self._stop_signal:
+            self.request_checkpoint()
+        # After a skipped step the weights are suspect, so a save waits for one that works.
+        if not (step.is_last or (self._checkpoint_requested and step.applied)):
+            return
+        self.save_checkpoint()
+        if self._stop_signal and not step.is_last:
+            self.checkpoints.wait()
+            raise Stopped(
+                f"Stopped by {signal.Signals(self._stop_signal).name} and saved at step "
+                f"{step.number} of {self.job.steps}. Run the same command to resume."
+            )
+
+    def save_checkpoint(self) -> None:
+        """Copies the state to memory, from where a thread writes it."""
+        for callback in self.callbacks:
+            callback.pre_checkpoint()
+        self.progress.callbacks = {
+            n: state for n, state in self._callback_states().items() if state
+        }
+        self.checkpoints.save(self.progress)
+        self._checkpoint_requested = False
+
+    def _callback_states(self) -> dict[str, dict[str, Any]]:
+        named = self._named_callbacks.items()
+        return {name: _as_json(name, callback.state_dict()) for name, callback in named}
+
+    # Starting and ending.
+
+    def _load_checkpoint(self) -> None:
+        self.watchdog.feed(START_SECONDS)
+        self.progress = self.checkpoints.restore()
+        self.group.on_leader(lambda: self.run.resume_after(self.progress.step))
+        self.checkpoints.reserve_memory()
+        for name, callback in self._named_callbacks.items():
+            state = self.progress.callbacks.get(name, self._initial_states[name])
+            callback.load_state_dict(_as_json(name, state))
+
+    def _roll_back(self, spike: int) -> None:
+        """Deletes the checkpoints since a spike, and has the run pass over its batches."""
+        job = self.job
+        self.watchdog.feed(START_SECONDS)
+        self.group.on_each_rank(self.checkpoints.wait)
+        self.group.on_leader(self.run.before_write)
+        position = self.group.on_leader(lambda: roll_back(job.run, spike, job.recipe.spikes.window))
+        self.job = replace(job, data_position=position)
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Within this, `train_step` goes on from `progress`."""
+        self.first_step = self.progress.step
+        self._recorded, self._checkpoint_requested = None, False
+        rank, device = self.group.world.rank, self.group.device
+        self._batches = training_batches(
+            self.job, self.first_step, rank, self.loader.workers, device
+        )
+        with closing(self._batches):
+            for callback in self.callbacks:
+                callback.pre_train()
+            yield
+
+    @contextmanager
+    def closing_callbacks(self) -> Iterator[None]:
+        """On leaving this, each callback is closed, even if another fails to close."""
+        error: BaseException | None = None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self.watchdog.feed(START_SECONDS)  # MLflow may take a while.
+            with ExitStack() as stack:
+                for callback in self.callbacks:
+                    stack.callback(callback.close, error)
+            self.watchdog.feed()
+
+
+def _as_json(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a callback's state, if a checkpoint would give it back as it is."""
+    try:
+        copy = json.loads(json.dumps(state, allow_nan=False))
+    except (TypeError, ValueError):
+        copy = None
+    if not isinstance(copy, dict) or copy != state:
+        raise UserError(
+            f"The state_dict of {name} must be a dict of finite numbers, strings, None, lists, and "
+            "dicts with string keys. Convert a tensor with .item() or .tolist()."
+        )
+    return copy
