@@ -3,19 +3,15 @@
 A command holds the dataset's lock. It also keeps a record, its attempt, of the splits that it may
 have begun to write. The record outlives a kill, so the next command knows which files to clear,
 and it tells the jobs of a SLURM chain, which hold no lock between them, when they were superseded.
-
-A command that was suspended may wake at any point, so it writes each file under a partial name,
-checks that it still has the right to, and then renames it. Its successor deletes partial files.
+Every write is fenced, and a command deletes the partial files of those before it.
 """
 
 import json
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -26,7 +22,6 @@ from data_prep.shard_job import (
     REJECTS,
     ShardJob,
     content_key,
-    is_partial_file,
     is_shard_file,
     read_json,
     remove_if_empty,
@@ -45,7 +40,8 @@ from vitscale.data.manifest import (
 )
 from vitscale.errors import UserError
 from vitscale.runs.lock import RunLock, RunLockedError
-from vitscale.storage.locations import Location, MissingFileError
+from vitscale.storage.fencing import Fenced, FencingToken
+from vitscale.storage.locations import Location, MissingFileError, is_partial_file
 
 
 class SupersededError(UserError):
@@ -98,22 +94,16 @@ class Writer:
     """A command's right to write to its dataset and its work folder."""
 
     job: ShardJob
-    holder: str | None = None  # Its name in the lock. The tasks of a job array hold none.
+    token: FencingToken | None = None  # The tasks of a job array hold none.
     plan: str | None = None  # The key of the plan that it follows, once there is one.
 
     @property
     def root(self) -> Location:
         """The dataset's folder, in which each write is checked."""
-        return _Checked(self.job.root.url, self.check)
-
-    def has_lock(self) -> bool:
-        try:
-            return self.holder_file.read().decode() == self.holder
-        except MissingFileError:
-            return False
+        return Fenced(self.job.root.url, self.check)
 
     def check_lock(self) -> None:
-        if self.holder and not self.has_lock():
+        if self.token and not self.token.is_held():
             raise SupersededError.of(self.job)
 
     def check(self) -> Attempt:
@@ -128,7 +118,7 @@ class Writer:
         return attempt
 
     def write(self, file: Location, data: bytes | bytearray) -> None:
-        _write_checked(file, data, self.check)
+        Fenced(file.url, self.check).write(data)
 
     def write_json(self, file: Location, content: Any) -> None:
         self.write(file, json.dumps(content).encode())
@@ -187,42 +177,9 @@ class Writer:
     def _attempt_file(self) -> Location:
         return _folder(self.job) / Attempt.of(self.job).name
 
-    @cached_property
-    def holder_file(self) -> Location:
-        """The lock's numbers start again once it is released, so they do not identify a holder."""
-        return self.job.root / WORK_FOLDER / LOCK / "holder"
-
     def _write_attempt(self, attempt: Attempt) -> None:
         content = json.dumps(attempt.model_dump()).encode()
-        _write_checked(self._attempt_file, content, self.check_lock)
-
-
-@dataclass(frozen=True, repr=False)
-class _Checked(Location):
-    check: Callable[[], object]
-
-    def __truediv__(self, name: str) -> Location:
-        return _Checked(f"{self.url}/{name}", self.check)
-
-    def write(self, data: bytes | bytearray) -> None:
-        _write_checked(Location(self.url), data, self.check)
-
-
-def _write_checked(file: Location, data: bytes | bytearray, check: Callable[[], object]) -> None:
-    check()
-    if not file.is_local:
-        file.write(data)
-        return
-    partial = file.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        partial.write(data)
-        check()
-        file.take(Path(partial.url))
-    except MissingFileError:
-        check()  # Its successor may have deleted the partial file.
-        raise
-    finally:
-        Path(partial.url).unlink(missing_ok=True)
+        Fenced(self._attempt_file.url, self.check_lock).write(content)
 
 
 def _remove_partial_files(*folders: Location) -> None:
@@ -274,16 +231,17 @@ def finish_published(job: ShardJob, inputs: Callable[[], str]) -> bool:
 def locked(job: ShardJob, wait: bool = False) -> Iterator[Writer]:
     """Hold the dataset's lock."""
     folder, is_new = job.root / WORK_FOLDER / LOCK, not job.root.exists()
-    lock, holder = _acquire(job, folder, wait), uuid.uuid4().hex
-    writer = Writer(job, holder)
+    lock = _acquire(job, folder, wait)
+    # The lock's numbers start again once it is released, so they do not identify a holder.
+    token = FencingToken(folder / "holder")
     try:
-        writer.holder_file.write(holder.encode())
+        token.take()
         _remove_partial_files(job.root, folder, _folder(job), job.root / INDEXES_FOLDER)
-        yield writer
+        yield Writer(job, token)
     finally:
         lock.close()
-        if writer.has_lock():
-            writer.holder_file.remove()
+        if token.is_held():
+            token.file.remove()
             for name in (folder / "locks").entries():
                 if not (name.isdecimal() and int(name) > lock.number):
                     (folder / "locks" / name).remove()

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from vitscale.data.intensity import parse_intensity
 from vitscale.data.manifest import ATTEMPTS, WORK_FOLDER, Manifest
 from vitscale.errors import UserError
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, is_partial_file
 
 TRAIN, VAL = "train", "val"
 REJECTS, EXCLUDED, PREVIEW = "rejects.jsonl", "excluded.jsonl", "preview.jpg"
@@ -150,11 +150,6 @@ def unpublished_files(root: Location, manifest: Manifest | None, split: str) -> 
     )
     stems = {shard.path.removesuffix(".tar") for shard in shards}
     return [n for n in (root / split).entries() if f"{split}/{n.rpartition('.')[0]}" not in stems]
-
-
-def is_partial_file(name: str) -> bool:
-    """What a kill leaves of a write to a disk."""
-    return bool(re.fullmatch(r"\.[0-9a-f]+\.partial", name))
 
 
 def content_key(content: Any) -> str:

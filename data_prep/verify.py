@@ -8,8 +8,6 @@ from vitscale.data.manifest import EXCLUSIONS_FOLDER, Dataset, Shard
 from vitscale.data.signatures import SIGNATURE
 from vitscale.storage.locations import Location, MissingFileError
 
-_CHUNK = 32_000_000
-
 
 def verify(dataset: Dataset, workers: int = 8) -> list[str]:
     """A sentence for each file that is missing or has changed."""
@@ -42,7 +40,5 @@ def _problem(file: Location, sha256: str, size: int | None = None) -> str | None
         return f"{file} is missing."
     if size not in (None, actual):
         return f"{file} has {actual:,} bytes and should have {size:,}."
-    digest = hashlib.sha256()
-    for start in range(0, actual, _CHUNK):
-        digest.update(file.read(start, min(start + _CHUNK, actual)))
+    digest = hashlib.file_digest(file.open(size=actual), "sha256")  # type: ignore[call-overload]
     return None if digest.hexdigest() == sha256 else f"{file} has changed: its checksum differs."

@@ -26,7 +26,7 @@ from vitscale.evaluation.ranges import check_range
 from vitscale.evaluation.reuse import check_unchanged
 from vitscale.models.classifier import Classifier, Output
 from vitscale.storage.documents import Document
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, is_partial_file
 
 PART_BYTES = 200_000_000
 
@@ -127,7 +127,7 @@ def _check(folder: Location, description: Features) -> None:
             check_unchanged(f"{folder} holds other features,", stored, now, remedy)
             return
     present = {*folder.entries(), *(folder / WORK_FOLDER).entries().keys() - {LOCK}}
-    others = [name for name in present - {WORK_FOLDER} if not name.endswith(".partial")]
+    others = [name for name in present - {WORK_FOLDER} if not is_partial_file(name)]
     if others or (folder.exists() and not folder.is_folder()):
         raise UserError(f"{folder} holds other files. {remedy}")
 

@@ -1,7 +1,6 @@
 """Computes a long job's result in parts on any number of ranks, so that a rerun resumes it."""
 
 import math
-import uuid
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from vitscale.distributed.devices import release_freed_memory
 from vitscale.distributed.group import Group
 from vitscale.distributed.world import World
 from vitscale.errors import UserError
+from vitscale.storage.fencing import Fenced, FencingToken
 from vitscale.storage.locations import Location, MissingFileError
 
 Part = TypeVar("Part")
@@ -29,36 +29,29 @@ def group_of(world: World) -> Group:
 class PartWriter:
     """The one job that may write a result.
 
-    Its lock is a file with its token, which every rank reads before each write. A later job
-    replaces the token and so takes over at once: a dead job blocks nobody, and one that was only
-    suspended writes nothing more.
+    A later job replaces the token and so takes over at once: a dead job blocks nobody.
     """
 
     result: Location  # What the user asked for.
-    work: Location  # The folder of the lock.
-    token: str
+    work: Location  # The folder of the token.
+    token: FencingToken
 
     @classmethod
     def taking_over(cls, result: Location, work: Location) -> Self:
-        writer = cls(result, work, uuid.uuid4().hex)
-        (work / LOCK).write(writer.token.encode())
-        return writer
+        token = FencingToken(work / LOCK)
+        token.take()
+        return cls(result, work, token)
 
     def check(self) -> None:
-        """Call before each write."""
-        try:
-            holder = (self.work / LOCK).read()
-        except MissingFileError:
-            holder = b""
-        if holder != self.token.encode():
+        """Raises if another job has taken over."""
+        if not self.token.is_held():
             raise UserError(
                 f"Another job has taken over {self.result}, or {self.work} was moved or deleted, "
                 "so this one has ended."
             )
 
     def write(self, file: Location, data: bytes) -> None:
-        self.check()
-        file.write(data)
+        Fenced(file.url, self.check).write(data)
 
     def complete(
         self,
@@ -85,4 +78,4 @@ class PartWriter:
 
     def release(self) -> None:
         self.check()
-        (self.work / LOCK).remove()
+        self.token.file.remove()

@@ -16,7 +16,7 @@ from vitscale.errors import UserError
 from vitscale.runs import migration
 from vitscale.runs.lineage import DataPosition, Parent
 from vitscale.storage.documents import Document
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, partial_name
 from vitscale.weights.description import Description
 
 _WRITTEN = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "final", "averaged", "best", "init")
@@ -196,7 +196,7 @@ class RunFolder:
     def check_shared(self) -> None:
         """For each node to call once the leader has claimed the folder."""
         # Writing here first also makes NFS drop its memory of the record's absence.
-        (probe := self.root / f".{uuid.uuid4().hex}.partial").write(b"")
+        (probe := self.root / partial_name()).write(b"")
         probe.remove()
         if not RunRecord.is_in(self.root):
             raise UserError(

@@ -269,6 +269,15 @@ class Location:
         return f"Cannot {verb} {self}: {redact_parts(cause, self.url)}"
 
 
+def partial_name() -> str:
+    """A name for a file that is still being written. A killed process may leave one behind."""
+    return f".{uuid.uuid4().hex}.partial"
+
+
+def is_partial_file(name: str) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]+\.partial", name))
+
+
 def _is_s3(fs: Any) -> bool:
     return "s3" in type(fs).protocol
 
@@ -327,7 +336,7 @@ class _Window(io.RawIOBase):
 
 def _replace(path: Path, data: bytes | bytearray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(partial_name())
     try:
         with partial.open("wb") as file:
             file.write(data)

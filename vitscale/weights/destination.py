@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vitscale.errors import UserError
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, is_partial_file
 
 _UNFINISHED = "UNFINISHED.json"  # Lists the files that are being written.
 
@@ -13,7 +13,7 @@ _UNFINISHED = "UNFINISHED.json"  # Lists the files that are being written.
 def check_free(folder: Location) -> list[str]:
     """Refuses a folder with anything but what an interrupted write left, and returns its names."""
     names, left = list(folder.entries()), _begun(folder)
-    others = [n for n in names if n not in left and not (n[0] == "." and n.endswith(".partial"))]
+    others = [name for name in names if name not in left and not is_partial_file(name)]
     if others or (folder.exists() and not folder.is_folder()):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
     return names

@@ -140,7 +140,4 @@ def _identity(parts: Sequence[Part]) -> str:
 
 
 def _checksum(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while block := file.read(1 << 18):
-        digest.update(block)
-    return digest.hexdigest()
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

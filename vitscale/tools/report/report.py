@@ -17,7 +17,7 @@ from vitscale.runs.loading import load_model
 from vitscale.runs.metrics import read_metrics
 from vitscale.runs.origin import run_of
 from vitscale.runs.tracking import ask_or_warn, log_files, mlflow_run
-from vitscale.storage.locations import Location
+from vitscale.storage.locations import Location, is_partial_file
 from vitscale.tools.report import sections
 from vitscale.tools.report.features import feature_sections
 from vitscale.tools.report.page import page
@@ -60,7 +60,7 @@ class Report:
     ) -> Self:
         """An earlier report in the folder will be replaced; anything else there is refused."""
         folder, dataset = Location.of(destination), Dataset.open(data) if data else None
-        present = [name for name in folder.entries() if not name.endswith(".partial")]
+        present = [name for name in folder.entries() if not is_partial_file(name)]
         is_report = PAGE in present and f"<title>{_TITLE}".encode() in (folder / PAGE).read(0, 1000)
         if (present and not is_report) or (folder.exists() and not folder.is_folder()):
             raise UserError(f"{folder} is not empty. Choose a new folder.")
