@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.support.runs import CHECKOUT, execute
+from tests.support.runs import CHECKOUT, execute, metrics
 from vitscale.config.recipes import recipe_names
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def test_it_carries_the_recipes_and_scripts_and_no_configs_package(wheel):
     assert packages == {"vitscale", "data_prep", "pretrain", "finetune", "launch"}
 
 
-def test_its_demo_ends_above_90_percent(wheel, tmp_path):
+def test_its_demo_improves_by_fine_tuning_and_ends_above_93_percent(wheel, tmp_path):
     site = tmp_path / "site"
     execute([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel])
     environment = {
@@ -43,5 +43,7 @@ def test_its_demo_ends_above_90_percent(wheel, tmp_path):
     }  # As training leaves it.
     where = [sys.executable, "-c", "import vitscale.config.recipes as r; print(r.RECIPES)"]
     assert execute(where, env=environment).stdout.startswith(str(site))
-    out = execute([site / "bin/vitscale", "demo"], env=environment).stdout
-    assert float(re.search(r"top-1 ([\d.]+)%.* on 360 images of val at 64x64", out)[1]) > 90
+    out = execute([site / "bin/vitscale", "demo", tmp_path / "demo"], env=environment).stdout
+    tuned = float(re.search(r"top-1 ([\d.]+)%.* on 360 images of val at 48x48", out)[1])
+    pretrained = metrics(tmp_path / "demo/digits/pretrain")[-1]["val_top1"]
+    assert tuned > max(93, 100 * pretrained + 1)

@@ -11,8 +11,10 @@ from vitscale.data.manifest import HELD_OUT_SPLITS, Dataset, Manifest
 from vitscale.errors import UserError, VitscaleError
 from vitscale.storage.locations import Location
 
-_PRETRAIN = ["train.steps=400", "train.batch_size=64", "train.lr=1e-3"]
-_FINETUNE = ["train.steps=100", "train.batch_size=64"]
+_PRETRAIN = ["train.steps=150", "train.lr=1e-3"]
+# The classes stay the same, so the head is kept. The resolution rises from 32 px.
+_FINETUNE = ["model.resolution=48", "transfer.head=keep", "train.steps=200"]
+_FINETUNE += ["train.optimizer=adamw", "train.lr=5e-4"]
 
 
 def run_demo(folder: str, images: str | None) -> None:
@@ -35,7 +37,8 @@ def run_demo(folder: str, images: str | None) -> None:
         folders = {folder.lower() for folder in Location.of(images).entries()}
         hold_out = [] if folders & set(HELD_OUT_SPLITS) else ["--val-per-class", "5"]
         _vitscale("shard", images, dataset, "--short-side", "96", *hold_out)
-    common = [f"data.root={dataset}", f"tracking.uri={tracking}", "eval.every=100"]
+    common = ["train.batch_size=64", "eval.every=50"]
+    common += [f"data.root={dataset}", f"tracking.uri={tracking}"]
     if name == "digits":
         common.append("augment.flip=false")  # A mirrored digit is not that digit.
     one = ["--devices", "1"]
