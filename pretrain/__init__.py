@@ -1,1 +1,1 @@
-"""Training from scratch."""
+"""Pretraining: its command, and a file for each objective."""

@@ -69,9 +69,7 @@ class Masks(NamedTuple):
 class Embeddings(NamedTuple):
     """The head's outputs. The logits are their products with the prototypes, and are not kept."""
 
-    tokens: (
-        Tensor  # (crops * images, bottleneck): all first crops, then all second ones, and so on.
-    )
+    tokens: Tensor  # (crops * images, bottleneck): all first crops, then all second ones, etc.
     patches: Tensor  # (masked rows, bottleneck)
     prototypes: Tensor  # (prototypes, bottleneck)
 
@@ -249,7 +247,8 @@ class DINO(Objective):
         if self.local_crops:
             local_crops = torch.cat([view[batch.own] for view in batch.views[1:]])
             tokens.append(student.features(local_crops.to(global_crops.dtype)))
-        return features, *student.objective(*tokens, masked)
+        embeddings, prototypes = student.objective(*tokens, masked)
+        return features, embeddings, prototypes
 
     def _teacher_forward(self, global_crops: Tensor, masks: Masks) -> Embeddings:
         """The teacher sees the global crops whole."""

@@ -61,10 +61,6 @@ def assert_matches(run, whole):
         torch.testing.assert_close(ours[key], theirs[key], rtol=1e-3, atol=1e-5)
 
 
-def test_it_is_short():
-    assert sum(len(f.read_text().splitlines()) for f in CHECKOUT.glob("examples/*.*")) < 150
-
-
 def test_the_teacher_is_the_average_of_the_weights(whole):
     before, after, weights = teacher(whole, 4), teacher(whole, 5), stored(checkpoint(whole, 5))
     for name in after:

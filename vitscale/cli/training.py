@@ -17,10 +17,11 @@ def pretrain(
     devices: DevicesOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Train a model from scratch.
+    """Pretrain a model, with or without labels.
 
     The default recipe is l16_i21k, which trains ViT-L/16 on the ImageNet-21k shards at
-    $VITSCALE_DATA. To resume an interrupted run, run the same command again.
+    $VITSCALE_DATA. It starts from random weights, or from init=WEIGHTS. To resume an interrupted
+    run, run the same command again.
 
     \b
     Example:

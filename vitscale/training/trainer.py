@@ -186,8 +186,11 @@ class Trainer:
         }
         for name, mean in self._objective_metrics.over_ranks(self.job.ranks).items():
             row[f"train_{name}"] = mean.item()
-        for callback in self.callbacks:
-            row.update(callback.metrics(step))
+        for name, callback in self._named_callbacks.items():
+            values = callback.metrics(step)
+            if taken := sorted(row.keys() & values.keys()):
+                raise UserError(f"{name} logs {taken[0]}, which is logged already. Rename it.")
+            row.update(values)
         row.update(self._recorded or {})
         self._recorded = None
         return row

@@ -48,6 +48,7 @@ class ConsoleLogger(Callback):
         if job.recipe.train.keep_best and (step := reached.best_step):
             metric = reached.best_metric
             row = next((row for row in self.trainer.run.rows if row["step"] == step), {})
+            assert reached.best_value is not None
             value = _shown(row | {metric: reached.best_value}, metric)
             log.info("The best %s was %s at step %d, in %s", metric, value, step, job.run.best)
 
