@@ -3,8 +3,7 @@
 #
 #   deepspeed launch/pretrain.sh dino_continue init=hf://facebook/dinov2-small data.root=DATASET
 #
-# There is no published result. docs/self-supervised.md has ours, on Fashion-MNIST. Add
-# knn.data=LABELLED to see whether your features improve.
+# There is no published result. Add knn.data=LABELLED to see whether your features improve.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: imagenet-1k

@@ -3,7 +3,7 @@
 #
 #   deepspeed launch/finetune.sh finetune_adamw init=RUN data.root=DATASET
 #
-# It is not from the paper, so there is no published result. docs/finetuning.md has ours on few
+# It is not from the paper, so there is no published result. docs/measurements.md has ours on few
 # images. The values for many images are usual ones, and have not been tuned.
 data:
   planned_for: imagenet-1k

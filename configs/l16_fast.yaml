@@ -2,8 +2,7 @@
 #
 #   deepspeed launch/pretrain.sh l16_fast data.root=DATASET
 #
-# It has no published result, and it has not run on a GPU. docs/performance.md gives the evidence
-# for each change.
+# It has no published result, and it has not run on a GPU. docs/training.md gives the evidence.
 base: l16_i21k
 train:
   patch_drop: 0.5

@@ -3,7 +3,7 @@
 #
 #   deepspeed launch/pretrain.sh micro data.root=DATASET
 #
-# It is not from the paper, so there is no published result. docs/studies.md has our results on
+# It is not from the paper, so there is no published result. docs/measurements.md has our results on
 # CIFAR-10.
 base: tiny
 model:

@@ -4,8 +4,8 @@
 #   vitscale sweep study_data_cpu data.root=CIFAR_10 fewshot.data=CIFAR_10
 #
 # To score on the test images, add data.val_split=test and fewshot.split=test.
-# There is no published result at this size. docs/studies.md compares our results with the paper's
-# findings.
+# There is no published result at this size. docs/measurements.md compares our results with the
+# paper's findings.
 base: micro
 sweep:
   metric: fewshot_5

@@ -2,8 +2,8 @@
 #
 #   deepspeed launch/pretrain.sh tiny_dino data.root=DATASET knn.data=LABELLED
 #
-# It is not from a paper, so there is no published result. docs/self-supervised.md has our results
-# on CIFAR-10.
+# It is not from a paper, so there is no published result. docs/measurements.md has our results on
+# CIFAR-10.
 base: tiny_fast
 augment:
   crop: true

@@ -2,8 +2,7 @@
 #
 #   deepspeed launch/pretrain.sh tiny_fast data.root=DATASET
 #
-# It is not from the paper, so there is no published result. docs/results.md has our result on
-# CIFAR-10, and tiny_faster improves on it.
+# It is not from the paper, so there is no published result. tiny_faster improves on it.
 base: tiny
 model:
   activation: gelu  # The exact GELU, as in timm, which is faster on a CPU.

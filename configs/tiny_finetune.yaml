@@ -3,8 +3,8 @@
 #
 #   deepspeed launch/finetune.sh tiny_finetune init=runs/tiny data.root=DATASET
 #
-# The model is not from the paper, so there is no published result. docs/results.md has our results
-# on CIFAR-10.
+# The model is not from the paper, so there is no published result. docs/measurements.md has our
+# results on CIFAR-10.
 data:
   root: ${oc.env:VITSCALE_DATA,null}
   planned_for: cifar-10

@@ -2,7 +2,7 @@
 #
 #   deepspeed launch/pretrain.sh tiny_masked data.root=DATASET
 #
-# It is not from the paper, so there is no published result. docs/studies.md has our results on
+# It is not from the paper, so there is no published result. docs/measurements.md has our results on
 # CIFAR-10.
 base: tiny_fast
 train:

@@ -1,4 +1,4 @@
-"""What a run will need and cost. docs/planning.md says which parts are measured."""
+"""What a run will need and cost. docs/cluster.md says where each figure comes from."""
 
 import math
 from typing import Any
