@@ -1,1 +1,1 @@
-"""From folders of images to checked, shuffled WebDataset shards."""
+"""Turns folders of images into checked, shuffled WebDataset shards."""

@@ -47,6 +47,8 @@ from vitscale.storage.locations import Location
 
 
 class Tar(NamedTuple):
+    """An existing WebDataset shard, and the split that it belongs to."""
+
     file: Location
     name: str
     size: int
@@ -62,6 +64,8 @@ class Tar(NamedTuple):
 
 
 class Findings(BaseModel):
+    """What reading one tar has found: its checksum, its usable samples and its rejects."""
+
     sha256: str
     entries: list[tuple[int, int, int, bool]] = []  # Index entries, less their labels.
     names: list[str] = []

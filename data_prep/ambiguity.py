@@ -1,4 +1,4 @@
-"""The stop for a source that has several plausible readings, with the command for each."""
+"""The error for a source that has several plausible readings, with the command for each."""
 
 import shlex
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ _FLAGS = {"label_columns": "label-column", "value_maps": "map-value", "split_lis
 
 
 class AmbiguousError(UserError):
-    """Its message has the evidence, and then each reading above its command."""
+    """A source with several plausible readings.
+
+    The message has the evidence, and then each reading above its command.
+    """
 
     def __init__(self, job: ShardJob, evidence: str, readings: Readings) -> None:
         lines = [evidence]

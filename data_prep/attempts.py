@@ -45,7 +45,7 @@ from vitscale.storage.locations import Location, MissingFileError, is_partial_fi
 
 
 class SupersededError(UserError):
-    """Another command now has the right to write."""
+    """Raised when another command now has the right to write."""
 
     @classmethod
     def of(cls, job: ShardJob) -> Self:
@@ -53,6 +53,8 @@ class SupersededError(UserError):
 
 
 class Attempt(BaseModel):
+    """The stored record of an unfinished command: where it works and what it may have written."""
+
     split: str | None  # With `scratch`, it says where the work in progress is.
     scratch: str | None
     options: str  # A key of the command.
@@ -124,7 +126,10 @@ class Writer:
         self.write(file, json.dumps(content).encode())
 
     def write_large(self, file: Location, data: bytearray) -> None:
-        """A store has no renaming, so there a late upload must fail on meeting its successor's."""
+        """Write a large file, such as a shard.
+
+        A store has no renaming, so there a late upload must fail on meeting its successor's.
+        """
         if file.is_local:
             self.write(file, data)
             return

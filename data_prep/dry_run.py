@@ -15,7 +15,7 @@ SECONDS = 20  # A compressed archive may take hours to list.
 
 
 def describe_reading(job: ShardJob) -> str:
-    """Stops where `shard` would on listing the source."""
+    """A report of how the source would be read. Stops where `shard` would on listing the source."""
     job = with_remembered(job)
     reading, deadline = Reading(job), time.monotonic() + SECONDS
     reading.source.makes_copies = False

@@ -72,7 +72,7 @@ def read_exclusions(folder: Location, checksums: Iterable[str]) -> tuple[list[st
 
 
 def keep_exclusions(writer: Writer, checksums: Iterable[str]) -> None:
-    """Copy them from the work folder into the dataset."""
+    """Copy files of exclusions from the work folder into the dataset."""
     for checksum in checksums:
         name = f"{EXCLUSIONS_FOLDER}/{checksum}"
         (writer.root / name).write((writer.job.work / name).read())

@@ -34,7 +34,10 @@ _ENOUGH_GROUPS = 4  # For each class.
 def check_group_columns(
     job: ShardJob, title: str, columns: Mapping[str, Sequence[str]], labels: Sequence[object] = ()
 ) -> None:
-    """`columns` are those that are not read. Like any `labels`, each has a cell for every image."""
+    """Stop if an unread column seems to name groups that --val-per-class would part.
+
+    `columns` are those that are not read. Like any `labels`, each has a cell for every image.
+    """
     if not job.val_per_class or job.group_column or job.group_pattern:
         return
     found = {}
@@ -95,7 +98,7 @@ def find_group_pattern(job: ShardJob, classes: Mapping[str, object], makes_val: 
 
 
 def _names_subjects(heading: str, counts: Counter[str]) -> bool:
-    """By its heading, or else by values such as P017."""
+    """Whether a column names subjects, by its heading or else by values such as P017."""
     words = words_of(heading)
     if words and re.fullmatch(rf"({_SUBJECTS})s?({_ID_WORDS})?", "".join(words)):
         return True

@@ -32,6 +32,8 @@ _LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rs
 
 
 class Decoded(NamedTuple):
+    """A decoded image, and what is known about its file."""
+
     pixels: np.ndarray  # Upright RGB, perhaps at a half, a quarter or an eighth of the size.
     size: tuple[int, int]  # The upright width and height at full size.
     is_jpeg: bool  # Whether it is stored as one, as all lossy formats are.
@@ -42,6 +44,8 @@ class Decoded(NamedTuple):
 
 
 class Checked(NamedTuple):
+    """An image in the form that a shard stores."""
+
     data: bytes
     extension: str
     width: int
@@ -49,7 +53,10 @@ class Checked(NamedTuple):
 
 
 def decode_fully(data: bytes, at_least: int | None = None, scaling: Scaling = None) -> Decoded:
-    """Raises BadImageError. Every byte is read even when only `at_least` pixels a side are kept."""
+    """Decode an image, or raise BadImageError.
+
+    Every byte is read even when only `at_least` pixels a side are kept.
+    """
     check_file_size(len(data))
     size = bare_jpeg_size(data, MIN_SIDE)
     if size and (pixels := _strict_decode(data, size, at_least)) is not None:
@@ -86,7 +93,10 @@ def _is_plain_png(image: Image.Image) -> bool:
 
 
 def _is_lossy(image: Image.Image, data: bytes) -> bool:
-    """As PNG, such an image would take several times the room and gain nothing."""
+    """Whether an image is AVIF, HEIF or lossy WebP.
+
+    As PNG, such an image would take several times the room and gain nothing.
+    """
     if image.format != "WEBP":
         return image.format in ("AVIF", "HEIF")
     at = 12
@@ -98,7 +108,10 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
 
 
 def for_storage(data: bytes, decoded: Decoded, short_side: int | None) -> Checked:
-    """A plain image that need not shrink is kept byte for byte."""
+    """Shrink and encode an image for a shard.
+
+    A plain image that need not shrink is kept byte for byte.
+    """
     pixels, size, is_jpeg, is_plain, *_ = decoded
     if short_side and min(size) > short_side:
         size = round(size[0] * short_side / min(size)), round(size[1] * short_side / min(size))
@@ -109,7 +122,10 @@ def for_storage(data: bytes, decoded: Decoded, short_side: int | None) -> Checke
 
 
 def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Antialiased. Below a factor of 2, a slight blur does that at a third of INTER_AREA's cost."""
+    """Downscale with antialiasing.
+
+    Below a factor of 2, a slight blur does that at a third of INTER_AREA's cost.
+    """
     factor = pixels.shape[1] / size[0]
     if factor >= 2:
         return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
@@ -120,7 +136,7 @@ def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def _strict_decode(data: bytes, size: tuple[int, int], at_least: int | None) -> np.ndarray | None:
-    """None for a JPEG that only a lenient decoder reads."""
+    """A JPEG's pixels, or None for one that only a lenient decoder reads."""
     shrink = next((n for n in (8, 4, 2) if at_least and min(size) >= n * at_least), 1)
     try:
         return decode(data, shrink, fast=at_least is not None)

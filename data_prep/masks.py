@@ -78,7 +78,10 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
 
 
 def _namesakes(image: str, masks: Mapping[str, list[str]]) -> Iterator[str]:
-    """`masks` are by their shortened stems. In one folder, 1_mask.png may belong to 1_sat.jpg."""
+    """The masks that are named after an image.
+
+    `masks` are by their shortened stems. In one folder, 1_mask.png may belong to 1_sat.jpg.
+    """
     whole, *shortened = _shortened_stems(image)
     yield from masks.get(whole, ())
     folder = image.rpartition("/")[0]
@@ -87,7 +90,10 @@ def _namesakes(image: str, masks: Mapping[str, list[str]]) -> Iterator[str]:
 
 
 def _shortened_stems(mask: str) -> Iterator[str]:
-    """scan_1_mask.png may belong to scan_1_mask.jpg, scan_1.jpg or scan.jpg, and so on."""
+    """A file's stem, and its shorter forms.
+
+    scan_1_mask.png may belong to scan_1_mask.jpg, scan_1.jpg or scan.jpg, and so on.
+    """
     stem = PurePosixPath(mask).stem
     yield stem
     for found in _WORD_BREAK.finditer(stem):
@@ -99,7 +105,10 @@ def _shortened_stems(mask: str) -> Iterator[str]:
 
 
 def _likeness(mask: str, image: str) -> tuple[int, int, str]:
-    """Of several namesakes, a mask belongs to the one with the most folders in common."""
+    """A sort key for how close an image's path is to a mask's.
+
+    Of several namesakes, a mask belongs to the one with the most folders in common.
+    """
     return len(set(mask.split("/")).intersection(image.split("/"))), len(image), image
 
 

@@ -21,7 +21,10 @@ ARRAY_STAGES = ("check", "write")
 
 
 def shard(stated: ShardJob, workers: int = 1) -> Manifest:
-    """The result does not depend on `workers`, and a rerun does only what is missing."""
+    """Run all stages on this machine.
+
+    The result does not depend on `workers`, and a rerun does only what is missing.
+    """
     Source(stated.source)  # A mistyped one is refused before anything is written.
     if stated.exist_ok and record.is_already_done(stated):
         return Manifest.read(stated.root)
@@ -50,7 +53,10 @@ def shard(stated: ShardJob, workers: int = 1) -> Manifest:
 
 
 def run_stage(stated: ShardJob, stage: str, workers: int, share: int = 0, shares: int = 1) -> None:
-    """Of an array stage's tasks, this runs every `shares`-th, starting at `share`."""
+    """Run one stage, as a SLURM job does.
+
+    Of an array stage's tasks, this runs every `shares`-th, starting at `share`.
+    """
     job = record.with_remembered(stated)
     if stage in ARRAY_STAGES:
         _run(Writer(job), stage, workers, share, shares)

@@ -19,7 +19,7 @@ _SAMPLED_IMAGES = 100_000  # The first so many are searched for groups.
 
 
 class Reading:
-    """Take all of `pieces`, and then `conclude`."""
+    """One pass over a source. Take all of `pieces`, and then `conclude`."""
 
     def __init__(self, job: ShardJob) -> None:
         self._job, self.source = job, Source.of(job)
@@ -47,7 +47,10 @@ class Reading:
             yield piece, copy
 
     def conclude(self) -> Layout:
-        """Raises for a reading that cannot be right, or that is one of several."""
+        """Settle the layout.
+
+        Raises for a reading that cannot be right, or that is one of several.
+        """
         job, survey = self._job, self.survey
         self._check_options()
         layout, found = self._read_shards() if survey.has_labelled_shards else self._read_images()
@@ -79,7 +82,7 @@ class Reading:
             raise UserError("--map-value and --present-column need --labels.")
 
     def _read_shards(self) -> tuple[Layout, dict[str, set[str]]]:
-        """Their classes are known only once they have been read."""
+        """The layout of labelled shards. Their classes are known only once they have been read."""
         job, layout = self._job, self.survey.layout_of_shards()
         if not job.unlabelled:
             self.numbering = self.numbering.for_shards(self.source.label_names, self._listed)

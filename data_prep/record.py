@@ -112,7 +112,7 @@ def report_remembered(stated: ShardJob, job: ShardJob) -> None:
 
 
 def last_command(job: ShardJob) -> Command | None:
-    """The last that wrote the job's split, or else any training split, or else any."""
+    """The last command that wrote the job's split, or else any training split, or else any."""
     existing = job.existing()
     commands = existing.commands if existing else []
     own = [each for each in commands if job.split in each.splits]
@@ -133,7 +133,7 @@ def makes_val(job: ShardJob, splits: list[str]) -> bool:
 
 
 def unlisted_classes(job: ShardJob) -> list[str]:
-    """Those that an earlier --classes left out. They stay out until a class list has them."""
+    """The classes that an earlier --classes left out. They stay out until a class list has them."""
     existing = job.existing()
     if not existing or job.classes:
         return []
@@ -145,7 +145,10 @@ def unlisted_classes(job: ShardJob) -> list[str]:
 
 
 def is_already_done(stated: ShardJob) -> bool:
-    """For --exist-ok. Raises if something else has been sharded in the job's place."""
+    """Whether the dataset already has this job's result, for --exist-ok.
+
+    Raises if something else has been sharded in the job's place.
+    """
     existing = stated.existing()
     if not existing:
         return False
@@ -172,7 +175,7 @@ def is_already_done(stated: ShardJob) -> bool:
 
 
 def _has_labels_as(job: ShardJob, earlier: Command) -> bool:
-    """Whether both have a label file, or both have shards that carry their labels."""
+    """Whether both commands have a label file, or both have shards that carry their labels."""
     if job.labels or "labels" in earlier.options:
         return bool(job.labels) and "labels" in earlier.options
     names = (name for name, _ in Source(job.source).files(job.root))

@@ -72,7 +72,7 @@ class DeepImages(BaseModel):
         ]
 
     def typical_range(self) -> Intensity | None:
-        """One that spans most of the images, unless their contrasts are too far apart."""
+        """A range that spans most of the images, unless their contrasts are too far apart."""
         reach = _STEPS * math.log2(256 / FEW_LEVELS)
         windows = [
             [each for step, each in self.bins.items() if first <= step < first + reach]
@@ -94,7 +94,7 @@ def _count(bins: Iterable[_Bin]) -> int:
 
 
 def stated_scaling(job: ShardJob) -> Scaling:
-    """A later split takes the dataset's range."""
+    """The scaling that the job or its dataset states. A later split takes the dataset's range."""
     existing = job.existing()
     fixed = existing.intensity if existing else None
     if job.intensity in (None, "auto"):
@@ -152,7 +152,7 @@ def choose_range(job: ShardJob, scaling: Scaling, deep: DeepImages) -> Intensity
 
 
 def refuse_unscaled(job: ShardJob, deep: DeepImages) -> None:
-    """For `index`, whose 16-bit images are loaded by their upper 8 bits."""
+    """Stop `index` if 16-bit images would be nearly black, as it loads their upper 8 bits."""
     flat = deep.flattened_by(SIXTEEN_BITS)
     if _count(flat) > _MOST_FLAT * _count(deep.bins.values()):
         evidence = (

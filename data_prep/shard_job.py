@@ -20,6 +20,8 @@ NONE = "none"  # As the value of an option: the source has no such thing.
 
 
 class ShardJob(BaseModel, frozen=True):
+    """The source, the dataset and the options of one sharding command."""
+
     source: str
     dataset: str
     split: str | None = None  # None: the source's own splits, or else train.
@@ -138,7 +140,7 @@ def _check_group_pattern(pattern: str) -> None:
 
 
 def is_shard_file(split: str, name: str) -> bool:
-    """A shard, an index, or what a kill left of one."""
+    """Whether a file is a shard, an index, or what a kill left of one."""
     is_whole = re.fullmatch(rf"{re.escape(split)}-\d{{6}}\.(tar|idx|sig)", name)
     return bool(is_whole) or is_partial_file(name)
 
@@ -153,7 +155,10 @@ def unpublished_files(root: Location, manifest: Manifest | None, split: str) -> 
 
 
 def content_key(content: Any) -> str:
-    """Work is filed under a hash of its inputs, so a rerun reuses exactly what still applies."""
+    """A short hash of JSON content.
+
+    Work is filed under a hash of its inputs, so a rerun reuses exactly what still applies.
+    """
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
 
 

@@ -22,7 +22,10 @@ def stored_bytes(piece: Piece, short_side: int | None) -> int:
 
 
 def check_space(job: ShardJob, output: int, copies: int) -> None:
-    """Scratch holds the checked images until the end. Copies of pieces go as they are checked."""
+    """Log the room that is needed, and refuse a disk that lacks it.
+
+    Scratch holds the checked images until the end. Copies of pieces go as they are checked.
+    """
     scratch = max(output, copies)
     log.info(
         "This needs about %s of scratch space in %s, and %s for the dataset.",
@@ -49,7 +52,7 @@ def _disk(folder: Location) -> tuple[int, int]:
 
 
 def _already_written(job: ShardJob, folder: Location) -> int:
-    """By an attempt that is being resumed."""
+    """The bytes on a folder's disk that were written by an attempt that is being resumed."""
     existing = job.existing()
     unfinished = {job.split} if job.split else {TRAIN, *HELD_OUT_SPLITS}
     places = [

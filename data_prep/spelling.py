@@ -63,7 +63,7 @@ def split_word(name: str) -> str | None:
 
 
 def split_spellings(names: Collection[str]) -> dict[str, str]:
-    """Those of some neighbouring names that are splits, as bullet_train and test_tube are not.
+    """The neighbouring names that are splits, as bullet_train and test_tube are not.
 
     Beside the split's word a name may have only filler, or the words that another split has.
     """
@@ -95,7 +95,10 @@ def is_annotation_folder(name: str) -> bool:
 
 
 def is_annotation_file(path: str) -> bool:
-    """Such as scan_mask.png. In a folder called mask, the word may as well name the class."""
+    """Whether a file is named as an annotation, such as scan_mask.png.
+
+    In a folder called mask, the word may as well name the class.
+    """
     folder, _, name = path.rpartition("/")
     found = _ANNOTATION_FILE.search(name)
     return found is not None and found[1].lower() not in folder.lower()
@@ -120,7 +123,10 @@ def is_same_split(one: str, other: str | None) -> bool:
 
 
 def are_all_parts(names: Collection[str]) -> bool:
-    """Numbered parts with none missing, as the sizes images_256 and images_512 are not."""
+    """Whether the names are numbered parts with none missing.
+
+    The sizes images_256 and images_512 are not.
+    """
     if len(names) < 2 or not all(map(_PART.fullmatch, names)):
         return False
     columns = zip(*(re.findall(r"\d+", name)[::-1] for name in names), strict=False)

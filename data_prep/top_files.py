@@ -33,7 +33,7 @@ def write_list(
 
 
 def restore_top_files(root: Location, manifest: Manifest) -> None:
-    """Make them agree with the manifest, whether or not an append got as far as writing that."""
+    """Make these files agree with the manifest, whether or not an append got to write that."""
     for name in (REJECTS, EXCLUDED):
         write_list(root / name, manifest, ())
     write_timm_info(root, manifest)
@@ -47,7 +47,10 @@ def restore_top_files(root: Location, manifest: Manifest) -> None:
 
 
 def write_timm_info(root: Location, manifest: Manifest) -> None:
-    """timm opens only shards inside the folder. An _info.json that is not ours is left alone."""
+    """Write the description that timm reads.
+
+    timm opens only shards inside the folder. An _info.json that is not ours is left alone.
+    """
     file = root / TIMM_INFO
     if file.exists() and not file.read(0, 100).startswith(b'{"writer": "vitscale"'):
         return

@@ -16,7 +16,10 @@ _SECRET_FIELD = re.compile(r'"(key|secret|token|password)"', re.IGNORECASE)  # A
 
 
 def forwarded(environment: Mapping[str, str]) -> dict[str, str]:
-    """Values escaped for the double quotes that the launcher adds, and no secrets."""
+    """The variables to pass on, without secrets.
+
+    Their values are escaped for the double quotes that the launcher adds.
+    """
     needed = {name: value for name, value in sorted(environment.items()) if _NEEDED.fullmatch(name)}
     unfit = [
         name

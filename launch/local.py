@@ -27,9 +27,10 @@ def local_ranks(devices: int | None) -> int:
 
 
 def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = None) -> int:
-    """Unlike torchrun, this gives a save all the time it needs, and keeps the exit code.
+    """Run `count` ranks of a command, and return their exit code.
 
-    From here on, signals go to the ranks, and are noted in `stop`.
+    Unlike torchrun, this gives a save all the time it needs, and keeps the exit code. From here on,
+    signals go to the ranks, and are noted in `stop`.
     """
     reservation = reserve_port()
     shared = {
@@ -70,7 +71,10 @@ def run_ranks(arguments: Sequence[str], count: int, stop: StopRequest | None = N
 
 
 def reserve_port() -> socket.socket:
-    """While it is open, a server may ask for its port, but Linux gives that to no one else."""
+    """A socket that reserves a free port.
+
+    While it is open, a server may ask for its port, but Linux gives that to no one else.
+    """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""Ends that the command line reports in a few lines and an exit code, with no traceback."""
+"""Errors that the command line reports in a few lines and an exit code, with no traceback."""
 
 import difflib
 import re
@@ -32,14 +32,14 @@ class DamagedFileError(UserError):
 
 
 class UnhealthyRunError(VitscaleError):
-    """A guard ended the run, and would end it at the same place again."""
+    """Raised when a guard ended the run, and would end it at the same place again."""
 
     exit_code = 3
     on_all_ranks = True
 
 
 class Stopped(VitscaleError):
-    """The run was asked to stop, and saved first."""
+    """Raised when the run was asked to stop, and saved first."""
 
     exit_code = 75  # EX_TEMPFAIL
     on_all_ranks = True
@@ -53,7 +53,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def escaped(text: str, keep: str = "") -> str:
-    """With its control characters spelled out, so that a terminal shows and does not obey them."""
+    """The text with control characters spelled out, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 

@@ -24,6 +24,8 @@ _PERHAPS_MISSING = re.compile(r"NA|None|NONE|na|[Nn]\.[Aa]\.?|\\N|\?+|-+")
 
 
 class Separator(NamedTuple):
+    """A character that seems to stand between the labels in a cell."""
+
     separator: str
     is_evident: bool
     cells: list[str]  # Those that have it.
@@ -62,7 +64,7 @@ class Cells:
         return [r._replace(labels=r.labels and tuple(names[x] for x in r.labels)) for r in rows]
 
     def _split(self, files: dict[str, str]) -> dict[str, tuple[str, ...]]:
-        """`files` has an image for each cell."""
+        """Cut each cell into its values. `files` has an image for each cell."""
         whole = {c for c in files if c in self._known or c in self._stated or MISSING.fullmatch(c)}
         lists = {c: each for c in files.keys() - whole if (each := _listed(c)) is not None}
         for cell, values in lists.items():
@@ -122,7 +124,10 @@ class Cells:
         return {value: meanings.get(value, stated[value]) for value in files}
 
     def _class_names(self, labels: set[str]) -> dict[str, str]:
-        """Numbers that are not the names of classes are positions in the list, as in val.txt."""
+        """The class name for each label.
+
+        Numbers that are not the names of classes are positions in the list, as in val.txt.
+        """
         classes, numbers = self._classes, {int(label) for label in labels if label.isdecimal()}
         if not (classes and 2 * len(numbers) > len(labels)) or self._known & labels:
             return {label: class_name(label) for label in labels}
@@ -137,7 +142,7 @@ class Cells:
 
 
 def find_separator(cells: set[str], known: set[str]) -> Separator | None:
-    """The one that seems to stand between labels. `known` are the names of classes."""
+    """The separator that seems to stand between labels. `known` are the names of classes."""
     for separator in "|;, ":
         cut = {cell: cut_cell(cell, separator) for cell in sorted(cells) if separator in cell}
         if not cut:
@@ -192,7 +197,10 @@ def _likeness(label: str) -> str:
 
 
 def _listed(cell: str) -> list[object] | None:
-    """As JSON, Python and NumPy write a list into a cell, or an object with only a list in it."""
+    """The values of a cell that holds a list, or else None.
+
+    It reads lists as JSON, Python and NumPy write them, and an object with only a list in it.
+    """
     if cell[:1] + cell[-1:] not in ("[]", "{}", "()") or len(cell) > _MAX_LIST_LENGTH:
         return None
     # NumPy puts no commas in it.

@@ -30,7 +30,7 @@ class Columns:
     """The roles of a table's columns: the files, the splits, the groups, the labels, and notes."""
 
     def __init__(self, job: ShardJob, table: Table, has_labels: bool = True) -> None:
-        """Without `has_labels`, only the files and the splits are read."""
+        """Find the roles. Without `has_labels`, only the files and the splits are read."""
         self._job, self._table = job, table
         stated = list(map(table.column, job.label_columns)) if has_labels else []
         self._group = self._stated(job.group_column) if has_labels else None
@@ -51,7 +51,7 @@ class Columns:
         return bool(self.labels) or self._is_ragged
 
     def rows(self) -> list[Row]:
-        """Those that name an image, and then one for each file that the source lacks."""
+        """The rows that name an image, and then one for each file that the source lacks."""
         table = self._table
         groups = [""] * len(table.rows) if self._group is None else table.cells(self._group)
         cells = zip(table.cells(table.file), self._read_labels(), self._splits, groups, strict=True)
@@ -143,7 +143,7 @@ class Columns:
         return has_digits or len(written) >= min(_MANY_VALUES, 0.9 * written.total())
 
     def _classes_among(self, flags: list[int]) -> list[int]:
-        """Those of the yes-or-no columns that seem to be the classes, if the rest seem not to."""
+        """The yes-or-no columns that seem to be the classes, if the rest seem not to."""
         table = self._table
         named = [n for n in flags if not _is_bookkeeping(cell_of(table.headings, n))]
         if len(flags) > len(named) > 1:
@@ -194,7 +194,7 @@ class Columns:
         return table.ambiguity(self._job, problem, readings)
 
     def _check_other_columns(self) -> None:
-        """What must be asked even where the labels' column is stated."""
+        """Check what must be asked even where the labels' column is stated."""
         job, table = self._job, self._table
         if self.labels[-1] != table.width - 1 or len(self.labels) > 1:
             long = next((row for row in table.rows if any(row[table.width :])), None)
@@ -246,7 +246,7 @@ class Columns:
         return not table.headings and table.file == 0 and len(widths) > 1
 
     def _counts_rows(self, column: int, others: list[int]) -> bool:
-        """As the index does that pandas writes."""
+        """Whether a column only numbers the rows, as the index does that pandas writes."""
         table, values = self._table, self._table.values(column)
         is_unnamed = bool(table.headings) and table.heading(column) in ("", "unnamed0", "index")
         may_count = is_unnamed or (column < table.file and len(others) > 1)
@@ -267,11 +267,11 @@ class Columns:
         return all(NUMBER.fullmatch(v) or MISSING.fullmatch(v) for v in values if v)
 
     def _are_answers(self, columns: list[int]) -> bool:
-        """As opposed to columns that each hold a label."""
+        """Whether the columns hold yes or no, as opposed to a label each."""
         return self._has_few_answers(columns) or all(holds_answers(self._table, n) for n in columns)
 
     def _has_few_answers(self, columns: list[int]) -> bool:
-        """Whether they hold yes and a few other values, such as no and maybe."""
+        """Whether the columns hold yes and a few other values, such as no and maybe."""
         values = {cell for column in columns for cell in self._table.values(column)}
         return len(values) < 8 and any(answer_of(cell) == "yes" for cell in values)
 
@@ -280,7 +280,10 @@ class Columns:
 
 
 def _is_bookkeeping(heading: str) -> bool:
-    """Such as fold_0, is_blurry or score_weight. A class may be called train, or mask."""
+    """Whether a heading is bookkeeping, such as fold_0, is_blurry or score_weight.
+
+    A class may be called train, or mask.
+    """
     return (
         heading.lower().endswith("weight")
         or words_of(heading)[:1] == ["is"]

@@ -24,7 +24,10 @@ _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 class LabelFile:
-    """Parsed at once, so that a bad file is refused before the source is listed."""
+    """A file of labels or splits.
+
+    It is parsed at once, so that a bad file is refused before the source is listed.
+    """
 
     def __init__(self, title: str, data: bytes) -> None:
         self.title, self._separator = title, ","
@@ -52,14 +55,14 @@ class LabelFile:
 
     @property
     def column(self) -> list[str] | None:
-        """Its lines, if it has only one column."""
+        """The file's lines, if it has only one column."""
         cells = self._cells
         if not cells or 2 * sum(sum(map(bool, row)) > 1 for row in cells) > len(cells):
             return None
         return [next(filter(None, row)) for row in cells]
 
     def rows(self, job: ShardJob, names: ImageNames, has_labels: bool) -> list[Row]:
-        """Without `has_labels`, only its files and their splits are read."""
+        """The file's rows. Without `has_labels`, only its files and their splits are read."""
         self._job, self._names, self._has_labels = job, names, has_labels
         if self._json is not None:
             return self._json_rows(self._json)
@@ -122,7 +125,10 @@ class LabelFile:
         )
 
     def _coco_rows(self, content: dict[str, Any]) -> list[Row]:
-        """--label-column may name another field of the categories, such as supercategory."""
+        """The rows of a COCO file.
+
+        --label-column may name another field of the categories, such as supercategory.
+        """
         field = self._job.label_columns[0] if self._job.label_columns else "name"
         group = self._job.group_column
         try:
@@ -190,7 +196,10 @@ def _parsed_json(title: str, text: str) -> Any:
 
 
 def _records_of_columns(content: dict[str, Any]) -> list[dict[str, Any]]:
-    """If each field is a column of a table, as a list or, as pandas writes it, by row."""
+    """The records of a JSON object whose fields are a table's columns, or else none.
+
+    A column is a list or, as pandas writes it, an object by row.
+    """
     kinds = {type(column) for column in content.values()}
     has_files = any(plain_heading(key) in FILE_HEADINGS for key in content)
     if not has_files or len(content) < 2 or kinds not in ({list}, {dict}):
@@ -224,7 +233,10 @@ def _parquet_records(title: str, data: bytes) -> list[dict[str, Any]]:
 
 
 def _as_cells(records: list[Any]) -> list[list[str]]:
-    """Objects give a row of headings too. A field within one is a column such as data/image."""
+    """JSON records as rows of cells.
+
+    Objects give a row of headings too. A field within one is a column such as data/image.
+    """
     objects = [_fields(record) for record in records if isinstance(record, dict)]
     headings = list(dict.fromkeys(key for each in objects for key in each))
     # An empty list or a null may stand where other records have objects.
@@ -239,7 +251,7 @@ def _as_cells(records: list[Any]) -> list[list[str]]:
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
-    """A field of the objects in a list has all their values."""
+    """A record's fields, flattened. A field of the objects in a list has all their values."""
     fields: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict):

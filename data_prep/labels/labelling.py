@@ -35,7 +35,10 @@ def labels_key(job: ShardJob) -> list[tuple[str, str]]:
 
 
 def _outer_files(job: ShardJob, pattern: str) -> dict[Location, bytes]:
-    """Those that a pattern names by their paths. Otherwise it names files inside the source."""
+    """The content of the files that a pattern names by their paths.
+
+    If there are none, it names files inside the source.
+    """
     if pattern.startswith("*/"):
         return {}
     try:
@@ -53,10 +56,13 @@ def _outer_files(job: ShardJob, pattern: str) -> dict[Location, bytes]:
 
 
 class Labelling:
-    """Show it each piece with `add`, and then call `attach`."""
+    """Applies label files to a source. Show it each piece with `add`, then call `attach`."""
 
     def __init__(self, job: ShardJob, source: Source, classes: list[str] | None) -> None:
-        """`classes` is the dataset's numbering, if it is already fixed."""
+        """Parse the files that lie outside the source.
+
+        `classes` is the dataset's numbering, if it is already fixed.
+        """
         self._job, self._source, self._classes = job, source, classes
         self._images: dict[str, Piece] = {}
         self._names = ImageNames(())
@@ -159,7 +165,10 @@ class Labelling:
         return rows
 
     def _rows(self, place: Location, file: LabelFile, has_labels: bool) -> list[Row]:
-        """A table in a folder of the source is for that folder, and train.csv for that split."""
+        """A file's rows, each with its scope and split.
+
+        A table in a folder of the source is for that folder, and train.csv for that split.
+        """
         tops = (self._source.given, self._source.folder)
         homes = (place.parent.url.removeprefix(f"{top.url}/") for top in tops)
         scope = next((f"{home}/" for home in homes if home in self._folders), "")
@@ -206,7 +215,10 @@ class Labelling:
     def _with_rowless(
         self, title: str, pieces: list[Piece], matches: list[list[Row]], layout: Layout
     ) -> list[Piece]:
-        """A table of findings may have no row for a healthy image. That counts as an empty cell."""
+        """Handle the images that have no row, which counts as an empty cell.
+
+        A table of findings may have no row for a healthy image.
+        """
         job, stated = self._job, ValueMap(self._job)
         places = {folder: layout.place(folder)[0] for folder in set(map(folder_of, pieces))}
         covered = {places[folder_of(p)] for p in pieces if p.labels is not None}
@@ -229,7 +241,10 @@ class Labelling:
         return pieces
 
     def _listed(self, pieces: list[Piece], lists: list[Row], whole: Layout) -> list[Piece]:
-        """Beside a list of the training images, an image that no list names is left out."""
+        """The pieces in the splits that the lists give them.
+
+        Beside a list of the training images, an image that no list names is left out.
+        """
         spellings = named_splits({row.split for row in lists if row.split})
         matches = self._matches("--split-list", pieces, lists, whole)
         listed = []

@@ -18,7 +18,10 @@ from vitscale.storage.locations import Location
 
 
 def is_column_of_labels(lines: list[str], names: ImageNames) -> bool:
-    """As opposed to a list of files. Labels repeat, even if they are numbers that name images."""
+    """Whether the lines are labels, as opposed to a list of files.
+
+    Labels repeat, even if they are numbers that name images.
+    """
     if IMAGE_NAME.fullmatch(lines[-1]):
         return False
     return 2 * len({line for line in lines if line in names}) <= len(lines)
@@ -35,7 +38,7 @@ class RowMatcher:
         names: ImageNames,
         are_copies: Callable[[str, str], bool],
     ) -> None:
-        """A row may name several files only if they `are_copies`."""
+        """Prepare the rows' paths. A row may name several files only if they `are_copies`."""
         self._job, self._title, self._rows = job, title, rows
         self._names, self._are_copies = names, are_copies
         paths = (class_name(names.resolve(row.path)) for row in rows)
@@ -44,7 +47,10 @@ class RowMatcher:
         self._used: dict[int, str] = {}
 
     def rows_of(self, name: str, splits: Collection[str] | None = None) -> list[Row]:
-        """`splits`, if given, rules out the rows of other splits that have no folder in them."""
+        """The rows that name an image.
+
+        `splits`, if given, rules out the rows of other splits that have no folder in them.
+        """
         path = class_name(name)
         forms = {path, re.sub(r"\.\w+$", "", path)}
         near = {
@@ -63,7 +69,10 @@ class RowMatcher:
         return [self._rows[number] for number in sorted(rows)]
 
     def finish(self, is_partial: bool) -> None:
-        """`is_partial` says that only some of the source's images have been asked for."""
+        """Report the rows that matched no image.
+
+        `is_partial` says that only some of the source's images have been asked for.
+        """
         if not self._paths:
             raise UserError(f"{self._title} has no row with both a file and a label.")
         if not self._used:
@@ -142,7 +151,10 @@ def _same_ending(a: str, b: str) -> bool:
 
 
 def _devkit_synsets(file: Location, numbers: list[str]) -> list[str]:
-    """The devkit numbers its classes in an order of its own, which only its meta.mat holds."""
+    """The WordNet ids for the class numbers of ImageNet's devkit.
+
+    The devkit numbers its classes in an order of its own, which only its meta.mat holds.
+    """
     meta = file.parent / "meta.mat"
     if not meta.exists():
         raise UserError(

@@ -16,6 +16,8 @@ _MAX_NUMBERED_CLASSES = 1_000_000
 
 
 class Numbering(BaseModel):
+    """The rules that give a dataset its classes and their numbers."""
+
     classes: list[str] | None  # If a list or an earlier split has fixed them.
     is_filter: bool  # Whether other classes are left out; if not, they are a mistake.
     dropped: list[str]  # Classes that an earlier split left out on purpose.
@@ -51,11 +53,17 @@ class Numbering(BaseModel):
         )
 
     def for_shards(self, own_names: list[str] | None, listed: list[str] | None) -> Self:
-        """Where shards have only numbers, a class list names them."""
+        """The numbering for a source of labelled shards.
+
+        Where shards have only numbers, a class list names them.
+        """
         return self.model_copy(update={"label_names": own_names or listed, "numbered": True})
 
     def for_folders(self, found: Collection[str]) -> Self:
-        """A class list drops the words after a WordNet id, which the source's names may have."""
+        """The numbering with its classes spelled as the source's folders are.
+
+        A class list drops the words after a WordNet id, which the source's names may have.
+        """
         classes = self.classes or []
         full = {name[:9]: name for name in sorted(found) if WORDNET_ID.match(name)}
         known = [name if name in found else full.get(name, name) for name in classes]

@@ -41,7 +41,10 @@ def _refuse_measurements(job: ShardJob, labels: Collection[str], title: str) -> 
 def check_table_labels(
     job: ShardJob, title: str, column: str | None, images: Counter[tuple[str, ...]]
 ) -> None:
-    """`images` counts those with each set of labels. `column` holds them, if only one does."""
+    """Stop if a table's labels are unlikely to be classes.
+
+    `images` counts those with each set of labels. `column` holds them, if only one does.
+    """
     counts: Counter[str] = Counter()
     for labels, count in images.items():
         counts.update(dict.fromkeys(labels, count))
@@ -74,7 +77,10 @@ def check_table_labels(
 
 
 def _may_be_quantities(labels: Collection[str], column: str) -> bool:
-    """Whole numbers are classes if the heading says so, they count up, or are few and small."""
+    """Whether the labels may be quantities and not classes.
+
+    Whole numbers are classes if the heading says so, they count up, or are few and small.
+    """
     if len(labels) < 4 or not all(re.fullmatch(r"-?\d{1,18}", x) for x in labels):
         return False
     numbers, heading = sorted(map(int, labels)), plain_heading(column)
@@ -87,7 +93,7 @@ def _may_be_quantities(labels: Collection[str], column: str) -> bool:
 
 
 def check_shard_labels(job: ShardJob, counts: Counter[str]) -> None:
-    """For shards, whose labels are known only once they are read. `counts` is of train."""
+    """Check the labels of shards, which are known only once they are read. `counts` is of train."""
     if job.unlabelled:
         return
     _refuse_measurements(job, counts, job.source)

@@ -48,7 +48,10 @@ def find_splits(
 
 
 def _flagged_splits(job: ShardJob, table: Table, flags: dict[int, str]) -> list[str]:
-    """`flags` has the split for which each of some columns, such as is_test, says yes or no."""
+    """Each row's split, from yes-or-no columns.
+
+    `flags` has the split for which each of some columns, such as is_test, says yes or no.
+    """
     answers = {column: read_answers(job, table, [column]) for column in flags}
     rest = next((split for split in (TRAIN, TEST) if split not in flags.values()), SKIP)
     splits = []

@@ -36,12 +36,18 @@ class Row(NamedTuple):
 
 
 def plain_heading(cell: str) -> str:
-    """In lower case and without separators. A field within JSON objects goes by its last part."""
+    """A heading in lower case and without separators.
+
+    A field within JSON objects goes by its last part.
+    """
     return re.sub(r"[\W_]", "", cell.rpartition("/")[2].lower())
 
 
 class Table:
-    """`rows` are those that name an image, and `absent` those that name another file."""
+    """A table of cells, with its headings and its column of files.
+
+    `rows` are those that name an image, and `absent` those that name another file.
+    """
 
     def __init__(
         self, title: str, cells: list[list[str]], names: ImageNames, separator: str = ","
@@ -67,12 +73,12 @@ class Table:
         return plain_heading(cell_of(self.headings, column))
 
     def name(self, column: int) -> str:
-        """As --label-column takes it."""
+        """A column's name, as --label-column takes it."""
         heading = cell_of(self.headings, column)
         return heading if heading and self.headings.count(heading) == 1 else str(column + 1)
 
     def column(self, name: str) -> int:
-        """The one with this heading or number."""
+        """The column with this heading or number."""
         columns = range(len(self.headings))
         exact = [n for n in columns if self.headings[n] == name]
         fitting = exact or [n for n in columns if self.heading(n) == plain_heading(name)]
@@ -89,7 +95,7 @@ class Table:
         raise UserError(f"{self.title} has no column {name}. Its columns are {known}.")
 
     def ambiguity(self, job: ShardJob, problem: str, readings: Readings) -> AmbiguousError:
-        """A stop that shows the first rows, under the names of their columns."""
+        """An error that shows the first rows, under the names of their columns."""
         columns = range(min(self.width, _SHOWN_COLUMNS))
         rows = [list(map(self.name, columns))]
         rows += [
@@ -132,7 +138,7 @@ class Table:
         return best
 
     def _lacks_first_heading(self, headings: list[str], file_column: int) -> bool:
-        """R and CelebA write none above the names of the rows."""
+        """Whether the column of row names has no heading, as R and CelebA write it."""
         widths = {len(row) for row in self.rows[:_TITLE_ROWS] if row[-1]}
         is_named = plain_heading(headings[0]) in FILE_HEADINGS
         return file_column == 0 and not is_named and widths == {len(headings) + 1}
@@ -145,7 +151,10 @@ class Table:
         return _Score(2 * extensions > len(found), len(found), exact)
 
     def _may_head(self, row: list[str], column: int, below: list[list[str]]) -> bool:
-        """A cell with a digit may be the name of a missing file, unless words head numbers."""
+        """Whether a row may be the headings.
+
+        A cell with a digit may be the name of a missing file, unless words head numbers.
+        """
         cell = cell_of(row, column)
         if cell in self._names or IMAGE_NAME.fullmatch(cell):
             return False

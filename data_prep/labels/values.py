@@ -12,7 +12,7 @@ _WHOLE_FLOAT = re.compile(r"(0|-?[1-9]\d*)(\.0+)?(e[-+]00)?", re.IGNORECASE)
 
 
 def plain_number(value: str) -> str:
-    """1.0 as 1. Other values stay as they are."""
+    """A whole number without its decimals: 1.0 as 1. Other values stay as they are."""
     found = _WHOLE_FLOAT.fullmatch(value)
     return found[1] if found else value
 
@@ -41,7 +41,7 @@ def mapping(job: ShardJob, description: str, meanings: dict[str, str]) -> Readin
 
 
 def blank_readings(job: ShardJob) -> Readings:
-    """For the images that a multi-label table says nothing about."""
+    """The readings for the images that a multi-label table says nothing about."""
     return {
         **mapping(job, "If they show none of the classes", {"": NO_LABELS}),
         **mapping(job, "If they are not labelled", {"": SKIP}),

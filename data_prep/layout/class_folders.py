@@ -23,7 +23,7 @@ class ClassFolders:
     """The class folders of the first split."""
 
     def __init__(self, job: ShardJob, layout: Layout, folders: Collection[Folder]) -> None:
-        """`folders` are all those of the source that directly hold images."""
+        """Find the classes among `folders`: all those of the source that directly hold images."""
         self._job, self._layout, self._folders = job, layout, folders
         self._below: dict[str, set[Folder]] = defaultdict(set)  # The paths to each class's images.
         for folder in folders:
@@ -35,7 +35,7 @@ class ClassFolders:
         self._confirmed = {"If they are the classes": {"layout": "/".join(layout.pattern)}}
 
     def check_contents(self) -> None:
-        """A class folder holds images. One that holds a dataset may be something else."""
+        """Stop if a class folder holds a dataset and not images, as it may be something else."""
         names = self._names
         inner = {name: _inner_names(self._below[name]) - {name} for name in names}
         bare = [name for name in names if () not in self._below[name]]
@@ -67,7 +67,10 @@ class ClassFolders:
         )
 
     def check_names(self, counts: Counter[str], look_like_shards: bool, others: Readings) -> None:
-        """A class's name says what its images show. `others` are the readings without classes."""
+        """Stop if the classes' names do not say what their images show.
+
+        `others` are the readings without classes.
+        """
         names = self._names
         generic = list(filter(spelling.is_generic, names))
         if look_like_shards or 2 * len(generic) > len(names) or _are_storage_keys(names):
@@ -88,14 +91,14 @@ class ClassFolders:
         return bool(is_copy) or spelling.means_no_label(name) or name.lower() in ("images", "imgs")
 
     def _holds_a_dataset(self, name: str, within: set[str]) -> bool:
-        """Whether it holds splits, or most of the other classes."""
+        """Whether a class folder holds splits, or most of the other classes."""
         parts = {part for folder in self._below[name] for part in folder}
         repeated = (parts & self._below.keys()) - {name}
         has_splits = len(set(spelling.split_spellings(within).values())) > 1
         return has_splits or (len(repeated) > 1 and 2 * len(repeated) > len(self._names) - 1)
 
     def _described(self, patterns: list[Folder]) -> dict[str, Mapping[str, Any]]:
-        """Those that give any classes, each under what it gives."""
+        """The readings of the patterns that give any classes, each under what it gives."""
         readings: dict[str, Mapping[str, Any]] = {}
         for pattern in map("/".join, patterns):
             with suppress(UserError):
@@ -127,7 +130,7 @@ def warn_of_one_class(counts: Counter[str]) -> None:
 
 
 def are_numbered_shards(names: Collection[str], have_side_files: bool) -> bool:
-    """For the names of archives: 00000 and 00001, or sa_000020 and sa_000097."""
+    """Whether archives are named like shards: 00000 and 00001, or sa_000020 and sa_000097."""
     if any(map(WORDNET_ID.match, names)) or not all(re.search(r"\d$", name) for name in names):
         return False
     stems = {name.rstrip("0123456789") for name in names}
@@ -137,7 +140,10 @@ def are_numbered_shards(names: Collection[str], have_side_files: bool) -> bool:
 
 
 def _are_storage_keys(names: Collection[str]) -> bool:
-    """Such as the first digits of hashes, or thousands. Other numbers are often classes."""
+    """Whether names are storage keys, such as the first digits of hashes, or thousands.
+
+    Other numbers are often classes.
+    """
     if len(names) > 1 and all(re.fullmatch(r"\d+000", name) for name in names):
         return True
     is_hex = all(re.fullmatch(r"[0-9a-f]{2,3}", name) for name in names)

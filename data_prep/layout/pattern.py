@@ -28,7 +28,7 @@ _MANY = 10  # Beside so many other folders, one called train or test is a class.
 
 
 class UnclearSplitsError(UserError):
-    """The folders within the pattern `above` may or may not be splits."""
+    """Raised when the folders within the pattern `above` may or may not be splits."""
 
     def __init__(self, names: list[str], above: Folder) -> None:
         super().__init__(f"It is unclear whether the folders {first_few(names)} are splits.")
@@ -36,6 +36,8 @@ class UnclearSplitsError(UserError):
 
 
 class Place(NamedTuple):
+    """Where a folder falls in a layout."""
+
     split: str | None  # None if it is not wanted.
     name: str | None = None  # Of the class.
     below: Folder = ()  # The folders within the class's.
@@ -44,6 +46,8 @@ class Place(NamedTuple):
 
 
 class Layout(BaseModel):
+    """The levels of a source's folders that name its splits and its classes."""
+
     only: str | None  # The split that the user asked for.
     wrappers: Folder = ()  # Folders around all the images, as archives have.
     # If some folders are splits: the split of each, or None for one that is not wanted.
@@ -56,7 +60,10 @@ class Layout(BaseModel):
 
     @classmethod
     def of_folders(cls, folders: Collection[Folder], only: str | None, by_class: bool) -> "Layout":
-        """`folders` are those that directly hold images, which `by_class` says they classify."""
+        """Infer the layout.
+
+        `folders` are those that directly hold images, which `by_class` says they classify.
+        """
         wrappers: Folder = ()
         levels: Folder = ()
         classes: Folder = (CLASS,)
@@ -91,7 +98,7 @@ class Layout(BaseModel):
 
     @classmethod
     def of_pattern(cls, pattern: str, folders: Collection[Folder], only: str | None) -> "Layout":
-        """As --layout states it."""
+        """The layout that --layout states."""
         levels = tuple(level for level in pattern.split("/") if level not in ("", "."))
         layout = cls(only=only, levels=levels)
         if SPLIT in levels:
@@ -111,7 +118,10 @@ class Layout(BaseModel):
 
     @classmethod
     def of_shards(cls, folders: Collection[Folder], only: str | None) -> "Layout":
-        """For files such as train-0000.tar and validation-0000.tar, which carry their labels."""
+        """The layout of files such as train-0000.tar and validation-0000.tar.
+
+        They carry their labels.
+        """
         splits = {folder[0]: folder[0] for folder in sorted(folders) if folder}
         if splits and () in folders:
             raise UserError(
@@ -123,7 +133,7 @@ class Layout(BaseModel):
 
     @property
     def split_names(self) -> list[str]:
-        """The training split comes first."""
+        """The names of the splits. The training split comes first."""
         if self.splits is None and not self.listed_splits:
             return [self.only or TRAIN]
         names = self.listed_splits or filter(None, (self.splits or {}).values())
@@ -131,7 +141,7 @@ class Layout(BaseModel):
 
     @property
     def pattern(self) -> Folder:
-        """As --layout would state it."""
+        """The layout as --layout would state it."""
         return (*self.wrappers, *self._levels)
 
     @property
@@ -170,7 +180,10 @@ def layout_option(*levels: str) -> str:
 
 
 def folder_of(piece: Piece) -> Folder:
-    """A tar of images counts as a folder. A labelled shard is in the split that its path names."""
+    """The folder that a piece counts as being in.
+
+    A tar of images counts as a folder. A labelled shard is in the split that its path names.
+    """
     if piece.kind in LABELLED_KINDS:
         words = re.findall(r"[a-z]+", piece.name.lower())
         exact = [word for word in words if word in SPLIT_NAMES]
@@ -260,7 +273,10 @@ def _only_group_classes(rest: set[Folder], names: list[str]) -> bool:
 
 
 def _are_initials(rest: set[Folder], names: list[str]) -> bool:
-    """As in Places365 and SUN397: a/abbey, a/apartment_building/outdoor, b/barn."""
+    """Whether the folders are the initials of the classes within them.
+
+    Places365 and SUN397 have such: a/abbey, a/apartment_building/outdoor, b/barn.
+    """
     if any(len(name) != 1 or not name.isalpha() for name in names):
         return False
     return all(f[1:] and f[1].lower().startswith(f[0].lower()) and len(f[1]) > 2 for f in rest if f)

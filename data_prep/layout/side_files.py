@@ -18,6 +18,8 @@ _MAX_NOTED = 50  # In each folder. More are annotations of single images.
 
 
 class SideFiles:
+    """A count of a source's files that are no images, and a sample of them."""
+
     def __init__(self) -> None:
         self._counts: Counter[Folder] = Counter()
         self._noted: list[Piece] = []
@@ -46,7 +48,7 @@ class SideFiles:
         return max(by_kind.values(), key=len)[0] if by_kind else None
 
     def label_file(self, split: str | None = None) -> str | None:
-        """The one that seems to hold the labels, of a split or of all, as --labels takes it."""
+        """The file that seems to hold the labels, of a split or of all, as --labels takes it."""
         tables = [
             piece.name
             for piece in self._noted

@@ -20,9 +20,10 @@ def stem_checksum(key: str) -> int:
 def check_split_lists(
     job: ShardJob, texts: Mapping[str, str | None], trained: np.ndarray, splits: Collection[str]
 ) -> None:
-    """`texts` has what each file says, and `trained` the `stem_checksum` of each training image.
+    """Stop if a file seems to list training images as held out.
 
-    A list of one of the `splits`, which the source has anyway, is no cause to stop.
+    `texts` has what each file says, and `trained` the `stem_checksum` of each training image. A
+    list of one of the `splits`, which the source has anyway, is no cause to stop.
     """
     lists: dict[str, str] = {}  # Of several versions, such as test1.txt and test2.txt, the first.
     held_out, has_opaque = [], False
@@ -59,7 +60,10 @@ def check_split_lists(
 
 
 def _splits_meant(path: str, words: set[str]) -> set[str]:
-    """By the file's name, by a column of splits, or by a heading such as is_valid."""
+    """The splits that a file is about.
+
+    They show in its name, in a column of splits, or in a heading such as is_valid.
+    """
     name = path.rpartition("/")[2].rpartition(".")[0]
     meant = {split_word(name)} if split_word(name) else set(map(split_word, words_of(name)))
     short = [word.lower() for word in words if re.fullmatch(r"[A-Za-z_]{3,20}", word)]

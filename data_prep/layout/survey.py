@@ -41,7 +41,10 @@ class Survey:
     """What a source holds. Show it each piece with `add`, and then ask for the layout."""
 
     def __init__(self, job: ShardJob, source: Source, known_classes: list[str] | None) -> None:
-        """A folder that is named after one of the `known_classes` is in no doubt."""
+        """Start an empty survey.
+
+        A folder that is named after one of the `known_classes` is in no doubt.
+        """
         self._job, self._source, self._known = job, source, set(known_classes or ())
         self.has_labelled_shards = False
         self.images: Counter[Folder] = Counter()
@@ -78,7 +81,7 @@ class Survey:
             self.others.add(piece)
 
     def add_labelled(self, pieces: Iterable[Piece]) -> None:
-        """The images as label files and split lists leave them."""
+        """Note the images as label files and split lists leave them."""
         self._stems.clear()
         self._prefixes.clear()
         for piece in (piece for piece in pieces if piece.labels is not None):
@@ -168,7 +171,7 @@ class Survey:
             check_split_lists(self._job, texts, np.concatenate(stems), splits)
 
     def class_counts(self, layout: Layout) -> dict[str, Counter[str]]:
-        """By split. A tar counts as one image."""
+        """The images of each class, by split. A tar counts as one image."""
         if not self._job.tables:
             return self._folder_counts(layout)
         counts: dict[str, Counter[str]] = {split: Counter() for split in layout.split_names}
@@ -259,7 +262,10 @@ class Survey:
         folders.check_names(sizes, are_shards, self._without_class_folders())
 
     def _check_remembered_layout(self, counts: Counter[str]) -> None:
-        """An append's source may be laid out otherwise than the one that --layout was given for."""
+        """Stop if the remembered --layout would misread an append.
+
+        An append's source may be laid out otherwise than the one that --layout was given for.
+        """
         try:
             own = Layout.of_folders({*self.images, *self.tars}, self._job.split, by_class=True)
         except UnclearSplitsError:
@@ -273,7 +279,7 @@ class Survey:
             )
 
     def _check_left_out(self, layout: Layout) -> None:
-        """Every image has a place, but for annotations and the odd illustration."""
+        """Stop unless every image has a place, but for annotations and the odd illustration."""
         left, placed = Counter[Folder](), set[Folder]()
         annotations = []
         for folder, count in self.images.items():
@@ -306,7 +312,7 @@ class Survey:
         raise AmbiguousError(self._job, evidence, readings)
 
     def _check_held_out_folders(self, layout: Layout) -> None:
-        """No training image lies in a folder that is named after a held-out split."""
+        """Stop if a training image lies in a folder that is named after a held-out split."""
         job, children = self._job, defaultdict(set)
         for folder in self._training_folders(layout):
             # With --split, the user has said what a folder around all the images is.
@@ -331,7 +337,7 @@ class Survey:
             raise AmbiguousError(job, evidence, readings)
 
     def _check_held_out_names(self, layout: Layout) -> None:
-        """No file such as test_1.jpg goes into train along with train_1.jpg."""
+        """Stop if a file such as test_1.jpg would go into train along with train_1.jpg."""
         job = self._job
         folders = self._training_folders(layout) if self._prefixes else ()
         prefixes = {prefix for folder in folders for prefix in self._prefixes.get(folder, ())}
@@ -351,7 +357,7 @@ class Survey:
             )
 
     def _check_unread_files(self) -> None:
-        """No images are passed over or read twice."""
+        """Stop if images would be skipped or read twice."""
         job = self._job
         if self._heic and not reads_heic():
             evidence = f"The source has {counted(self._heic, 'HEIC file')}. {HEIC_REMEDY}"

@@ -12,6 +12,8 @@ from vitscale.data.sources.webdatasets import Label, webdataset_records
 
 
 class Item(NamedTuple):
+    """One image of a piece, with any labels and group that come with it."""
+
     name: str
     labels: list[Label] | None  # None unless the source or --labels gives them.
     data: bytes | BadImageError
@@ -19,7 +21,7 @@ class Item(NamedTuple):
 
 
 def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
-    """`copy` holds the piece's bytes if it is stored as a copy."""
+    """The images in a piece. `copy` holds the piece's bytes if it is stored as a copy."""
     home, title = source.home_of(piece), "" if piece.kind == "image" else source.title_of(piece)
 
     def content() -> IO[bytes]:
@@ -62,7 +64,10 @@ def items(source: Source, piece: Piece, copy: bytes | None) -> Iterator[Item]:
 
 
 def _indexed_labels(source: Source, piece: Piece) -> dict[int | None, list[Label]]:
-    """By their images' offsets. Only a shard's index has the labels that appends have added."""
+    """The labels in the index of one of our shards, by their images' offsets.
+
+    Only a shard's index has the labels that appends have added.
+    """
     if not (shard := source.own_shards.get(piece.name)):
         return {}
     entries = unpack_index(shard.index_file(source.folder).read(), shard.max_labels)

@@ -14,9 +14,10 @@ EVERYTHING = "*"  # It changes no selection, and states that all files of it are
 
 
 class Selection:
-    """A pattern fits the end of a file's or a folder's path, or with a leading / all of it.
+    """The files that the patterns of --include pick.
 
-    A file is picked if it fits a plain pattern, or there is none, and fits none that starts with !.
+    A pattern fits the end of a file's or a folder's path, or with a leading / all of it. A file is
+    picked if it fits a plain pattern, or there is none, and fits none that starts with !.
     """
 
     def __init__(self, patterns: Sequence[str]) -> None:
@@ -24,7 +25,7 @@ class Selection:
         self._unwanted = _compiled(p[1:] for p in patterns if p.startswith("!"))
 
     def picks(self, name: str, archive: str = "") -> bool:
-        """`archive` is the path of the one that holds the file."""
+        """Whether a file is picked. `archive` is the path of the archive that holds it."""
         paths = [f"/{path}/" for path in (name, archive) if path]
         if self._unwanted and any(map(self._unwanted.match, paths)):
             return False

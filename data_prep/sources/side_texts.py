@@ -18,12 +18,14 @@ _KEPT_BYTES = 100_000
 
 
 class SideTexts:
+    """The text of a source's files that may list splits."""
+
     def __init__(self) -> None:
         self.texts: dict[str, str | None] = {}  # By path. None for a file that is no text.
         self._counts: Counter[str] = Counter()
 
     def add(self, path: str, size: int, content: Callable[[], IO[bytes]]) -> None:
-        """Its start and its end are kept, which show each split of a table that is sorted."""
+        """Keep a file's start and end, which show each split of a table that is sorted."""
         if not path.lower().endswith(_LIST_SUFFIXES) or len(self.texts) >= _MAX_FILES:
             return
         folder, _, name = path.rpartition("/")
@@ -37,7 +39,10 @@ class SideTexts:
             self.texts[path] = None if b"\0" in data[:200] else data.decode(errors="replace")
 
     def add_beside(self, source: Location) -> None:
-        """Many datasets keep all images in a folder called images, and their lists beside it."""
+        """Add the files beside the source.
+
+        Many datasets keep all images in a folder called images, and their lists beside it.
+        """
         if source.is_local and is_image_folder(source.name):
             with suppress(UserError):  # The folder above may be someone else's.
                 self._add_folder(source.parent)
@@ -50,7 +55,10 @@ class SideTexts:
 
 
 def _may_list_splits(name: str, is_at_top: bool) -> bool:
-    """A table may have a column of splits. So may JSON, unless it lies among the images."""
+    """Whether a file may list splits, going by its name.
+
+    A table may have a column of splits. So may JSON, unless it lies among the images.
+    """
     words = words_of(name)
     is_named = any(split_word(word) or word.startswith(("split", "partition")) for word in words)
     return is_named or name.lower().endswith(_TABLE_SUFFIXES + (".json",) * is_at_top)

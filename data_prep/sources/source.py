@@ -64,7 +64,10 @@ Listed = Iterator[tuple[Piece, bytes | None]]
 
 
 def as_labelled(piece: Piece) -> Piece:
-    """Among WebDataset shards, a tar that starts with unlabelled samples is a shard as well."""
+    """A piece as it is read in a source of labelled shards.
+
+    Among WebDataset shards, a tar that starts with unlabelled samples is a shard as well.
+    """
     return piece._replace(kind="webdataset") if piece.kind == "tar" else piece
 
 
@@ -141,7 +144,7 @@ class Source:
             yield from self._recognised(piece, depth=0)
 
     def files(self, skip: Location | None = None) -> Iterator[tuple[str, int]]:
-        """Names within `folder`, and sizes."""
+        """The files' names within `folder`, and their sizes."""
         return ((file.name, file.size) for file in self.listing(skip) if file.kind == "file")
 
     def listing(self, skip: Location | None = None) -> Iterator[File]:
@@ -166,13 +169,16 @@ class Source:
 
     @functools.cached_property
     def own_shards(self) -> dict[str, Shard]:
-        """By their paths, if the source is a dataset of ours."""
+        """The shards by their paths, if the source is a dataset of ours."""
         manifest = None if self.archive else own_manifest(self.folder)
         splits = manifest.splits.values() if manifest else ()
         return {shard.path: shard for split in splits for shard in split.shards}
 
     def read_member(self, piece: Piece) -> bytes:
-        """A piece within an uncompressed archive. On a disk, neighbours share a buffered read."""
+        """Read a piece within an uncompressed archive.
+
+        On a disk, neighbours share a buffered read.
+        """
         home = self.home_of(piece)
         if not home.is_local:
             return home.read(piece.start, piece.start + piece.size) if piece.size else b""
@@ -239,7 +245,10 @@ class Source:
             yield from self._members(file, piece, "", depth=0)
 
     def _recognised(self, piece: Piece, depth: int, member: Member | None = None) -> Listed:
-        """`member` is given for a piece that is stored as a copy."""
+        """The pieces in a file, which may be an archive.
+
+        `member` is given for a piece that is stored as a copy.
+        """
         read = functools.cache(member.read) if member and member.read else None
 
         def content() -> IO[bytes]:
@@ -277,7 +286,10 @@ class Source:
     def _inner_archive(
         self, file: IO[bytes], piece: Piece, depth: int, whole: Callable[[], bytes] | None
     ) -> Listed:
-        """`whole` gives the bytes of a copy that is small enough to be held."""
+        """The pieces in an archive within the source.
+
+        `whole` gives the bytes of a copy that is small enough to be held.
+        """
         folder, title = ARCHIVE_SUFFIX.sub("", piece.name), self.title_of(piece)
         stem = folder.rpartition("/")[2]
         holds = "folders" if archives.is_zip(file) else tar_content(file, title, stem)
@@ -342,7 +354,10 @@ class Source:
         return any(PurePosixPath(name).match(pattern) for pattern in self.table_names)
 
     def _is_image(self, piece: Piece, content: Callable[[], IO[bytes]]) -> bool:
-        """By its name, or else by the first bytes of a few files like it in its folder."""
+        """Whether a file is an image.
+
+        Its name decides, or else the first bytes of a few files like it in its folder.
+        """
         if IMAGE_NAME.fullmatch(piece.name):
             return True
         if _TEXT_NAME.fullmatch(piece.name) or not 0 < piece.size <= MAX_BYTES:

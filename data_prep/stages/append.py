@@ -19,7 +19,10 @@ from vitscale.storage.locations import Location
 def publish_append(
     writer: Writer, addition: Addition, before: Manifest, comparison: Comparison
 ) -> Manifest:
-    """The addition has only the new shards. Discarding the work then updates timm's description."""
+    """Write the dataset's next version.
+
+    The addition has only the new shards. Discarding the work then updates timm's description.
+    """
     root, splits = writer.root, addition.splits
     has_new_exclusions = not set(addition.exclusions) <= set(before.exclusions)
     if not (splits or comparison.relabelled or has_new_exclusions):
@@ -48,7 +51,10 @@ def publish_append(
 
 
 def _relabel(root: Location, manifest: Manifest, comparison: Comparison) -> None:
-    """Such a shard gets a new index. Its tar and its old index stay, for earlier runs."""
+    """Add the labels that stored samples have gained.
+
+    Such a shard gets a new index. Its tar and its old index stay, for earlier runs.
+    """
     numbers = {name: number for number, name in enumerate(manifest.classes)}
     ordered = sorted(comparison.relabelled, key=lambda each: (each.split, each.shard))
     for (name, number), changes in itertools.groupby(

@@ -51,6 +51,8 @@ Placement = tuple[str, tuple[str, ...]]  # A split and class names.
 
 
 class LeftOut(NamedTuple):
+    """A file that does not go into the dataset, and why."""
+
     split: str
     file: str
     reason: str
@@ -62,6 +64,8 @@ class LeftOut(NamedTuple):
 
 
 class Part(BaseModel):
+    """One scratch file of checked images, with its table."""
+
     name: str
     placements: list[Placement]  # What a record's `placement` means.
     buckets: list[int]  # Where each bucket starts in the table, and where the last one ends.
@@ -70,6 +74,8 @@ class Part(BaseModel):
 
 
 class Report(BaseModel):
+    """What one task has written, found and left out."""
+
     parts: list[Part] = []
     rejected: list[LeftOut] = []
     excluded: list[LeftOut] = []
@@ -116,7 +122,7 @@ def map_task(writer: Writer, scan: Scan, names: list[str], number: int) -> None:
 
 
 def cut_frame(frame: bytes) -> tuple[bytes, bytes, bytes]:
-    """Its signature, its header and its image."""
+    """A frame's signature, its header and its image."""
     end = frame.index(b"\n", SIGNATURE.itemsize)
     return frame[: SIGNATURE.itemsize], frame[SIGNATURE.itemsize : end], frame[end + 1 :]
 

@@ -25,7 +25,7 @@ _SAMPLES_A_ROUND = 4096
 
 
 class Relabelling(BaseModel):
-    """A stored sample has come again, in further classes."""
+    """A stored sample that has come again, in further classes."""
 
     split: str
     shard: int
@@ -34,6 +34,8 @@ class Relabelling(BaseModel):
 
 
 class Comparison(BaseModel):
+    """What an append's images have in common with the dataset."""
+
     duplicates: dict[str, int] = {}  # Files, by split.
     relabelled: list[Relabelling] = []
 
@@ -46,7 +48,10 @@ class _Stored(NamedTuple):
 
 
 def compare(job: ShardJob, manifest: Manifest, tables: Tables) -> Comparison:
-    """Also tells `tables` to pass over the samples that their splits already have."""
+    """Find the new images that the dataset already has.
+
+    It also tells `tables` to skip the samples that their splits already have.
+    """
     result, duplicates = Comparison(), Counter[str]()
     gained = defaultdict[tuple[str, int, int], set[str]](set)
     for sample, copies in _Finder(job, manifest, tables).matches():
@@ -91,7 +96,10 @@ class _Finder:
                 yield from ((sample, copies) for sample, copies in found if copies)
 
     def _candidates(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Their index records, and for each a row: its mark, shard, place and rank among these."""
+        """The index records of a shard's samples that may be copies, and a row for each.
+
+        A row has the sample's mark, shard, place and rank among these.
+        """
         shard = self._shards[number][2]
         records = np.frombuffer(read_index(self._job.root, shard), record_type(shard.max_labels))
         marks = marks_in(records)

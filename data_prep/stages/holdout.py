@@ -58,7 +58,7 @@ def hold_out(
 
 
 def pick_images(walk: Walk, wanted: Mapping[str, int], barred: set[int], seed: int) -> list[Sample]:
-    """Images of each class, evenly along the order, leaving at least one to train on.
+    """Pick images of each class, evenly along the order, leaving at least one to train on.
 
     Taking the first few would leave the early training shards short of the small classes. Images
     with several labels stay in train, unless the dataset is multi-label. Then an image is taken
@@ -99,7 +99,7 @@ def pick_images(walk: Walk, wanted: Mapping[str, int], barred: set[int], seed: i
 
 
 def pick_groups(walk: Walk, wanted: Mapping[str, int], barred: set[int], seed: int) -> list[Sample]:
-    """Whole groups, in a random order, to come as near as they allow to each class's number."""
+    """Pick whole groups, in a random order, to come as near as they can to each class's number."""
     unit_of = _units(walk)
     counts, total, stays = defaultdict[int, Counter[str]](Counter), Counter[str](), set[int]()
     for sample in walk():
@@ -146,7 +146,10 @@ def _units(walk: Walk) -> Callable[[Sample], int]:
 
 
 def _wanted(job: ShardJob, classes: list[str]) -> dict[str, int]:
-    """An append that states no number fills up the classes that have fewer than the first one."""
+    """The number of images to hold out of each class.
+
+    An append that states no number fills up the classes that have fewer than the first one.
+    """
     existing = job.existing()
     if job.val_per_class or not existing:
         return dict.fromkeys([*classes, *_NO_CLASS], job.val_per_class)

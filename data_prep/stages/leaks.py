@@ -31,17 +31,17 @@ class NewImages(Protocol):
     passed_over: set[int]  # Those that are not to be added after all.
 
     def signed(self, held_out: bool) -> Signed:
-        """Those of the held-out splits, or of the others, without any that are passed over."""
+        """The images of the held-out splits, or of the others, without any that are skipped."""
 
     def stored_groups(self, held_out: bool) -> set[int]:
-        """The groups of those that the held-out splits, or the others, already have."""
+        """The groups of the images that the held-out splits, or the others, already have."""
 
     def origin(self, number: int) -> tuple[str, str]:
         """An image's split and file."""
 
 
 def leave_out_leaks(job: ShardJob, new: NewImages, exclusions: list[str]) -> list[LeftOut]:
-    """Pass over the images that would leak. `exclusions` are those in the job's work folder."""
+    """Skip the images that would leak. `exclusions` are those in the job's work folder."""
     existing, left_out = job.existing(), list[LeftOut]()
     training, held_out = new.signed(held_out=False), new.signed(held_out=True)
 
@@ -84,7 +84,10 @@ def leave_out_leaks(job: ShardJob, new: NewImages, exclusions: list[str]) -> lis
 
 
 def linked_to_stored_training(job: ShardJob, new: NewImages) -> set[int]:
-    """Those that cannot be held out, as they have a copy or their group in a training split."""
+    """The new images that have a copy or their group in a training split.
+
+    They cannot be held out.
+    """
     existing, images = job.existing(), new.signed(held_out=False)
     linked = set(_members(images, dict.fromkeys(new.stored_groups(held_out=False), 0)))
     for split, reader in _stored_splits(job):

@@ -33,6 +33,8 @@ Frame = tuple[int, int, int]  # The number of a part, and an offset and a size i
 
 
 class Sample(NamedTuple):
+    """A checked image with its labels, and the frames of its identical copies."""
+
     key: str
     split: str
     labels: tuple[str, ...]
@@ -42,7 +44,7 @@ class Sample(NamedTuple):
 
     @property
     def numbers(self) -> list[int]:
-        """Those of its frames."""
+        """The numbers of its frames."""
         return [part << 32 | offset for part, offset, _ in self.frames]
 
 
@@ -79,7 +81,10 @@ class Tables:
         self._whole = lru_cache(64)(lambda part: self._read(part, 0, BUCKETS))
 
     def samples(self, without: Collection[str] = ()) -> Iterator[Sample]:
-        """Copies are merged, except in held-out splits, whose counts must match published ones."""
+        """The samples in hash order.
+
+        Copies are merged, except in held-out splits, whose counts must match published ones.
+        """
         placements = []
         for split, names in self.placements:
             kept = tuple(name for name in names if name not in without)
@@ -159,7 +164,7 @@ class Tables:
         return np.sort(np.fromiter(self.passed_over, np.int64))
 
     def _records(self) -> Iterator[tuple[str, int, Frame, int, int]]:
-        """Each has a hash, a placement's number, a frame, a mark and a group."""
+        """All records in hash order: a hash, a placement's number, a frame, a mark and a group."""
         total, passed_over = (
             sum(int(each[-1]) for each in self._buckets),
             self._sorted_passed_over(),

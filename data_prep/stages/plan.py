@@ -27,6 +27,8 @@ from vitscale.storage.locations import Location
 
 
 class PlannedShard(BaseModel):
+    """A shard that is to be written."""
+
     split: str
     name: str
     key: str  # Of its list of samples in `specs/`.
@@ -34,6 +36,8 @@ class PlannedShard(BaseModel):
 
 
 class PlannedSplit(BaseModel):
+    """The totals of a split that is to be written."""
+
     class_counts: list[int]
     duplicates: int = 0
     negatives: int = 0
@@ -41,6 +45,8 @@ class PlannedSplit(BaseModel):
 
 
 class ShardPlan(BaseModel):
+    """The plan stage's result: the classes, the splits and the shards to write."""
+
     base: str  # A key of the dataset as it was planned for.
     command: Command
     exclusions: list[str]

@@ -33,7 +33,7 @@ class Addition(NamedTuple):
 
 
 def new_split(receipts: Sequence[Receipt], totals: PlannedSplit, shuffled: bool) -> Split:
-    """`publish` fills in what was left out."""
+    """A split's manifest entry. `publish` fills in what was left out."""
     return Split(
         samples=sum(receipt.shard.samples for receipt in receipts),
         rejected={},

@@ -17,7 +17,10 @@ def refuse_mostly_rejected(
     rejected: Iterable[LeftOut],
     command: str = "shard",
 ) -> None:
-    """The counts are of images, by split. A source with no usable one is refused elsewhere."""
+    """Stop if too many of a split's images are unusable.
+
+    The counts are of images, by split. A source with no usable one is refused elsewhere.
+    """
     for split, count in unusable.items() if usable.total() else ():
         total = count + usable[split]
         if count > job.max_rejected * total:

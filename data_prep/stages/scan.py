@@ -29,12 +29,16 @@ _TASK_BYTES = 200_000_000
 
 
 class Task(BaseModel):
+    """One task of the check stage: a stored list of pieces."""
+
     key: str
     bytes: int
     copies: str | None = None  # The name of its file of copies, if it has one.
 
 
 class Scan(BaseModel):
+    """The scan stage's result: how the source is read, and its tasks."""
+
     inputs: str  # A key of all that it was made from.
     layout: Layout
     labelled_shards: bool  # If so, the files beside them are not images to shard.
@@ -77,7 +81,7 @@ def scan(writer: Writer) -> Scan:
 
 
 def inputs_key(job: ShardJob) -> str:
-    """Changes with any file that the job reads."""
+    """A key that changes with any file that the job reads."""
     return content_key([Source(job.source).current_stamp(job.root), _side_inputs(job)])
 
 
@@ -150,7 +154,10 @@ def _list(writer: Writer, reading: Reading, scaling: Scaling, side_inputs: str) 
 
 
 def _require_exclusions(job: ShardJob, layout: Layout) -> None:
-    """Early releases did not keep what --exclude named."""
+    """Stop if the dataset's --exclude must be given again.
+
+    Early releases did not keep what --exclude named.
+    """
     existing = job.existing()
     if (
         not existing

@@ -100,7 +100,7 @@ def write_index(
 
 
 def read_receipt(job: ShardJob, planned: PlannedShard) -> Receipt | None:
-    """None unless the shard has been written as planned."""
+    """A shard's receipt, or None unless the shard has been written as planned."""
     file = job.work / "receipts" / planned.name
     receipt = Receipt(**read_json(file)) if file.exists() else None
     if not receipt or receipt.key != planned.key:
@@ -135,9 +135,10 @@ def _header_parts(key_length: int, extension: str, size: int) -> tuple[bytes, in
 def _read_frames(
     job: ShardJob, parts: list[str], samples: list[list[list[int]]]
 ) -> dict[tuple[int, int], tuple[bytes, bytes, bytes]]:
-    """One read from each part: a shard is a range of hashes, and so a stretch of every part.
+    """Read a shard's frames, with one read from each part.
 
-    Of a sample's further copies only the headers are kept.
+    A shard is a range of hashes, and so a stretch of every part. Of a sample's further copies only
+    the headers are kept.
     """
     firsts = {(copies[0][0], copies[0][1]) for copies in samples}
     by_part = defaultdict(list)

@@ -20,6 +20,8 @@ IMAGE_VITSCALE = ["python3", "-m", "vitscale"]  # Found on the image's PATH.
 
 @dataclass(frozen=True)
 class Container:
+    """A container image, its runtime, and the paths that a job mounts in it."""
+
     image: str
     runtime: str
     mounts: Sequence[str]  # Each has the same path inside as outside.
@@ -36,7 +38,10 @@ class Container:
         recipes: Sequence[Recipe],
         output: str | None,
     ) -> Self | None:
-        """Mounts what the recipes read and `output`, where they write. None with no image."""
+        """The container for a job, or None with no image.
+
+        It mounts what the recipes read and `output`, where they write.
+        """
         if not image:
             if runtime or mounts:
                 raise UserError("--container-runtime and --mount need --container IMAGE.")
@@ -89,7 +94,7 @@ class Container:
 
 
 def _runtime_for(image: str) -> str:
-    """The one that reads this kind of image, or for a registry's image the one that is here."""
+    """The runtime that reads this kind of image, or for a registry's image the one that is here."""
     if image.lower().endswith((".sqsh", ".sqfs", ".squashfs")) or "#" in image:
         return "pyxis"
     apptainer = next(filter(shutil.which, ("apptainer", "singularity")), None)

@@ -23,13 +23,16 @@ def variable_for(option: str) -> str:
 
 
 def from_variables(options: Iterable[str]) -> dict[str, object]:
-    """Those of the options that the environment sets."""
+    """The values that the environment sets for any of the options."""
     values = {option: os.environ.get(variable_for(option)) for option in options}
     return {option: value for option, value in values.items() if value}
 
 
 def merged(*layers: Mapping[str, object]) -> dict[str, object]:
-    """An option replaces the same one, and the rest of its group, in the layers before it."""
+    """Merge layers of options.
+
+    An option replaces the same one, and the rest of its group, in the layers before it.
+    """
     options: dict[str, object] = {}
     for layer in layers:
         replaced = {other for option in layer for other in _group_of(option)} - set(layer)
@@ -55,7 +58,10 @@ def environment_for(script: str) -> dict[str, str]:
 
 
 def parse_option(text: str) -> tuple[str, object]:
-    """True stands for an option with no value, and None for an empty one, which removes it."""
+    """The name and value of an option given to --sbatch.
+
+    True stands for an option with no value, and None for an empty one, which removes it.
+    """
     match = re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:[= ]\s*(.*))?", text.strip(), re.DOTALL)
     if not match:
         raise UserError(

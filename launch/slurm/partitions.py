@@ -11,6 +11,8 @@ Record = dict[str, str]
 
 
 class Share(NamedTuple):
+    """The cores and memory that go with one GPU."""
+
     cores: int
     megabytes: int | None  # None where SLURM does not allocate memory.
 
@@ -46,7 +48,10 @@ def gpu_share(options: Mapping[str, object], gpus_per_node: int) -> Share | None
 
 
 def _is_eligible(node: Record, options: Mapping[str, object], gpus_per_node: int) -> bool:
-    """Constraints other than a&b or a|b rule no node out, which can only lower the share."""
+    """Whether a node can run the job.
+
+    Constraints other than a&b or a|b rule no node out, which can only lower the share.
+    """
     asked = ",".join(
         str(options[key]) if key == "gres" else f"gpu:{options[key]}"
         for key in GPUS
@@ -95,7 +100,10 @@ def _memory_limits(record: Record) -> tuple[int, int]:
 
 
 def _gpus_by_model(gres: str) -> dict[str, int]:
-    """From a list such as gpu:h100:8(S:0-1),nvme:1. GPUs of no stated model are under ""."""
+    """The number of GPUs of each model in a list such as gpu:h100:8(S:0-1),nvme:1.
+
+    GPUs of no stated model are under "".
+    """
     counts: dict[str, int] = {}
     for entry in re.sub(r"\(.*?\)", "", gres).split(","):
         if match := re.fullmatch(r"gpu(?::(?!\d+$)([^:]+))?(?::(\d+))?", entry):
@@ -104,11 +112,14 @@ def _gpus_by_model(gres: str) -> dict[str, int]:
 
 
 def _records(text: str) -> list[Record]:
-    """A key's first mention counts: free text, such as a node's Reason, comes last."""
+    """Parse scontrol's lines of KEY=VALUE.
+
+    A key's first mention counts: free text, such as a node's Reason, comes last.
+    """
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in text.splitlines()]
 
 
 def _number(record: Record, key: str) -> int:
-    """0 for a value that is absent or UNLIMITED."""
+    """A record's number, or 0 for a value that is absent or UNLIMITED."""
     value = record.get(key, "").strip()
     return int(value) if value.isdecimal() else 0

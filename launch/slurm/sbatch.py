@@ -47,7 +47,10 @@ class Site:
         return merged(defaults, *layers)
 
     def script(self, name: str, options: dict[str, object], body: str) -> str:
-        """A value of True stands for an option with no value, and None for no option."""
+        """The text of an sbatch script.
+
+        A value of True stands for an option with no value, and None for no option.
+        """
         for job in self.after:
             if not re.fullmatch(r"\d+", job):
                 raise UserError(f"--after takes a job id, not {job!r}.")
@@ -82,7 +85,7 @@ def job_name(text: str) -> str:
 
 
 def minutes_of(time_limit: str) -> float:
-    """Any of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """The minutes in a time limit of any SLURM form: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time_limit)
     if not match:
         raise UserError(f"A time limit looks like 90, 12:00:00 or 2-00:00:00, not {time_limit!r}.")

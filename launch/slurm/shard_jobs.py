@@ -21,12 +21,12 @@ def stage_script(job: ShardJob, stage: str, site: sbatch.Site, tasks: int, worke
 
 
 def scripts(job: ShardJob, site: sbatch.Site, tasks: int, workers: int) -> list[str]:
-    """As they would be submitted, less each one's dependency on the one before."""
+    """The scripts as they would be submitted, less each one's dependency on the one before."""
     return [stage_script(job, stage, site, tasks, workers) for stage in STAGES]
 
 
 def submit_chain(job: ShardJob, site: sbatch.Site, tasks: int, workers: int) -> str:
-    """Returns the id of the last job, for others to wait on."""
+    """Submit a job for each stage. Returns the id of the last job, for others to wait on."""
     if job.exist_ok:
         raise UserError("--exist-ok may leave no job to wait for, so it cannot go with --slurm.")
     if not site.after:

@@ -7,7 +7,10 @@ from vitscale.distributed.world import World
 
 
 def adopt_srun() -> None:
-    """A lone task, such as an interactive shell, is left to use all of its node's GPUs."""
+    """Set torch's rank variables from SLURM's.
+
+    A lone task, such as an interactive shell, is left to use all of its node's GPUs.
+    """
     env = os.environ
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_typed_in_a_shell():
         return
@@ -25,20 +28,24 @@ def adopt_srun() -> None:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as "gpu[07-09,12],big1". A container has no scontrol to expand it."""
+    """The first host of a list such as "gpu[07-09,12],big1".
+
+    A container has no scontrol to expand it.
+    """
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """SLURM writes [8, 8, 8, 4] as "8(x3),4"."""
+    """The number of tasks on each node: [8, 8, 8, 4] for SLURM's "8(x3),4" and the like."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(tasks) for tasks, repeats in groups for _ in range(int(repeats or 1))]
 
 
 def _is_typed_in_a_shell() -> bool:
-    """`srun --ntasks 8 --pty bash` leaves one shell, which has the variables of task 0 of 8.
+    """Whether the command was typed in an interactive shell that srun started.
 
-    An interactive shell gives each command a process group. A task's script does not.
+    `srun --ntasks 8 --pty bash` leaves one shell, which has the variables of task 0 of 8. An
+    interactive shell gives each command a process group. A task's script does not.
     """
     if "SLURM_PTY_PORT" not in os.environ:
         return False

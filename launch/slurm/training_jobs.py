@@ -39,9 +39,10 @@ def training_script(
     memory: str | None = None,
     container: Container | None = None,
 ) -> str:
-    """`command` is vitscale's arguments. The run-and-requeue part is that of pretrain.sbatch.
+    """The script of a training job.
 
-    With the names of a sweep's `trials`, the job is an array that has a task for each.
+    `command` is vitscale's arguments. The run-and-requeue part is that of pretrain.sbatch. With the
+    names of a sweep's `trials`, the job is an array that has a task for each.
     """
     if memory:
         if not re.fullmatch(r"\d+([KMGT]B?)?", memory, re.IGNORECASE):
@@ -109,7 +110,10 @@ def _seconds_of_warning(site: Site, wanted: int | None) -> int:
 
 
 def _gres(gpus_per_node: int) -> str:
-    """The number of GPUs is the job's. Their model, and other resources, may be a variable's."""
+    """The value of --gres.
+
+    The number of GPUs is the job's. Their model, and other resources, may be a variable's.
+    """
     preset = from_variables(["gres", "gpus-per-node", "gpus"])
     entries = str(preset.pop("gres", "")).split(",")
     entries += [f"gpu:{value}" for value in preset.values()]

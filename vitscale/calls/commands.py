@@ -1,4 +1,7 @@
-"""shard, pretrain, finetune and evaluate. Each resumes or refuses exactly as its command does."""
+"""The calls shard, pretrain, finetune and evaluate.
+
+Each resumes or refuses exactly as its command does.
+"""
 
 import json
 import os
@@ -30,8 +33,9 @@ Settings = str | Mapping[str, Any]  # "train.lr=0.1", {"train.lr": 0.1} or {"tra
 def shard(
     source: Place, dataset: Place, *, exist_ok: bool = False, quiet: bool = False, **options: Any
 ) -> ShardedDataset:
-    """The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`.
+    """Make a sharded dataset from a source of images.
 
+    The options are those of `vitscale shard`, such as `short_side=256` or `labels="a.csv"`.
     `labels` may also be a pandas DataFrame. With `exist_ok`, a dataset that was made from this
     source with these options is returned as it is.
     """
@@ -66,7 +70,10 @@ def pretrain(
     devices: int | None = None,
     quiet: bool = False,
 ) -> TrainedRun:
-    """`data` and `run` set data.root and run.dir. By default it trains on every GPU."""
+    """Pretrain a model with a recipe.
+
+    `data` and `run` set data.root and run.dir. By default it trains on every GPU.
+    """
     places = {"data.root": data, "run.dir": run}
     return _train("pretrain", recipe, settings, places, devices, quiet)
 
@@ -80,13 +87,16 @@ def finetune(
     devices: int | None = None,
     quiet: bool = False,
 ) -> TrainedRun:
-    """As `pretrain`, starting from the weights `init`."""
+    """Fine-tune the weights `init` with a recipe. The other arguments are as for `pretrain`."""
     places = {"init": init, "data.root": data, "run.dir": run}
     return _train("finetune", recipe, settings, places, devices, quiet)
 
 
 def evaluate(weights: Place, dataset: Place, *, quiet: bool = False, **options: Any) -> Evaluation:
-    """The options are those of `vitscale evaluate`, such as `split="test"` or `devices=2`."""
+    """Score weights on a split of a dataset.
+
+    The options are those of `vitscale evaluate`, such as `split="test"` or `devices=2`.
+    """
     if isinstance(size := options.get("resolution"), tuple | list):
         options["resolution"] = "x".join(map(str, size))
     if options.get("multi_label") is False:
@@ -171,5 +181,5 @@ def _text(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays, and paths."""
+    """A JSON value for NumPy's numbers and arrays, and for paths."""
     return value.tolist() if hasattr(value, "tolist") else _text(value)

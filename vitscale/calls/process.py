@@ -21,9 +21,10 @@ _KEPT_LINES = 60
 
 
 def run_command(arguments: Sequence[str], quiet: bool = False) -> str:
-    """Returns its standard output. Its log goes to `sys.stderr`, or if `quiet` only its warnings.
+    """Run a vitscale command, and return its standard output.
 
-    An interrupt asks it to save and stop, and is raised once it has. A second does not wait.
+    Its log goes to `sys.stderr`, or if `quiet` only its warnings. An interrupt asks it to save and
+    stop, and is raised once it has. A second does not wait.
     """
     last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
 

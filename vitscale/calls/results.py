@@ -11,6 +11,8 @@ from vitscale.weights.description import Description
 
 @dataclass(frozen=True)
 class ShardedDataset:
+    """A dataset that `shard` has written."""
+
     path: str
     classes: list[str] = field(repr=False)
     samples: dict[str, int]  # By split.
@@ -32,6 +34,8 @@ class ShardedDataset:
 
 @dataclass(frozen=True)
 class TrainedRun:
+    """A finished run: where its weights are, and how it scored."""
+
     path: str
     weights: str
     averaged_weights: str | None  # With train.average.
@@ -70,13 +74,18 @@ class TrainedRun:
 
 @dataclass(frozen=True)
 class ClassAccuracy:
+    """One class's top-1 accuracy and number of images."""
+
     top1: float
     count: int
 
 
 @dataclass(frozen=True)
 class ClassMetrics:
-    """A rate that is undefined, such as the precision of a class never predicted, is None."""
+    """One class's counts and rates.
+
+    A rate that is undefined, such as the precision of a class never predicted, is None.
+    """
 
     count: int
     predicted: int
@@ -90,6 +99,8 @@ class ClassMetrics:
 
 @dataclass(frozen=True)
 class Confusion:
+    """How often images of one class were predicted as another."""
+
     label: str
     predicted: str
     count: int
@@ -97,6 +108,8 @@ class Confusion:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of some weights on one split."""
+
     top1: float
     top5: float
     loss: float

@@ -16,7 +16,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def code_sources(recipe: Recipe) -> dict[str, bytes]:
-    """By module: those that the recipe names, and the user's own that these import in turn.
+    """The source of each module that the recipe names, and of the user's own that they import.
 
     An installed module counts only if it is a named one, or lies in a named one's folder.
     """
@@ -39,12 +39,12 @@ def code_sources(recipe: Recipe) -> dict[str, bytes]:
 
 
 def module_digest(source: bytes) -> str:
-    """Comments and layout do not change it."""
+    """A digest of a module's source. Comments and layout do not change it."""
     return hashlib.sha256(ast.unparse(_parsed(source)).encode()).hexdigest()[:12]
 
 
 def code_digest(recipe: Recipe) -> str | None:
-    """Of all the recipe's code together, or None if it names none."""
+    """A digest of all the recipe's code together, or None if it names none."""
     modules = [f"{name} {module_digest(text)}" for name, text in code_sources(recipe).items()]
     return hashlib.sha256("\n".join(modules).encode()).hexdigest()[:12] if modules else None
 

@@ -34,6 +34,8 @@ class MixedSettings(Section):
 
 
 class DataSettings(Section):
+    """The `data` section: the datasets, and how they are sampled and loaded."""
+
     root: str | None = setting(
         None,
         "The dataset's folder or URL. The ImageNet-21k and tiny recipes default to "
@@ -97,6 +99,8 @@ class DataSettings(Section):
 
 
 class AugmentSettings(Section):
+    """The `augment` section: the augmentation of training images."""
+
     crop: bool = setting(
         True,
         "Use the Inception crop (a random resized crop). Otherwise the whole image is resized.",

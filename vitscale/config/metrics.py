@@ -6,6 +6,8 @@ Goal = Literal["max", "min"]
 
 
 class Metric(NamedTuple):
+    """A metric's title, its best end, and its number format."""
+
     title: str
     goal: Goal = "max"
     form: str = "{:.2%}"
@@ -27,7 +29,7 @@ METRICS = {
 
 
 def metric_logged_as(key: str) -> Metric:
-    """`key` is one of metrics.jsonl, such as val_average_map."""
+    """The metric behind a key of metrics.jsonl, such as val_average_map."""
     if key.startswith("val_"):
         name = key.removeprefix("val_").removeprefix("average_")
         if name in METRICS:

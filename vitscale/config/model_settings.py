@@ -37,6 +37,8 @@ _Freeze = BeforeValidator(
 
 
 class ModelSettings(Section):
+    """The `model` section: the architecture."""
+
     name: str | None = setting(
         None, "A named architecture, such as `L/16`, `R50+B/16` or `R152x2`.", "resolved"
     )
@@ -164,6 +166,8 @@ class ModelSettings(Section):
 
 
 class TransferSettings(Section):
+    """The `transfer` section: how the weights of `init` are adapted."""
+
     interpolation: Annotated[Interpolation | None, Word] = setting(
         None,
         "How position embeddings are resized. The default is the way of the weights' source.",

@@ -173,7 +173,7 @@ class Plugin:
             raise self.failure("cannot be created", error) from None
 
     def fixed_settings(self) -> dict[str, Any]:
-        """Those that a resume must keep, defaults included, as JSON."""
+        """The settings that a resume must keep, defaults included, as JSON."""
         fields = type(self.settings).model_fields
         fixed = {name for name, field in fields.items() if on_resume(field) != "free"}
         text = self.settings.model_dump_json(include=fixed, fallback=_kind_of, warnings=False)

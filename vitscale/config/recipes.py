@@ -73,7 +73,10 @@ def recipe_summary(name: str) -> str:
 
 
 def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings."""
+    """Load a recipe and check it.
+
+    `recipe` is a built-in name or a YAML file. `overrides` are "key=value" strings.
+    """
     given = dict(_parse_overrides(overrides))
     file = _forks_own_recipe(recipe, given) or _find(recipe)
     settings, stated = _read(file, ())
@@ -95,7 +98,7 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def _with_settings_checked(recipe: Recipe) -> Recipe:
-    """Settings for code that the recipe does not name would be ignored in silence."""
+    """Refuse settings for code that the recipe does not name, which would be ignored in silence."""
     for section, point in EXTENSION_POINTS.items():
         if section != "objective" and not recipe.plugin(section):
             for name in getattr(recipe, section):
@@ -124,7 +127,10 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def _forks_own_recipe(recipe: str, given: dict[str, Any]) -> Location | None:
-    """Once a fork has begun, its config.yaml stands for its parent's, which may change or go."""
+    """A fork's own config.yaml, if `recipe` is its parent's.
+
+    Once a fork has begun, its config.yaml stands for its parent's, which may change or go.
+    """
     named = Location.of(recipe)
     if named.name != RUN_RECIPE or not (given.get("fork") and given.get("run.dir")):
         return None
@@ -198,7 +204,10 @@ def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
 
 
 def _with_class_weights_listed(layer: dict[str, Any]) -> dict[str, Any]:
-    """They may be written as a mapping, whose names have become parts of keys."""
+    """The layer with its class weights as a list.
+
+    They may be written as a mapping, whose names have become parts of keys.
+    """
     prefix = "train.class_weights."
     rest = {key: value for key, value in layer.items() if not key.startswith(prefix)}
     named = [f"{key.removeprefix(prefix)}={layer[key]}" for key in layer if key not in rest]

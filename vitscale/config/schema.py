@@ -41,7 +41,7 @@ Loss = Literal["softmax", "sigmoid"]
 
 
 def parse_class_weight(text: object) -> tuple[str, float]:
-    """NAME=WEIGHT. The name may have an equals sign of its own."""
+    """Parse NAME=WEIGHT. The name may have an equals sign of its own."""
     name, _, number = str(text).rpartition("=")
     with suppress(ValueError):
         if name.strip() and 0 <= float(number) < math.inf:
@@ -50,7 +50,10 @@ def parse_class_weight(text: object) -> tuple[str, float]:
 
 
 def _in_one_form(weights: Any) -> Any:
-    """The same weights in another order, or written otherwise, are the same experiment."""
+    """Class weights in a canonical form.
+
+    The same weights in another order, or written otherwise, are the same experiment.
+    """
     if weights is None or str(weights).lower() == "balanced":
         return weights and "balanced"
     listed = weights if isinstance(weights, list | tuple) else str(weights).split(",")
@@ -66,6 +69,8 @@ ClassWeights = Annotated[
 
 
 class TrainSettings(Section):
+    """The `train` section: the duration, the optimizer, the precision and checkpoints."""
+
     steps: Count | None = setting(
         None, "The duration in optimizer steps. Setting it replaces `train.epochs`.", "resolved"
     )
@@ -236,7 +241,10 @@ class TrainSettings(Section):
 
     @property
     def activation(self) -> Loss:
-        """What turns logits into probabilities. Stored weights record this, and name no code."""
+        """The function that turns logits into probabilities.
+
+        Stored weights record this, and name no code.
+        """
         return self.head_activation or ("sigmoid" if self.loss in ("sigmoid", "bce") else "softmax")
 
     @property
@@ -245,7 +253,10 @@ class TrainSettings(Section):
         return 30 * self.timeout_minutes
 
     def total_steps(self, samples: int, extra_images: int = 0) -> int:
-        """A fork's earlier steps may have had `extra_images` more than its own batch size gives."""
+        """The run's length in steps.
+
+        A fork's earlier steps may have had `extra_images` more than its own batch size gives.
+        """
         if self.steps is not None:
             return self.steps
         if self.epochs is None:
@@ -254,6 +265,8 @@ class TrainSettings(Section):
 
 
 class SpikeSettings(Section):
+    """The `spikes` section: how loss spikes are found and handled."""
+
     action: Annotated[Literal["auto", "warn", "skip", "rollback"], Word] = setting(
         "auto",
         "At a loss spike, only warn, or skip the step, or go back and pass over its batches. "
@@ -279,6 +292,8 @@ class SpikeSettings(Section):
 
 
 class EvalSettings(Section):
+    """The `eval` section: validation during training."""
+
     every: Count | None = setting(
         None,
         "Steps between validations. The default is a tenth of the run, but at least an epoch.",
@@ -308,6 +323,8 @@ class EvalSettings(Section):
 
 
 class FewshotSettings(Section):
+    """The `fewshot` section: a few-shot linear probe during training."""
+
     data: str | None = setting(
         None, "The dataset of a few-shot linear probe that runs during training.", "free"
     )
@@ -324,6 +341,8 @@ class FewshotSettings(Section):
 
 
 class KnnSettings(Section):
+    """The `knn` section: a k-NN evaluation during training."""
+
     data: str | None = setting(
         None, "The labelled dataset of a k-NN evaluation that runs during training.", "free"
     )
@@ -341,6 +360,8 @@ class KnnSettings(Section):
 
 
 class SweepSettings(Section):
+    """The `sweep` section: the trials of `vitscale sweep`, and how they are ranked."""
+
     grid: dict[str, Any] = setting(
         {}, "For `vitscale sweep`: a list of values for each key to vary.", "free"
     )
@@ -361,6 +382,8 @@ class SweepSettings(Section):
 
 
 class RunSettings(Section):
+    """The `run` section: the run's folder, and resuming with changed code."""
+
     dir: str | None = setting(
         None, "The run's folder or URL. The default is `runs/RECIPE`.", "free"
     )
@@ -373,6 +396,8 @@ class RunSettings(Section):
 
 
 class TrackingSettings(Section):
+    """The `tracking` section: where MLflow records the run."""
+
     enabled: bool = setting(True, "Mirror the metrics to MLflow.", "free")
     uri: str | None = setting(
         None,
@@ -389,6 +414,8 @@ class TrackingSettings(Section):
 
 
 class Recipe(Section):
+    """All the settings of a run."""
+
     seed: Whole = setting(
         0, "The seed of the initial weights, the sample order, augmentation and dropout."
     )
@@ -431,7 +458,7 @@ class Recipe(Section):
     _users_keys: frozenset[str] = frozenset()
 
     def __eq__(self, other: object) -> bool:
-        """By the settings alone, whoever has set them."""
+        """Compare by the settings alone, whoever has set them."""
         return isinstance(other, Recipe) and self.model_dump() == other.model_dump()
 
     @classmethod

@@ -11,7 +11,10 @@ OnResume = Literal["fixed", "free", "resolved"]
 
 
 def setting(default: Any, meaning: str, on_resume: OnResume = "fixed") -> Any:
-    """The key reference, the JSON schema and the resume check are all derived from these."""
+    """Declare a recipe key.
+
+    The key reference, the JSON schema and the resume check are all derived from these.
+    """
     return Field(default, description=meaning, json_schema_extra={"on_resume": on_resume})
 
 
@@ -21,20 +24,22 @@ def on_resume(field: FieldInfo) -> OnResume:
 
 
 class Section(BaseModel):
+    """A group of recipe keys. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
 def parse_resolution(value: Any) -> Any:
-    """224, "224x320" or [224, 320], as (height, width)."""
+    """Parse 224, "224x320" or [224, 320] as (height, width)."""
     if isinstance(value, str):
         value = value.lower().split("x") if "x" in value.lower() else [value, value]
     return [value, value] if isinstance(value, int) else value
 
 
 def parse_list(value: Any) -> Any:
-    """5, "1,5" or [1, 5], as a list."""
+    """Parse 5, "1,5" or [1, 5] as a list."""
     return value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
 
 

@@ -82,7 +82,10 @@ def _checked(recipe: Recipe, small: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _between(key: str, small: float, large: float, share: float) -> float:
-    """By equal factors, or by equal differences from or to 0. A batch is a power of two."""
+    """Interpolate a value by equal factors, or by equal differences from or to 0.
+
+    A batch is a power of two.
+    """
     if share == 0 or small == large:
         return small
     value = small * (large / small) ** share if small and large else small + (large - small) * share

@@ -18,7 +18,7 @@ _COLOUR_OR_CURSOR_UP = re.compile(r"\x1b\[[\d;]*[mA]")  # As libraries print the
 
 
 def printable(text: str) -> str:
-    """Without the secrets in URLs, and without the control characters that names may hold."""
+    """The text without the secrets in URLs, or the control characters that names may hold."""
     return escaped(redact(_COLOUR_OR_CURSOR_UP.sub("", text)), keep="\n\t")
 
 

@@ -14,7 +14,7 @@ def redact(text: str) -> str:
 
 
 def redact_parts(text: str, url: str) -> str:
-    """Also hide the password and query of `url` where `text` quotes them without the scheme."""
+    """Redact `text`, and also the password and query of `url` where it has them with no scheme."""
     text = redact(text)
     credentials, query = _CREDENTIALS.search(url), _QUERY.search(url)
     password = credentials and credentials[2] and credentials[2].split(":", 1)[-1]

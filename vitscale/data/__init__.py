@@ -1,1 +1,1 @@
-"""From a sharded dataset to batches on the device."""
+"""Loads a sharded dataset as batches on the device."""

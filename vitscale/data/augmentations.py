@@ -59,7 +59,10 @@ def solarize(pixels: Pixels) -> Pixels:
 
 
 def adjust_hue(pixels: Pixels, amount: float) -> Pixels:
-    """By that fraction of the colour circle. In 8-bit HSV, a hue would be off by several levels."""
+    """Shift the hue by that fraction of the colour circle.
+
+    In 8-bit HSV, a hue would be off by several levels.
+    """
     hsv: np.ndarray = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] += 360 * (amount % 1)  # OpenCV wraps it around.
     return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
@@ -77,7 +80,10 @@ def random_blur(pixels: Pixels, probability: float, largest: float, rng: random.
 
 
 def gaussian_blur(pixels: Pixels, sigma: float) -> Pixels:
-    """The kernel reaches three standard deviations each way, and the border is reflected."""
+    """Blur with a Gaussian.
+
+    The kernel reaches three standard deviations each way, and the border is reflected.
+    """
     side = 2 * math.ceil(3 * sigma) + 1
     return cv2.GaussianBlur(pixels, (side, side), sigma)
 

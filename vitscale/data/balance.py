@@ -12,11 +12,12 @@ _ROUNDS = 6
 
 @dataclass(frozen=True, eq=False)
 class BalancedOrder:
-    """In each period, which is about an epoch long, each class has its quota of positions.
+    """A class-balanced order of samples.
 
-    The positions are shuffled anew in each period. A class goes through all of its samples, in a
-    new order each time, before it repeats one in a later period. A sample with several labels
-    belongs to each of its classes.
+    In each period, which is about an epoch long, each class has its quota of positions. The
+    positions are shuffled anew in each period. A class goes through all of its samples, in a new
+    order each time, before it repeats one in a later period. A sample with several labels belongs
+    to each of its classes.
     """
 
     size: int  # The samples.
@@ -28,7 +29,10 @@ class BalancedOrder:
 
     @classmethod
     def of(cls, samples: np.ndarray, labels: np.ndarray, seed: int, balance: float) -> Self:
-        """`samples[i]` has `labels[i]`. A quota grows as the count to the power 1 - `balance`."""
+        """The order for some labelled samples.
+
+        `samples[i]` has `labels[i]`. A quota grows as the count to the power 1 - `balance`.
+        """
         size, counts = int(samples.max()) + 1, np.bincount(labels)
         counts = counts[counts > 0]
         weights = counts ** (1.0 - balance)
@@ -40,7 +44,10 @@ class BalancedOrder:
         return self.at(np.arange(positions.start, positions.stop))
 
     def at(self, positions: np.ndarray, block_by_block: bool = False) -> np.ndarray:
-        """There are no blocks: neighbours on disk are of different classes."""
+        """The samples at these positions.
+
+        There are no blocks: neighbours on disk are of different classes.
+        """
         ends, firsts = np.cumsum(self.quotas), np.cumsum(self.counts) - self.counts
         periods, within = np.divmod(positions, ends[-1])
         key = np.full(len(positions), self.key, np.uint64)

@@ -21,6 +21,8 @@ from vitscale.storage.locations import Location
 
 
 class ShardCache:
+    """A node's cache of the first shards that fit within `limit` bytes."""
+
     def __init__(self, root: Location, shards: Sequence[Shard], folder: str, limit: int) -> None:
         self._root, self._folder = root, Path(folder).expanduser().absolute() / "vitscale-shards"
         totals = itertools.accumulate(shard.bytes + shard.index_bytes for shard in shards)

@@ -149,7 +149,7 @@ class _Search:
         self._marks, self._marked_rows = np.unique(signatures["mark"], return_index=True)
 
     def nominees(self, numbers: np.ndarray, signatures: np.ndarray) -> dict[int, list[_Nominee]]:
-        """Of the images that have any. The likeliest comes first."""
+        """The candidate originals of each image that has any. The likeliest comes first."""
         rows = self._nearest(signatures)
         others = self._signatures[rows]
         mine, theirs = (
@@ -209,7 +209,7 @@ def _original(
 
 
 def _rebatched(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same images, in batches of `size` and a last one of the rest."""
+    """Regroup the images into batches of `size` and a last one of the rest."""
     held: list[Batch] = []
     room = size
     for numbers, signatures in batches:

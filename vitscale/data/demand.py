@@ -24,7 +24,7 @@ def core_seconds(
     views: Sequence[View] = (),
     filter: str = "bilinear",
 ) -> float:
-    """To decode and augment one image, and any extra views of it."""
+    """One core's time to decode and augment one image, and any extra views of it."""
     pixel = _PIXEL_SECONDS + 1e-9 * _further_nanoseconds(augment, filter)
     extra = [(view.size(resolution), view.settings(augment)) for view in views]
     own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
@@ -32,7 +32,10 @@ def core_seconds(
 
 
 def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
-    """For each pixel, with the same headroom over each operation's own time at 224 px."""
+    """The time for each pixel that the filter and the optional augmentations add.
+
+    It has the same headroom over each operation's own time at 224 px.
+    """
     return (
         12 * (filter == "bicubic")
         + 0.5 * augment.vertical_flip
@@ -55,7 +58,10 @@ def read_window(order: Order, ranks: int, sample_bytes: float) -> Window | None:
 def requests_a_step(
     order: SampleOrder, batch_size: int, ranks: int, micro: int, sample_bytes: float
 ) -> float:
-    """Over all ranks: the runs of neighbouring samples in steps from the middle of an epoch."""
+    """The read requests that a step makes, over all ranks.
+
+    They are the runs of neighbouring samples in steps from the middle of an epoch.
+    """
     window = read_window(order, ranks, sample_bytes) or Window(1, batch_size)
     first = order.size // 2 // window.size * window.steps
     samples = order(range(first * batch_size, first * batch_size + window.size))
@@ -66,7 +72,10 @@ def requests_a_step(
 
 
 def cache_hit_share(held_share: float, nodes: int, epochs: float) -> float:
-    """Of all reads. In each epoch a node reads a new random 1 / `nodes` of the samples."""
+    """The share of all reads that the cache serves.
+
+    In each epoch a node reads a new random 1 / `nodes` of the samples.
+    """
     whole, rest = divmod(epochs, 1)
     missed = 1 - 1 / nodes
     misses = nodes * (1 - missed**whole) + rest * missed**whole

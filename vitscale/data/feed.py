@@ -19,12 +19,16 @@ _REPLACEMENT_TRIES = 64
 
 
 class Fetched(NamedTuple):
+    """The encoded samples of one batch."""
+
     positions: range
     samples: list[Sample | None]
     damaged: dict[int, str]  # Where each damaged sample is stored, by its position.
 
 
 class HostBatch(NamedTuple):
+    """A decoded batch in host memory."""
+
     positions: range
     images: np.ndarray  # uint8 (n, height, width, 3), valid until the next batch is asked for
     labels: np.ndarray  # int64 (n, k), padded with NO_LABEL

@@ -33,11 +33,15 @@ class Stored(NamedTuple):
 
 
 class ImageFile(NamedTuple):
+    """A named image to be read."""
+
     name: str
     content: Stored | bytes | str  # Where its bytes are, the bytes, or why there are none.
 
 
 class FetchedFiles(NamedTuple):
+    """The bytes of one batch's files, or why they could not be read."""
+
     positions: range
     contents: list[bytes | str]
     damaged: dict[int, str]  # Why each unreadable file is so, by its row.
@@ -45,7 +49,10 @@ class FetchedFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class FileFeed:
-    """A span is a list of files. One that cannot be read is blank in its batch."""
+    """A feed of image files.
+
+    A span is a list of files. One that cannot be read is blank in its batch.
+    """
 
     transform: EvalTransform
     intensity: Intensity | None
@@ -79,7 +86,7 @@ def decoded(data: bytes, intensity: Intensity | None, is_stated: bool) -> np.nda
 
 
 def as_trained(image: Image.Image, intensity: Intensity | None, is_stated: bool) -> Image.Image:
-    """In 8-bit RGB, as `shard` stored the training images.
+    """The image in 8-bit RGB, as `shard` stored the training images.
 
     A deep image that would lose its detail may be dark, or may have another range than those had.
     It is refused, unless the user has stated the range.

@@ -26,6 +26,8 @@ def pad_labels(labels: Sequence[Sequence[int]]) -> np.ndarray:
 
 
 class Entry(NamedTuple):
+    """One sample's record in an index."""
+
     offset: int
     size: int
     crc: int

@@ -46,7 +46,7 @@ def parse_intensity(text: str) -> Intensity:
 
 
 def intensity_text(intensity: Intensity) -> str:
-    """As --intensity takes it."""
+    """A range as --intensity takes it."""
     return ",".join(repr(value).removesuffix(".0") for value in intensity)
 
 
@@ -92,7 +92,7 @@ def depth_of(values: np.ndarray) -> Depth:
 
 
 def scaled(values: np.ndarray, intensity: Intensity) -> Image.Image:
-    """Values outside the range are clipped, and NaN is black."""
+    """Scale the range to 8 bits. Values outside the range are clipped, and NaN is black."""
     low, high = intensity
     shares = values.astype(np.float64)
     shares -= low
@@ -110,7 +110,10 @@ def levels_kept(values: np.ndarray, pixels: np.ndarray) -> int:
 
 
 def to_8_bits(image: Image.Image, intensity: Intensity | None) -> tuple[Image.Image, int | None]:
-    """As RGB, and with `levels_kept` if it was deeper. Only 16-bit images need no range."""
+    """An image as 8-bit RGB, with `levels_kept` if it was deeper.
+
+    Only 16-bit images need no range.
+    """
     values = deep_values(image)
     if values is None:
         return to_rgb(image), None
@@ -130,7 +133,10 @@ def _sampled(values: np.ndarray) -> np.ndarray:
 
 
 def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
-    """Pillow keeps only their upper 8 bits, so OpenCV reads the file while it is still open."""
+    """An image's 16-bit colour values, or None if it has none.
+
+    Pillow keeps only their upper 8 bits, so OpenCV reads the file while it is still open.
+    """
     file = getattr(image, "fp", None)
     if not (file and has_deep_colours(image)):
         return None

@@ -16,7 +16,10 @@ from vitscale.data.workers import Workers, host_batches
 
 
 class Batch(NamedTuple):
-    """Row i's target is the sum over j of `weights[i, j]` times the one-hot `labels[i, j]`."""
+    """A batch on the device.
+
+    Row i's target is the sum over j of `weights[i, j]` times the one-hot `labels[i, j]`.
+    """
 
     positions: range
     images: Tensor  # fp32 (n, 3, height, width)
@@ -32,7 +35,7 @@ class Batch(NamedTuple):
     exchange: Callable[[Tensor], tuple[Tensor, slice]] | None = None
 
     def gather(self, features: Tensor) -> tuple[Tensor, slice]:
-        """From a row for each image to the rows of their whole groups, and which of those count.
+        """Turn a row for each image into the rows of their whole groups, and those that count.
 
         Gradients flow back to the rank that computed each row. Every rank must call it alike.
         """
@@ -40,7 +43,7 @@ class Batch(NamedTuple):
 
 
 class Normalise:
-    """uint8 (n, height, width, 3) to what the model takes."""
+    """Turns uint8 (n, height, width, 3) into what the model takes."""
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
         mean, std = torch.tensor([preprocessing.mean, preprocessing.std], device=device)
@@ -51,7 +54,7 @@ class Normalise:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the device's earlier work."""
+    """Copy an array to the device, without waiting for the device's earlier work."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         tensor = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)

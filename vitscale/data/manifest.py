@@ -42,11 +42,16 @@ def _inside(root: Location, path: str) -> Location:
 
 
 def version_folder(root: Location, version: int) -> Location:
-    """It has that version's manifest once a later one exists, and the indexes that it rewrote."""
+    """The folder of one version of a dataset.
+
+    It has that version's manifest once a later one exists, and the indexes that it rewrote.
+    """
     return root / _VERSIONS / f"{version:06d}"
 
 
 class Shard(BaseModel):
+    """A shard's manifest entry: its files, their sizes and their checksums."""
+
     path: str  # Relative to the dataset, or the whole path or URL of an adopted shard.
     index: str
     samples: int
@@ -69,6 +74,8 @@ class Shard(BaseModel):
 
 
 class Split(BaseModel):
+    """A split's manifest entry: its counts and its shards."""
+
     samples: int
     duplicates: int  # Files merged into another sample.
     rejected: dict[str, int]  # Files by reason.
@@ -104,6 +111,8 @@ class Command(BaseModel):
 
 
 class Manifest(Document):
+    """manifest.json: a dataset's classes and splits, and the commands that wrote it."""
+
     FILE: ClassVar = "manifest.json"
     FORMAT: ClassVar = "vitscale-dataset"
     VERSION: ClassVar = 3
@@ -129,7 +138,10 @@ class Manifest(Document):
         return 2 if self.intensity or self.appends else 1
 
     def with_classes(self, classes: list[str]) -> Self:
-        """`classes` begins with the present ones, which so keep their numbers."""
+        """The manifest with more classes.
+
+        `classes` begins with the present ones, which so keep their numbers.
+        """
         zeros = [0] * (len(classes) - len(self.classes))
         splits = {
             name: split.model_copy(update={"class_counts": split.class_counts + zeros})
@@ -140,6 +152,8 @@ class Manifest(Document):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A sharded dataset: its folder and its manifest."""
+
     root: Location
     manifest: Manifest
 
@@ -157,7 +171,7 @@ class Dataset:
         )
 
     def at(self, version: int) -> "Dataset":
-        """As it was after that many appends."""
+        """The dataset as it was after that many appends."""
         if version > (newest := self.manifest.appends):
             raise UserError(f"{self.root} has no version {version}. Its newest is {newest}.")
         if version == newest:
@@ -177,7 +191,7 @@ class Dataset:
         return self.manifest.splits[name]
 
     def classes_up_to(self, split: str) -> list[str]:
-        """Without the last ones if appends may have added them, and the split has none of them."""
+        """The classes, less the last ones if appends may have added them and the split has none."""
         counts = self.split(split).class_counts
         last = max(number for number, count in enumerate(counts) if count)
         return self.classes[: last + 1] if self.manifest.appends else self.classes

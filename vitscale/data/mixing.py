@@ -19,7 +19,7 @@ class Mix(NamedTuple):
 
     @classmethod
     def draw(cls, settings: AugmentSettings, seed: int, step: int, size: tuple[int, int]) -> Self:
-        """With both switched on, each takes half of the steps."""
+        """Draw a step's mixup or CutMix. With both switched on, each takes half of the steps."""
         rng = generator(seed, "mixup", step)
         if not settings.cutmix or (settings.mixup and rng.random() < 0.5):
             weight = rng.betavariate(settings.mixup, settings.mixup)

@@ -23,9 +23,10 @@ def whole_weights(weights: Sequence[float]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class MixedOrder:
-    """The datasets take turns, as evenly as their weights allow. A turn is one position.
+    """The order of a mix.
 
-    With a `window` it is one lane's block, so that a rank still reads whole blocks.
+    The datasets take turns, as evenly as their weights allow. A turn is one position. With a
+    `window` it is one lane's block, so that a rank still reads whole blocks.
     """
 
     orders: tuple[SampleOrder | BalancedOrder, ...]
@@ -40,7 +41,10 @@ class MixedOrder:
         batch_size: int,
         lanes: bool = False,
     ) -> Self:
-        """Each source is given as its size, whether its shards are shuffled, and its weight."""
+        """The order for a training run.
+
+        Each source is given as its size, whether its shards are shuffled, and its weight.
+        """
         weights = whole_weights([weight for *_, weight in sources])
         largest = max(size for size, *_ in sources)
         window = SampleOrder.for_training(largest, seed, batch_size, lanes=lanes).window
@@ -73,7 +77,10 @@ Order = SampleOrder | BalancedOrder | MixedOrder | RepeatedOrder
 
 
 class MixedReader:
-    """Reads like a SplitReader. `labels` has, for each dataset, the mix's number of each class."""
+    """Reads several datasets as a SplitReader reads one.
+
+    `labels` has, for each dataset, the mix's number of each class.
+    """
 
     def __init__(self, readers: Sequence[SplitReader], labels: Sequence[Sequence[int]]) -> None:
         self._readers, self._labels, self.root = readers, labels, readers[0].root

@@ -4,16 +4,20 @@ from vitscale.data.manifest import Dataset
 
 
 def has_many_labels(images: int, labels: int, duplicates: int) -> bool:
-    """Merging duplicates gives some images several labels, as it does in ImageNet-21k.
+    """Whether enough images have several labels for a multi-label dataset.
 
-    Those count only if there are so many that the copies must have been filed on purpose.
+    Merging duplicates gives some images several labels, as it does in ImageNet-21k. Those count
+    only if there are so many that the copies must have been filed on purpose.
     """
     further = labels - images
     return further > 0 and (further - duplicates >= 0.05 * images or further >= 0.25 * images)
 
 
 def is_multi_label(dataset: Dataset, stated: bool | None = None) -> bool:
-    """By all of its splits, so that each is scored alike, unless the user has `stated` it."""
+    """Whether a dataset is multi-label, unless the user has `stated` it.
+
+    All of its splits decide, so that each is scored alike.
+    """
     if stated is not None:
         return stated
     splits = dataset.manifest.splits.values()

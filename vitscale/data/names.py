@@ -16,12 +16,14 @@ _MAX_JSON_BYTES = 1_000_000
 
 
 class Name(NamedTuple):
+    """A sample's key, and the name of its source file."""
+
     key: str  # WebDataset's.
     source: str  # The file that was sharded, or else the image's name in the tar.
 
 
 def sample_names(root: Location, shard: Shard) -> Iterator[Name]:
-    """In the order of the shard's index."""
+    """The names of a shard's samples, in the order of its index."""
     indexed = {
         entry.offset for entry in unpack_index((root / shard.index).read(), shard.max_labels)
     }

@@ -12,7 +12,10 @@ _MOST = 1024
 
 
 class OpenShards:
-    """The first files that are read stay open. As with the cache, recency would predict nothing."""
+    """Reads ranges of shards through file descriptors that it keeps.
+
+    The first files that are read stay open. As with the cache, recency would predict nothing.
+    """
 
     def __init__(self) -> None:
         self._most = min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)

@@ -71,7 +71,7 @@ class SampleOrder:
     def for_training(
         cls, size: int, seed: int, batch_size: int, shuffled: bool = True, lanes: bool = False
     ) -> "SampleOrder":
-        """Blocks small enough that a batch spans 8 of them and an epoch 256.
+        """The order with blocks small enough that a batch spans 8 of them and an epoch 256.
 
         In adopted shards that are sorted by class, a block is no random sample: it is one image.
         """
@@ -85,7 +85,10 @@ class SampleOrder:
         return self.at(np.arange(positions.start, positions.stop))
 
     def at(self, positions: np.ndarray, block_by_block: bool = False) -> np.ndarray:
-        """With `block_by_block`, consecutive positions are those of one block."""
+        """The samples at an array of positions.
+
+        With `block_by_block`, consecutive positions are those of one block.
+        """
         epochs, within = np.divmod(positions, self.size)
         samples = np.empty_like(within)
         for epoch in np.unique(epochs).tolist():
@@ -108,13 +111,19 @@ class SampleOrder:
 
 
 def _alternating(numbers: np.ndarray, count: int) -> np.ndarray:
-    """Even numbers walk through the first half of `count`, and odd ones through the second."""
+    """Interleave the two halves of `count`.
+
+    Even numbers walk through the first half of `count`, and odd ones through the second.
+    """
     return numbers // 2 + (numbers % 2) * ((count + 1) // 2)
 
 
 @lru_cache(maxsize=64)
 def _shuffles(order: SampleOrder) -> Callable[[int], tuple[int, np.ndarray]]:
-    """Each dataset of a mix remembers its own latest epochs."""
+    """An order's cached shuffles, by epoch.
+
+    Each dataset of a mix remembers its own latest epochs.
+    """
     return lru_cache(maxsize=2)(partial(_shuffle, order))
 
 

@@ -38,7 +38,10 @@ def timm_randaugment(
     filter: str,
     mean: Sequence[float],
 ) -> Pixels:
-    """Each operation is applied half of the time, at a magnitude of its own."""
+    """Apply timm's RandAugment.
+
+    Each operation is applied half of the time, at a magnitude of its own.
+    """
     operations = timm_operations(filter, tuple(mean))
     for _ in range(ops):
         operation = _one_of(operations, rng)
@@ -166,7 +169,10 @@ VIT_OPERATIONS: dict[str, Operation] = {
 
 @cache
 def timm_operations(filter: str, mean: tuple[float, ...]) -> dict[str, Operation]:
-    """Each changes an image more as its strength rises. The mean colour fills what warps leave."""
+    """The operations of timm's variant.
+
+    Each changes an image more as its strength rises. The mean colour fills what warps leave.
+    """
     same = ("autocontrast", "equalize", "invert", "solarize_add")
     return {
         **{name: VIT_OPERATIONS[name] for name in same},

@@ -28,6 +28,8 @@ def request_threads(process: int) -> ThreadPoolExecutor:
 
 
 class Sample(NamedTuple):
+    """An encoded image and its labels."""
+
     image: bytes
     labels: list[int]
 

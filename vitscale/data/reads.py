@@ -19,7 +19,10 @@ class Task(NamedTuple):
 
 
 def tasks(feed: AnyFeed, spans: Iterable[Any]) -> Iterator[Task]:
-    """In the order of `spans`. Those at the same place in the steps of a window share a read."""
+    """A task for each span, in order.
+
+    Those at the same place in the steps of a window share a read.
+    """
     if feed.window is None:
         yield from (Task(read, [span], 0) for read, span in enumerate(spans))
         return
@@ -42,12 +45,17 @@ def look_ahead(feed: AnyFeed) -> int:
 
 
 class Fetcher:
+    """Runs a feed's reads in background threads."""
+
     def __init__(self, feed: AnyFeed) -> None:
         self._feed, self._threads = feed, ThreadPoolExecutor(_PARALLEL_READS)
         self._reads: dict[int, Future[list[Fetched]]] = {}
 
     def start(self, task: Task) -> Callable[[], Fetched]:
-        """Returns a function that waits for the task's samples. A read's tasks come in order."""
+        """Start a task's read, and return a function that waits for its samples.
+
+        A read's tasks come in order.
+        """
         if task.part == 0:
             self._reads[task.read] = self._threads.submit(self._feed.fetch_together, task.spans)
         is_last = task.part == len(task.spans) - 1

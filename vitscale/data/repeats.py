@@ -8,8 +8,9 @@ import numpy as np
 
 @dataclass(frozen=True)
 class RepeatedOrder:
-    """A batch takes the next samples of `order`, and then starts on them again until it is full.
+    """An order that repeats samples within each batch.
 
+    A batch takes the next samples of `order`, and then starts on them again until it is full.
     Copies are far apart, so mixup does not pair them, and neighbours on disk stay neighbours.
     """
 

@@ -42,7 +42,10 @@ class Thumbnail(NamedTuple):
     def of(
         cls, pixels: np.ndarray, data: bytes, group: int = NO_GROUP, has_colour: bool = True
     ) -> Self:
-        """`pixels` are those of the file `data`, in RGB, perhaps at a reduced size."""
+        """An image's thumbnail.
+
+        `pixels` are those of the file `data`, in RGB, perhaps at a reduced size.
+        """
         if min(pixels.shape[:2]) > DETAIL:  # Averaging all of them would take as long as decoding.
             pixels = cv2.resize(pixels, (DETAIL, DETAIL), interpolation=cv2.INTER_LINEAR)
         small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
@@ -55,7 +58,7 @@ def mark_of(data: bytes) -> int:
 
 
 def marks_in(index: np.ndarray) -> np.ndarray:
-    """Those of the stored images, from an index's records."""
+    """The length and CRC-32 of each of the stored images, from an index's records."""
     return index["size"].astype(np.uint64) << np.uint64(32) | index["crc"]
 
 

@@ -28,7 +28,7 @@ class _Stretch(NamedTuple):
 
 
 def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webdataset.FluidWrapper:
-    """Each rank and loader worker takes its own stretch of the split."""
+    """A pipeline over a split. Each rank and loader worker takes its own stretch of the split."""
     stages: list[Any] = [_own_stretches]
     if shuffle:
         stages.append(partial(_shuffled, seed))
@@ -41,7 +41,10 @@ def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webd
 
 
 def _own_stretches(all_shards: Iterable[Shard]) -> Iterator[_Stretch]:
-    """A worker has as many samples, and so batches, as its counterpart on each other rank."""
+    """This loader worker's share of the shards.
+
+    A worker has as many samples, and so batches, as its counterpart on each other rank.
+    """
     shards = list(all_shards)
     rank, ranks, worker, workers = webdataset.utils.pytorch_worker_info()
     total = sum(shard.samples for shard in shards)
@@ -66,7 +69,10 @@ def _shuffled(seed: int | None, stretches: Iterable[_Stretch]) -> list[_Stretch]
 
 
 def _samples(root: Location, stretches: Iterable[_Stretch]) -> Iterator[dict[str, Any]]:
-    """The index, and not the tar, says which samples count and how their classes are numbered."""
+    """Read the samples.
+
+    The index, and not the tar, says which samples count and how their classes are numbered.
+    """
     for shard, places, is_padding in stretches:
         entries, tar = unpack_index(read_index(root, shard), shard.max_labels), shard.tar(root)
         file = tar.open(0, shard.bytes)
@@ -85,7 +91,7 @@ def _samples(root: Location, stretches: Iterable[_Stretch]) -> Iterator[dict[str
 
 
 def _decoded(sample: dict[str, Any]) -> dict[str, Any]:
-    """After the shuffle buffer, which then holds only compressed images."""
+    """Decode a sample, after the shuffle buffer, which so holds only compressed images."""
     data, is_odd = sample["image"]
     image = to_rgb(open_image(data)) if is_odd else Image.fromarray(decode(data))
     return {**sample, "image": image}

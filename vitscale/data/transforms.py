@@ -1,4 +1,4 @@
-"""From a stored image to the uint8 pixels that the model sees, in training and in evaluation."""
+"""Turns a stored image into the uint8 pixels that the model sees, in training and evaluation."""
 
 import io
 import math
@@ -42,6 +42,8 @@ class _DescribedModel(Protocol):
 
 
 class Crop(NamedTuple):
+    """The crop and the quarter turns that were drawn for one image."""
+
     box: Box
     size: tuple[int, int]  # That it is resized to, before it is turned.
     turns: int
@@ -70,7 +72,7 @@ class TrainTransform:
         return self.augmented(resized_crop(data, crop.box, crop.size, self.filter), crop, position)
 
     def draw(self, stored: tuple[int, int], position: int) -> Crop:
-        """For an image of that height and width."""
+        """Draw the crop for an image of that height and width."""
         rng, settings = generator(self.seed, self._purpose, position), self.settings
         turns = int(4 * self._own("turns", position).random()) if settings.quarter_turns else 0
         size, box = self.resolution[::-1] if turns % 2 else self.resolution, (0, 0, *stored)
@@ -90,7 +92,7 @@ class TrainTransform:
         return generator(self.seed, f"{self._purpose}/{name}", position)
 
     def augmented(self, pixels: np.ndarray, crop: Crop, position: int) -> np.ndarray:
-        """All that follows the resizing."""
+        """Apply all the augmentations that follow the resizing."""
         settings, own = self.settings, partial(self._own, position=position)
         rng, turns = crop.rng, crop.turns
 
@@ -134,7 +136,10 @@ class TrainTransform:
 
 
 def checked_pixels(pixels: object, resolution: tuple[int, int], plugin: Plugin) -> np.ndarray:
-    """Copied into a batch, other types and shapes would be cast or broadcast in silence."""
+    """Refuse a user's transform's result unless it has the right type and shape.
+
+    Copied into a batch, other types and shapes would be cast or broadcast in silence.
+    """
     shape = (*resolution, 3)
     if isinstance(pixels, np.ndarray) and (pixels.dtype, pixels.shape) == (np.uint8, shape):
         return pixels
@@ -221,7 +226,10 @@ def resized_crop(
 def resized_crops(
     data: bytes, crops: Sequence[tuple[Box, tuple[int, int]]], filter: str = "bilinear"
 ) -> list[np.ndarray]:
-    """From one decode. A JPEG's is at 1/2, 1/4 or 1/8 size when that leaves enough pixels."""
+    """Several resized crops from one decode.
+
+    A JPEG's is at 1/2, 1/4 or 1/8 size when that leaves enough pixels.
+    """
     spares = [min(box[2] / size[0], box[3] / size[1]) for box, size in crops]
     shrink = next((n for n in (8, 4, 2) if n <= min(spares)), 1) if _is_jpeg(data) else 1
     if _is_jpeg(data):  # One row more, which the last one's colour is interpolated towards.

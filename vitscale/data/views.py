@@ -19,7 +19,10 @@ _RESOLUTION: TypeAdapter[tuple[int, int]] = TypeAdapter(Resolution)
 
 @dataclass(frozen=True)
 class View:
-    """A view has random draws of its own. What it does not set is as for `batch.images`."""
+    """An extra view of each image, with random draws of its own.
+
+    What it does not set is as for `batch.images`.
+    """
 
     resolution: int | tuple[int, int] | None = None
     augment: Mapping[str, Any] | AugmentSettings | None = None  # Keys of the augment section.
@@ -33,7 +36,10 @@ class View:
         return AugmentSettings.model_validate(dict(default) | dict(self.augment or {}))
 
     def plugin(self, recipe: Recipe) -> Plugin | None:
-        """The recipe's `transform.*` settings belong to the transform that the recipe names."""
+        """The user's transform for this view, if any.
+
+        The recipe's `transform.*` settings belong to the transform that the recipe names.
+        """
         name = self.settings(recipe.augment).transform
         if name is None:
             return None
@@ -69,7 +75,7 @@ class ViewsTransform:
         )
 
     def unpack(self, packed: Any) -> list[Any]:
-        """From a tensor (n, 3, pixels, 1) to one of (n, 3, height, width) for each view."""
+        """Split a tensor (n, 3, pixels, 1) into one of (n, 3, height, width) for each view."""
         sizes = [each.resolution for each in self.transforms]
         columns = packed[..., 0].split(list(map(math.prod, sizes)), dim=2)
         return [column.unflatten(2, size) for column, size in zip(columns, sizes, strict=True)]

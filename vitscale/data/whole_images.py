@@ -25,7 +25,7 @@ _MAX_PAGES = 10_000
 
 
 def open_whole_image(data: bytes) -> Image.Image:
-    """As `open_image`, but raises BadImageError where an RGB copy would lose part of the file."""
+    """Open an image, but raise BadImageError where an RGB copy would lose part of the file."""
     if TIFF_START.match(data):
         _check_tiff(data)
     image = open_image(data)
@@ -72,7 +72,10 @@ def _check_tiff(data: bytes) -> None:
 
 
 def _check_opacity(image: Image.Image) -> None:
-    """A cut-out is opaque where it shows anything. A band such as infrared hardly ever is."""
+    """Refuse an alpha channel that is really a further band.
+
+    A cut-out is opaque where it shows anything. A band such as infrared hardly ever is.
+    """
     counts = np.array(image.getchannel("A").histogram())
     is_even_veil = np.count_nonzero(counts) == 1 and not counts[0]
     # Only TIFF is commonly used for bands, so only there may a few saturated pixels be excused.

@@ -167,7 +167,7 @@ def _serve(connection: Connection, memory: int) -> None:
     )
 
     def listen() -> None:
-        """Each feed comes before its tasks."""
+        """Receive feeds and tasks, and start their reads. Each feed comes before its tasks."""
         with suppress(EOFError, OSError):  # The parent has gone.
             message = connection.recv()
             while True:

@@ -54,7 +54,10 @@ def _check_no_gpu_was_given() -> None:
 
 
 def _check_kernels(index: int) -> None:
-    """Or the first operation would fail with "no kernel image is available"."""
+    """Refuse a GPU that is too old for this build of PyTorch.
+
+    Otherwise the first operation would fail with "no kernel image is available".
+    """
     major, minor = torch.cuda.get_device_capability(index)
     built_for = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()]
     if not torch.version.hip and 10 * major + minor < (oldest := min(built_for, default=0)):
@@ -66,7 +69,10 @@ def _check_kernels(index: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the kernel, and faults it in again a moment later."""
+    """Make glibc keep freed memory.
+
+    By default it gives each large tensor back to the kernel, and faults it in a moment later.
+    """
     trim_threshold, mmap_max = -1, -4
     ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
     ctypes.CDLL(None).mallopt(mmap_max, 0)

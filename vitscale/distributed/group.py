@@ -58,7 +58,10 @@ class Group:
             raise VitscaleError(f"The ranks could not meet: {cause}\n{NETWORK_REMEDY}") from None
 
     def share_timeout(self, other: Any) -> None:
-        """DeepSpeed's own process group would give up after NCCL's default of ten minutes."""
+        """Give another process group this one's timeout.
+
+        DeepSpeed's own process group would give up after NCCL's default of ten minutes.
+        """
         set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
         set_timeout(self._timeout, other)
 

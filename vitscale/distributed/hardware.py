@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class GPU(NamedTuple):
+    """One GPU model's datasheet figures."""
+
     reported_as: str  # Whole words in the name that the driver gives.
     tflops: float  # Dense 16-bit matrix products, summed in fp32.
     memory_gb: float

@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def end_with_parent() -> None:
-    """For a new child process. It gets SIGTERM, on which a rank saves first."""
+    """Make a new child process get SIGTERM when its parent ends. A rank then saves first."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
@@ -49,7 +49,10 @@ class StopRequest:
 
 
 class _WatchedLog:
-    """Once a write has failed, this and all later ones go nowhere, so that the save can be made."""
+    """A log stream that reports when it can no longer be written.
+
+    Once a write has failed, this and all later ones go nowhere, so that the save can be made.
+    """
 
     def __init__(self, stream: TextIO, on_loss: Callable[[], None]) -> None:
         self._stream, self._on_loss = stream, on_loss

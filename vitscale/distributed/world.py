@@ -7,6 +7,8 @@ from typing import Self
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and the number of ranks, in the job and on its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -47,7 +49,10 @@ class World:
         return max(1, min(available, shared // self.local_size))
 
     def loader_workers(self, device_type: str, wanted: int | None = None, needed: int = 16) -> int:
-        """A GPU is fed by the spare cores. On a CPU, workers would only compete with the model."""
+        """The number of loader workers.
+
+        A GPU is fed by the spare cores. On a CPU, workers would only compete with the model.
+        """
         if wanted is not None:
             return wanted
         return min(16, needed, max(1, self.cores - 1)) if device_type == "cuda" else 0

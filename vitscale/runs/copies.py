@@ -64,7 +64,10 @@ def _checked_bytes(folder: Location, file: TensorFile) -> bytes | None:
 
 
 def _scored_files(checkpoint: Description, metric: str) -> list[TensorFile]:
-    """A frozen parameter has no average. Of two tensors with one name, the later one is read."""
+    """The files of the weights that `metric` scored.
+
+    A frozen parameter has no average. Of two tensors with one name, the later one is read.
+    """
     if not metric.startswith("val_average_"):
         return checkpoint.weight_files
     averages = [file for file in checkpoint.files if file.kind == AVERAGE]

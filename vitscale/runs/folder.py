@@ -23,7 +23,7 @@ _WRITTEN = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "final", "averaged", "be
 
 
 class DifferentExperimentError(UserError):
-    """The run folder holds another experiment than the one that was asked for."""
+    """Raised when the run folder holds another experiment than the one that was asked for."""
 
 
 class RunRecord(Document):
@@ -85,6 +85,8 @@ class RunRecord(Document):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder, and the places of the files in it."""
+
     root: Location
 
     @property
@@ -126,7 +128,7 @@ class RunFolder:
 
     @classmethod
     def of_checkpoint(cls, folder: Location) -> Self | None:
-        """None unless the folder is named as a run's checkpoint is."""
+        """A checkpoint's run, or None unless the folder is named as a run's checkpoint is."""
         return cls(folder.parent.parent) if folder.parent.name == "checkpoints" else None
 
     def profile(self, step: int) -> Location:
@@ -143,7 +145,7 @@ class RunFolder:
         return RunRecord.read(self.root) if RunRecord.is_in(self.root) else None
 
     def amend(self, **changes: Any) -> None:
-        """Only for the holder of the lock."""
+        """Change fields of the run's record. Only for the holder of the lock."""
         RunRecord.read(self.root).model_copy(update=changes).write(self.root)
 
     @property
@@ -151,7 +153,7 @@ class RunFolder:
         return self.root / RUN_RECIPE
 
     def recipe(self) -> Recipe:
-        """As of its latest start."""
+        """The run's recipe, as of its latest start."""
         return load_recipe(self.config.url)
 
     def tracking(self, uri: str | None) -> TrackingSettings:
@@ -194,7 +196,7 @@ class RunFolder:
         return record
 
     def check_shared(self) -> None:
-        """For each node to call once the leader has claimed the folder."""
+        """Check that this node sees the folder. Each calls it once the leader has claimed that."""
         # Writing here first also makes NFS drop its memory of the record's absence.
         (probe := self.root / partial_name()).write(b"")
         probe.remove()
@@ -224,7 +226,10 @@ class RunFolder:
         self.config.write(dump_recipe(recipe).encode())
 
     def changed_modules(self, code: dict[str, bytes]) -> list[str]:
-        """Those that the run has used in another form. A record with no digests has the copies."""
+        """The modules that the run has used in another form.
+
+        A record with no digests has the copies.
+        """
         used = {module: {digest} for module, digest in RunRecord.read(self.root).code.items()}
         for name in (self.root / "code").entries() if code and not used else ():
             if (module := name.rpartition("-")[0]) in code:

@@ -13,7 +13,7 @@ from vitscale.weights.description import Description
 
 
 def init_name(recipe: Recipe) -> str | None:
-    """As a run records it."""
+    """The recipe's `init`, as a run records it."""
     return redact(Location.of(recipe.init).url) if recipe.init else None
 
 
@@ -43,7 +43,7 @@ def starting_origin(recipe: Recipe, identify: Callable[[str], Origin] = origin_o
 
 
 def keep_copy_of_init(recipe: Recipe) -> None:
-    """Only for the holder of the run's lock."""
+    """Copy the starting weights into the run. Only for the holder of the run's lock."""
     from vitscale.runs.loading import store_weights  # It imports torch.
 
     run = RunFolder.of_recipe(recipe)
@@ -62,7 +62,7 @@ def _as_recorded(run: RunFolder, weights: Location) -> Origin:
 
 
 def _stand_in(recipe: Recipe) -> Location | None:
-    """For a run that an earlier release began, and so has no copy: its newest checkpoint.
+    """The newest checkpoint of a run that an earlier release began, and so has no copy of `init`.
 
     That gives the model its shape. A user's objective might also keep the starting values.
     """
@@ -74,7 +74,7 @@ def _stand_in(recipe: Recipe) -> Location | None:
 
 
 def _run_with_copy(recipe: Recipe) -> RunFolder | None:
-    """The recipe's own, or the one that it forks."""
+    """The run that has a copy of `init`: the recipe's own, or the one that it forks."""
     parent = RunFolder.of_fork(Location.of(recipe.fork)) if recipe.fork else None
     for run in filter(None, (RunFolder.of_recipe(recipe), parent)):
         record = run.record()

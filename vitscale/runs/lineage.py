@@ -32,16 +32,19 @@ class DataPosition(BaseModel, frozen=True):
     rollbacks: tuple[int, ...] = ()  # The step of each spike that this run has rolled back.
 
     def shift(self, steps_done: int, batch_size: int) -> int:
-        """Of the next step's positions."""
+        """The offset of the next step's positions."""
         return self.offset + batch_size * sum(n for at, n in self.passed if at <= steps_done)
 
     def rolled_back(self, spike: int, steps_done: int) -> Self:
-        """The step after `steps_done` then takes the batch that came after the spike's."""
+        """The position after a rollback.
+
+        The step after `steps_done` then takes the batch that came after the spike's.
+        """
         passed = (*self.passed, (steps_done, spike - steps_done))
         return self.model_copy(update={"passed": passed, "rollbacks": (*self.rollbacks, spike)})
 
     def forked(self, step: int, before: int, now: int, same_order: bool) -> "DataPosition":
-        """For a fork at `step`, from the batch size `before` to `now`."""
+        """The position for a fork at `step`, from the batch size `before` to `now`."""
         if same_order and before == now:
             return self.model_copy(update={"rollbacks": ()})
         surplus = step * (before - now)

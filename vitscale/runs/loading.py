@@ -1,4 +1,4 @@
-"""Any WEIGHTS as a model."""
+"""Loads any WEIGHTS as a model."""
 
 from os import PathLike, fspath
 
@@ -21,10 +21,10 @@ def load_model(
     classes: str | None = None,
     needs_pixels: bool = True,
 ) -> tuple[Classifier, ModelInfo]:
-    """In fp32, on the CPU and in evaluation mode, with its classes and preprocessing.
+    """Load a model in fp32, on the CPU and in evaluation mode, with its classes and preprocessing.
 
-    `classes` is a file that names the outputs. Without `needs_pixels`, foreign weights load even
-    if their pixel scale is unknown.
+    `classes` is a file that names the outputs. Without `needs_pixels`, foreign weights load even if
+    their pixel scale is unknown.
     """
     model, info = _as_stored(
         weights.url if isinstance(weights, Location) else fspath(weights), needs_pixels

@@ -28,7 +28,7 @@ SILENCE_SECONDS = 30.0
 
 
 class RunLockedError(UserError):
-    """Another job holds the lock."""
+    """Raised when another job holds the lock."""
 
 
 class RunLock:
@@ -45,7 +45,10 @@ class RunLock:
         self._heart.start()
 
     def check(self) -> None:
-        """Call before a write that would harm a job which has taken the run over."""
+        """Raise if the lock has been lost.
+
+        Call before a write that would harm a job which has taken the run over.
+        """
         if not self.lost:
             numbers = _numbers(self._run)
             if max(numbers, default=0) > self.number:
@@ -121,7 +124,10 @@ def _numbers(run: Location) -> list[int]:
 
 
 def state_of_holder(run: Location) -> Literal["running", "stopped", "failed"]:
-    """At a glance, and so by the clock. A holder that was killed has failed."""
+    """The state of the lock's holder, judged at once and so by the clock.
+
+    A holder that was killed has failed.
+    """
     numbers = _numbers(run)
     holder = _read(run / "locks" / str(max(numbers))) if numbers else {"released": True}
     if holder.get("released"):

@@ -22,7 +22,7 @@ def read_metrics(file: Location) -> list[Row]:
 
 
 def last_row(file: Location) -> Row:
-    """Or an empty one. Only the end of the file is read."""
+    """The last row, or an empty one. Only the end of the file is read."""
     try:
         size = file.size()
         rows, _ = _parsed(file.read(max(0, size - _TAIL_BYTES), size) if size else b"")
@@ -59,7 +59,10 @@ def _is_row(row: Any) -> bool:
 
 
 class MetricsFile:
-    """A disk gets each row at once. An object store gets the whole file now and then."""
+    """Writes a run's metrics.jsonl.
+
+    A disk gets each row at once. An object store gets the whole file now and then.
+    """
 
     def __init__(self, file: Location, step: int, check_lock: Callable[[], None]) -> None:
         """Continue after `step`. Later rows are dropped, since their steps will run again."""

@@ -46,7 +46,7 @@ class Conventions:
 
 
 def conventions_of(version: int) -> Conventions:
-    """For a run whose first ancestor began in that version of the format."""
+    """The conventions of a run whose first ancestor began in that version of the format."""
     if version > 1:
         return Conventions()
     return Conventions(

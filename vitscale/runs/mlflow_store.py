@@ -23,7 +23,10 @@ _OUTAGE = re.compile(
 
 
 def tracking_uri(settings: TrackingSettings) -> str:
-    """By default, the store that `mlflow ui` opens when it is run in this folder."""
+    """MLflow's tracking URI.
+
+    By default, the store that `mlflow ui` opens when it is run in this folder.
+    """
     return (
         settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path.cwd()}/mlflow.db"
     )
@@ -55,7 +58,10 @@ def create_database(uri: str) -> None:
 
 
 def experiment_id(client: Any, settings: TrackingSettings) -> str:
-    """Of the experiment that the settings or MLflow's variables name. It is made if need be."""
+    """The id of the experiment that the settings or MLflow's variables name.
+
+    It is made if need be.
+    """
     name = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
     if not name and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
         experiment = client.get_experiment(number)

@@ -10,6 +10,8 @@ from vitscale.weights.description import HUB, PICKLES, Description, ModelInfo, i
 
 
 class Origin(NamedTuple):
+    """What some weights are, and the identity by which a run records them."""
+
     info: ModelInfo
     identity: str
 

@@ -17,6 +17,8 @@ _PARALLEL_REQUESTS = 32
 
 
 class Standing(NamedTuple):
+    """A run's state, progress and best score."""
+
     path: str
     state: Literal["running", "stopped", "failed", "finished"]
     step: int
@@ -47,7 +49,10 @@ def standing(run: RunFolder) -> Standing:
 
 
 def standings(folder: Location) -> list[Standing]:
-    """By path. A run that cannot be read is named in a warning."""
+    """The state of each run under a folder, sorted by path.
+
+    A run that cannot be read is named in a warning.
+    """
     if not folder.is_folder():
         raise UserError(f"There is no folder at {folder}. Name the one that holds your runs.")
     found, level, seen = list[Standing](), [folder], {folder.resolved()}

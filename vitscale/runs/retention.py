@@ -26,7 +26,10 @@ def is_kept_for_good(checkpoint: Location) -> bool:
 
 
 def prune(run: Location, newest: Progress, recipe: Recipe, is_last: bool) -> None:
-    """`newest` is the progress of the newest checkpoint, and `is_last` if the run ends there."""
+    """Delete the checkpoints that need not be kept.
+
+    `newest` is the progress of the newest checkpoint, and `is_last` if the run ends there.
+    """
     steps = [step for step in checkpoint_steps(run) if step <= newest.step]
     whole = [step for step in steps if Description.is_in(checkpoint_folder(run, step))]
     keep = {newest.step, *[step for step in whole if step][: recipe.train.keep_checkpoints]}

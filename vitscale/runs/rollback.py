@@ -15,11 +15,11 @@ from vitscale.runs.retention import is_kept_for_good
 
 
 def roll_back(run: RunFolder, spike: int, window: int) -> DataPosition:
-    """Pass over the batches of the `window` steps up to `spike`. Only for the holder of the lock.
+    """Skip the batches of the `window` steps up to `spike`. Only for the holder of the lock.
 
-    Which batches those are does not depend on when checkpoints were saved, except that no
-    milestone before the spike is undone. The later checkpoints go first and the record is written
-    last, so after a kill in between, the run meets the same spike again.
+    Which batches those are does not depend on when checkpoints were saved, except that no milestone
+    before the spike is undone. The later checkpoints go first and the record is written last, so
+    after a kill in between, the run meets the same spike again.
     """
     data_position = RunRecord.read(run.root).data_position
     if not (whole := [step for step in whole_checkpoints(run.root) if step < spike]):

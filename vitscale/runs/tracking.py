@@ -44,9 +44,10 @@ _ROWS_A_REQUEST = 50
 
 
 def configure_mlflow(uploading: bool = False) -> None:
-    """Call before MLflow is imported. Its own defaults block for minutes and phone home.
+    """Set MLflow's timeouts and turn its telemetry off.
 
-    The first call in a process decides. A command that is `uploading` a model can afford to wait.
+    Call before MLflow is imported. Its own defaults block for minutes and phone home. The first
+    call in a process decides. A command that is `uploading` a model can afford to wait.
     """
     seconds, retries = (600, 2) if uploading else (_REQUEST_SECONDS, 0)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -86,7 +87,7 @@ def ask(settings: TrackingSettings, request: Callable[[Any], T], seconds: float 
 
 
 def ask_or_warn(settings: TrackingSettings, request: Callable[[Any], T]) -> T | None:
-    """`ask`, for what is also kept elsewhere: it may be switched off, and a failure only warns."""
+    """Call `ask` for what is also kept elsewhere: it may be off, and a failure only warns."""
     try:
         return ask(settings, request) if settings.enabled else None
     except VitscaleError as error:
@@ -128,7 +129,7 @@ def find_run(client: Any, settings: TrackingSettings, identity: str) -> Any:
 
 
 def mlflow_run(client: Any, settings: TrackingSettings, identity: str, name: str) -> Any:
-    """That run, made if need be."""
+    """The MLflow run of a vitscale run or sweep, made if need be."""
     return find_run(client, settings, identity) or client.create_run(
         experiment_id(client, settings), tags={"vitscale.run_id": identity}, run_name=name
     )
@@ -182,7 +183,10 @@ class Tracker:
             self._thread.start()
 
     def follow_instead(self, rows: list[dict[str, Any]]) -> None:
-        """After a rollback. Values of the steps that are taken again supersede the old ones."""
+        """Follow another list of rows, after a rollback.
+
+        Values of the steps that are taken again supersede the old ones.
+        """
         self._rows = rows
 
     def close(self, status: str) -> None:

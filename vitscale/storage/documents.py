@@ -10,7 +10,7 @@ from vitscale.storage.locations import Location
 
 
 class UnknownFieldError(Exception):
-    """A validator found fields, which it names, that cannot safely be ignored."""
+    """Raised when a validator finds fields, which it names, that cannot safely be ignored."""
 
 
 class Document(BaseModel):
@@ -22,7 +22,10 @@ class Document(BaseModel):
 
     @property
     def oldest_version(self) -> int:
-        """The oldest that can hold this content. It is written, so that older releases read it."""
+        """The oldest version that can hold this content.
+
+        It is written, so that older releases read it.
+        """
         return self.VERSION
 
     @classmethod

@@ -35,8 +35,9 @@ _start_ups: list[tuple[float, Callable[[], None]]] = []
 
 @contextmanager
 def waiting_out_outages(seconds: float, meanwhile: Callable[[], None]) -> Iterator[None]:
-    """For a job's start-up, when a refusal is more likely a mistake, but an outage is not.
+    """Retry through outages for `seconds`.
 
+    It is for a job's start-up, when a refusal is more likely a mistake, but an outage is not.
     `meanwhile` is called between the tries, and may raise.
     """
     _start_ups.append((seconds, meanwhile))
@@ -88,7 +89,7 @@ class Location:
         return "://" not in self.url
 
     def resolved(self) -> "Location":
-        """On a disk, without links and `..`, so that two names of one place are equal."""
+        """The location with any links and `..` resolved, so that names of one place are equal."""
         return Location(os.path.realpath(self.url)) if self.is_local else self
 
     def exists(self) -> bool:
@@ -118,7 +119,10 @@ class Location:
             return {}
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        """A range that passes the end of the file gives what there is."""
+        """Read the file or a range of it.
+
+        A range that passes the end of the file gives what there is.
+        """
         if self.is_local and start is None and end is None:
             # Setting up fsspec and the retries costs more than a small read. They name a failure.
             with suppress(OSError), io.FileIO(self.url) as file:
@@ -291,7 +295,10 @@ def _is_outage(fs: Any, error: Exception) -> bool:
 
 
 def _as_taken_by(fs: Any, data: bytes | bytearray) -> bytes | bytearray:
-    """adlfs refuses a bytearray. s3fs takes one, which saves a copy of each checkpoint file."""
+    """The data in a type that the file system takes.
+
+    adlfs refuses a bytearray. s3fs takes one, which saves a copy of each checkpoint file.
+    """
     return data if _is_s3(fs) else bytes(data)
 
 
@@ -305,7 +312,7 @@ def _cat_file(fs: Any, path: str, start: int | None, end: int | None) -> bytes:
 
 
 def _warn_of_outage(message: str) -> None:
-    """Once a minute at most: a loader worker has dozens of requests waiting at a time."""
+    """Warn once a minute at most: a loader worker has dozens of requests waiting at a time."""
     global _next_warning
     if time.monotonic() >= _next_warning:
         _next_warning = time.monotonic() + 60

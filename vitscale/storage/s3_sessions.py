@@ -55,7 +55,10 @@ _sessions: dict[int, tuple[Any, S3Session]] = {}  # The instance is kept, and so
 
 
 def session_of(fs: Any) -> S3Session:
-    """fsspec has one instance for each process and set of options, and so does this."""
+    """A file system's session.
+
+    fsspec has one instance for each process and set of options, and so does this.
+    """
     return (_sessions.get(id(fs)) or _sessions.setdefault(id(fs), (fs, S3Session(fs))))[1]
 
 
@@ -92,7 +95,10 @@ def _find_credentials(fs: Any) -> Any:
 
 
 def is_outage(error: Exception) -> bool:
-    """Any other failure may be the credentials': to a HEAD, an expired token is a bare 400."""
+    """Whether S3 is unreachable or overloaded.
+
+    Any other failure may be the credentials': to a HEAD, an expired token is a bare 400.
+    """
     reply = getattr(error.__cause__, "response", None) or {}
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     unreachable = exceptions.ConnectionError | exceptions.HTTPClientError | TimeoutError

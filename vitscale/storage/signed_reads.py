@@ -102,7 +102,7 @@ class _Bucket:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        """Trusts the certificates that botocore was told to trust, or else the system's."""
+        """A TLS context with the certificates that botocore was told to trust, or the system's."""
         bundle = (
             self._fs.client_kwargs.get("verify")
             or self._fs.session.get_config_variable("ca_bundle")
@@ -141,12 +141,18 @@ def read_signed(fs: Any, path: str, start: int, end: int) -> bytes | None:
 
 
 def review_signed_reads(fs: Any, path: str) -> None:
-    """Call when s3fs has read what `read_signed` could not."""
+    """Check whether signed reads still work.
+
+    Call when s3fs has read what `read_signed` could not.
+    """
     _bucket_of(fs, path).review(path)
 
 
 def _bucket_of(fs: Any, path: str) -> _Bucket:
-    """Kept on the file system, and so dropped with it when the credentials change."""
+    """The signed reader of a path's bucket.
+
+    It is kept on the file system, and so dropped with it when the credentials change.
+    """
     buckets, name = vars(fs).setdefault("_signed_reads", {}), path.partition("/")[0]
     return buckets.get(name) or buckets.setdefault(name, _Bucket(fs, name))
 
@@ -167,7 +173,10 @@ def _signer(fs: Any, region: str | None) -> Any:
 
 
 def _bucket_region(fs: Any, bucket: str) -> Any:
-    """S3 names it even to those who may not list the bucket. None if the server does not."""
+    """A bucket's region, or None if the server does not name it.
+
+    S3 names it even to those who may not list the bucket.
+    """
     try:
         reply = fs.call_s3("head_bucket", Bucket=bucket)
     except OSError as error:
@@ -176,7 +185,10 @@ def _bucket_region(fs: Any, bucket: str) -> Any:
 
 
 def _announce_pause(bucket: str, reason: str) -> None:
-    """Once for a job: by the first of rank 0 and its loader workers, which are a process group."""
+    """Warn that signed reads are paused, once for a job.
+
+    The first of rank 0 and its loader workers, which are a process group, does so.
+    """
     if bucket in _announcements or os.environ.get("RANK", "0") != "0":
         return
     claim = _announcements[bucket] = socket.socket(socket.AF_UNIX)

@@ -24,7 +24,7 @@ def read_bytes(file: Location) -> bytes:
 
 
 def decode(data: bytes, title: str) -> str:
-    """UTF-8, or the UTF-16 that Excel calls Unicode Text."""
+    """Decode UTF-8, or the UTF-16 that Excel calls Unicode Text."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
@@ -37,7 +37,7 @@ def read_text(file: Location) -> str:
 
 
 def find_separator(text: str, title: str) -> str:
-    """Of several, the one that gives the most even rows, or else comes first in them."""
+    """A table's separator: the one that gives the most even rows, or else comes first in them."""
     ranks = {}
     for separator in _SEPARATORS:
         rows = cut_rows(text[:100_000], separator, title)

@@ -29,6 +29,8 @@ _MAX_PADDING = 4_200_000  # The zeros after a tar's last member: under one recor
 
 
 class Member(NamedTuple):
+    """A file in an archive."""
+
     name: str
     size: int
     offset: int | None  # Of its bytes in the archive, if they can be read from there as they are.
@@ -106,7 +108,10 @@ def _member(
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or garbled header for the end of the archive."""
+    """A tar header that raises if it is missing or garbled.
+
+    tarfile takes a missing or garbled header for the end of the archive.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -23,6 +23,8 @@ _SORTED_IN_MEMORY = 2000  # A folder with more entries is sorted in a temporary 
 
 
 class File(NamedTuple):
+    """An entry of a folder's listing."""
+
     name: str
     size: int = 0
     stamp: str = ""
@@ -31,7 +33,7 @@ class File(NamedTuple):
 
 
 def is_litter(name: str) -> bool:
-    """What operating systems leave among a user's files."""
+    """Whether a path is of the kind that operating systems leave among a user's files."""
     return bool(_LITTER.search(f"/{name}/"))
 
 
@@ -42,7 +44,10 @@ def describe_file(file: Location) -> File:
 
 
 def has_changed(file: Location, stamp: str) -> bool:
-    """Some stores describe a file differently by itself and in its folder's listing."""
+    """Whether a file no longer has this stamp.
+
+    Some stores describe a file differently by itself and in its folder's listing.
+    """
     if describe_file(file).stamp == stamp:
         return False
     listed = () if file.is_local else _entries(file.parent)
@@ -91,7 +96,7 @@ def walk(root: Location, skip: Location | None, depth: int | None) -> Iterator[F
 
 
 def _is_dataset(folder: Location, inside: Iterable[File]) -> bool:
-    """A finished dataset, an unfinished one, or the work in progress of one."""
+    """Whether a folder is a finished dataset, an unfinished one, or one's work in progress."""
     telling = (ATTEMPTS, LOCK, WORK_FOLDER, Manifest.FILE)
     names = {entry.name for entry in inside if entry.name in telling}
     if folder.name == WORK_FOLDER:
@@ -130,7 +135,7 @@ def _sorted(files: Iterator[File]) -> Iterable[File]:
 
 
 class _SortedOnDisk:
-    """A database with no name, which cannot outlive the process and caches 256 kB."""
+    """Files sorted in an unnamed database, which cannot outlive the process and caches 256 kB."""
 
     def __init__(self, files: Iterator[File]) -> None:
         self._database = database = sqlite3.connect("", check_same_thread=False)
@@ -175,7 +180,10 @@ class _Remote(Location):
             yield from self._page_by_page() if is_s3 else self._try("list", listing)
 
     def _page_by_page(self) -> Iterator[File]:
-        """s3fs would hold all of a folder's listing, at about 1 kB for each file."""
+        """List an S3 folder a page at a time.
+
+        s3fs would hold all of a folder's listing, at about 1 kB for each file.
+        """
         following: dict[str, str] = {}
 
         def ask(fs: Any, path: str) -> dict[str, Any]:

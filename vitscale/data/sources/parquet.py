@@ -13,10 +13,12 @@ _IMAGE_COLUMNS = ("image", "img", "jpg")
 
 
 class NoImagesError(UserError):
-    """A parquet file that is only a table."""
+    """Raised for a parquet file that is only a table."""
 
 
 class ImageRow(NamedTuple):
+    """One image of a parquet file, with its labels and its group."""
+
     name: str
     image: bytes
     labels: list[Label] | None
@@ -24,6 +26,8 @@ class ImageRow(NamedTuple):
 
 
 class ParquetImages:
+    """Reads the images and labels of one parquet file."""
+
     def __init__(
         self,
         file: IO[bytes],
@@ -31,7 +35,10 @@ class ParquetImages:
         label_columns: tuple[str, ...] = (),
         group_column: str | None = None,
     ) -> None:
-        """Several `label_columns` are classes, each with a 0 or a 1 for every image."""
+        """Open the file and find its columns.
+
+        Several `label_columns` are classes, each with a 0 or a 1 for every image.
+        """
         import pyarrow.parquet
 
         self._title, self._file = title, file
@@ -129,7 +136,7 @@ class ParquetImages:
         return str(images[0].name)
 
     def _has_no_bytes(self, column: str) -> bool:
-        """By the file's statistics, which cost no read."""
+        """Whether a column has no image bytes, by the file's statistics, which cost no read."""
         about = self._table.metadata
         groups = map(about.row_group, range(about.num_row_groups))
         return bool(about.num_rows) and all(
@@ -179,7 +186,7 @@ def class_names_by_column(schema: Any) -> dict[str, list[str]]:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Of a ClassLabel, or of a list of them."""
+    """The names of a ClassLabel, or of a list of them."""
     if isinstance(feature, list):
         return _class_names(feature[0]) if feature else None
     if not isinstance(feature, dict):
