@@ -158,7 +158,7 @@ def _adopt(writer: Writer, source: Source, workers: int) -> Manifest:
     usable.subtract(file.split for file in left_out)
     for name in found:
         if not usable[name]:
-            also = ", and is not a copy of another split's" * bool(left_out)
+            also = ", and is not a copy of another split's" if left_out else ""
             raise UserError(
                 f"No sample of {name} in {source.given} has a usable image and label{also}."
             )

@@ -8,8 +8,10 @@ from vitscale.data.manifest import EXCLUSIONS_FOLDER, Dataset, Shard
 from vitscale.data.signatures import SIGNATURE
 from vitscale.storage.locations import Location, MissingFileError
 
+_PARALLEL_READS = 8
 
-def verify(dataset: Dataset, workers: int = 8) -> list[str]:
+
+def verify(dataset: Dataset) -> list[str]:
     """A sentence for each file that is missing or has changed."""
 
     def check(shard: Shard) -> list[str]:
@@ -24,7 +26,7 @@ def verify(dataset: Dataset, workers: int = 8) -> list[str]:
 
     shards = [shard for split in dataset.manifest.splits.values() for shard in split.shards]
     problems = []
-    with progress("verify", len(shards)) as advance, ThreadPoolExecutor(workers) as pool:
+    with progress("verify", len(shards)) as advance, ThreadPoolExecutor(_PARALLEL_READS) as pool:
         for found in pool.map(check, shards):
             problems += found
             advance(1)

@@ -147,10 +147,8 @@ def find_separator(cells: set[str], known: set[str]) -> Separator | None:
         cut = {cell: cut_cell(cell, separator) for cell in sorted(cells) if separator in cell}
         if not cut:
             continue
-        parts, sizes = (
-            {part for each in cut.values() for part in each},
-            list(map(len, cut.values())),
-        )
+        parts = {part for each in cut.values() for part in each}
+        sizes = list(map(len, cut.values()))
         are_numbers = all(map(str.isdecimal, parts))
         may_be_fractions = are_numbers and separator == "," and set(sizes) == {2}
         if separator == "|" or parts <= known or are_numbers:

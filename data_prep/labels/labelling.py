@@ -102,7 +102,7 @@ class Labelling:
         rows, column = self._label_rows()
         lists = [
             row
-            for pattern in job.tables[bool(job.labels) :]
+            for pattern in (job.tables[1:] if job.labels else job.tables)
             for place, file in self._files[pattern].items()
             for row in self._list_rows(place, file)
         ]

@@ -94,12 +94,13 @@ class Numbering(BaseModel):
                     f"{job.classes}, which lists {first_few(self.classes or [])}."
                 )
             if unknown and not self.is_filter and (self.classes or not self.numbered):
+                hint = ""
+                if can_grow and not is_held_out(split):
+                    hint = " To add them to the dataset, use --append."
                 raise UserError(
                     f"The {split} split has classes that the dataset's other images do not: "
                     f"{first_few(unknown)}.\n"
-                    "Rename or remove them, or list the classes with --classes."
-                    + " To add them to the dataset, use --append."
-                    * (can_grow and not is_held_out(split))
+                    f"Rename or remove them, or list the classes with --classes.{hint}"
                 )
 
     def ordered(self, found: Collection[str]) -> list[str]:

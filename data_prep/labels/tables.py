@@ -54,8 +54,9 @@ class Table:
     ) -> None:
         self.title, self.separator, self._names = title, separator, names
         self.headings: list[str] = []
-        if cells[1:] and not any(cells[0][1:]) and cells[0][0].isdecimal() and any(cells[1][1:]):
-            cells = cells[cells[1][0] not in names :]  # A count of the rows, above the headings.
+        is_count = cells[1:] and not any(cells[0][1:]) and cells[0][0].isdecimal()
+        if is_count and any(cells[1][1:]) and cells[1][0] not in names:
+            cells = cells[1:]  # A count of the rows, above the headings.
         self.rows = [row for row in cells if not row[0].startswith("#") or row[0] in names]
         self.file = self._find_headings(cells)
         named = [row for row in self.rows if any(row[self.file : self.file + 1])]
@@ -134,7 +135,9 @@ class Table:
         if first and self._may_head(row := top[first - 1], best, top[first:]):
             self.rows = self.rows[first:]
             is_title = sum(map(bool, row)) < sum(map(bool, self.rows[0])) - 1 or not any(row[1:])
-            self.headings = [] if is_title else [""] * self._lacks_first_heading(row, best) + row
+            self.headings = [] if is_title else list(row)
+            if not is_title and self._lacks_first_heading(row, best):
+                self.headings.insert(0, "")
         return best
 
     def _lacks_first_heading(self, headings: list[str], file_column: int) -> bool:

@@ -71,7 +71,8 @@ class Layout(BaseModel):
         while True:
             names = sorted({folder[0] for folder in rest if folder})
             # A class may be called train too, but its folder holds images and not folders.
-            nested = {folder[0] for folder in rest if len(folder) > by_class}
+            class_depth = 1 if by_class else 0
+            nested = {folder[0] for folder in rest if len(folder) > class_depth}
             entered, above = names, (*wrappers, *levels)
             if splits is None and (found := _split_folders(rest, nested, only, by_class, above)):
                 splits, levels = chosen_splits(found, only), (*levels, SPLIT)

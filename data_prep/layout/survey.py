@@ -103,7 +103,7 @@ class Survey:
         except UnclearSplitsError as error:
             if job.unlabelled and job.split:
                 return Layout(only=only, levels=())
-            classes = (CLASS,) * by_class
+            classes = (CLASS,) if by_class else ()
             readings = {
                 "If they are splits": _layout(*error.above, SPLIT, *classes),
                 "If they are not": _layout(*error.above, *classes),

@@ -4,10 +4,11 @@ import io
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
-from data_prep.sources.source import Piece, Source, is_litter
+from data_prep.sources.source import Piece, Source
 from vitscale.data.images import BadImageError, check_file_size
 from vitscale.data.index import unpack_index
 from vitscale.data.sources.archives import TAR_SUFFIX, tar_members
+from vitscale.data.sources.listing import is_litter
 from vitscale.data.sources.webdatasets import Label, webdataset_records
 
 

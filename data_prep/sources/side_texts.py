@@ -61,4 +61,5 @@ def _may_list_splits(name: str, is_at_top: bool) -> bool:
     """
     words = words_of(name)
     is_named = any(split_word(word) or word.startswith(("split", "partition")) for word in words)
-    return is_named or name.lower().endswith(_TABLE_SUFFIXES + (".json",) * is_at_top)
+    suffixes = (*_TABLE_SUFFIXES, ".json") if is_at_top else _TABLE_SUFFIXES
+    return is_named or name.lower().endswith(suffixes)

@@ -23,8 +23,7 @@ from vitscale.data.images import IMAGE_NAME, IMAGE_START, MAX_BYTES
 from vitscale.data.manifest import Manifest, Shard
 from vitscale.data.sources import archives
 from vitscale.data.sources.archives import ARCHIVE_SUFFIX, TAR_SUFFIX, Member
-from vitscale.data.sources.listing import File, describe_file, own_manifest, walk
-from vitscale.data.sources.listing import is_litter as is_litter
+from vitscale.data.sources.listing import File, describe_file, is_litter, own_manifest, walk
 from vitscale.data.sources.parquet import NoImagesError, ParquetImages
 from vitscale.data.sources.webdatasets import is_webdataset, tar_content
 from vitscale.errors import UserError
@@ -263,7 +262,8 @@ class Source:
             elif self.side_texts:
                 self.side_texts.add(piece.name, piece.size, content)
             if self._is_image(piece, content):
-                self._has_unpacked_images |= depth <= bool(self.archive) and "/" in piece.name
+                top_depth = 1 if self.archive else 0
+                self._has_unpacked_images |= depth <= top_depth and "/" in piece.name
             else:
                 piece = piece._replace(kind="other")
         elif depth > _MAX_NESTING:

@@ -27,7 +27,7 @@ def publish_append(
     has_new_exclusions = not set(addition.exclusions) <= set(before.exclusions)
     if not (splits or comparison.relabelled or has_new_exclusions):
         unusable = sum(1 for _ in addition.rejected)
-        note = f" It also has {counted(unusable, 'file')} that cannot be used." * bool(unusable)
+        note = f" It also has {counted(unusable, 'file')} that cannot be used." if unusable else ""
         log.info("%s gains no image from the source, and is unchanged.%s", root, note)
         return before
 
@@ -71,10 +71,8 @@ def _relabel(root: Location, manifest: Manifest, comparison: Comparison) -> None
         index = with_more_labels(old, shard.max_labels, gained)
         file = version_folder(root, manifest.appends) / f"{name}-{number:06d}.idx"
         file.write(index.tobytes())
-        shard.index, shard.max_labels = (
-            file.url.removeprefix(f"{root.url}/"),
-            index["labels"].shape[1],
-        )
+        shard.index = file.url.removeprefix(f"{root.url}/")
+        shard.max_labels = index["labels"].shape[1]
         shard.index_sha256 = hashlib.sha256(index.tobytes()).hexdigest()
 
 

@@ -77,7 +77,8 @@ def pick_images(walk: Walk, wanted: Mapping[str, int], barred: set[int], seed: i
             sole[names[0]] += len(names) == 1
     is_multi_label = _NO_CLASS[0] in every or has_many_labels(images, labels, duplicates)
     left = every if is_multi_label else sole
-    missing = {n: min(wanted.get(n, 0), count - (n not in trained)) for n, count in left.items()}
+    spare = {n: count if n in trained else count - 1 for n, count in left.items()}
+    missing = {n: min(wanted.get(n, 0), count) for n, count in spare.items()}
 
     picks = []
     for sample in walk():
@@ -90,7 +91,8 @@ def pick_images(walk: Walk, wanted: Mapping[str, int], barred: set[int], seed: i
         taken = is_wanted and all(left[name] > 1 or name in trained for name in names)
         for name in names:
             left[name] -= 1
-            missing[name] -= taken
+            if taken:
+                missing[name] -= 1
         if taken:
             picks.append(sample)
         else:

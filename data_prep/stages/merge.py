@@ -165,10 +165,8 @@ class Tables:
 
     def _records(self) -> Iterator[tuple[str, int, Frame, int, int]]:
         """All records in hash order: a hash, a placement's number, a frame, a mark and a group."""
-        total, passed_over = (
-            sum(int(each[-1]) for each in self._buckets),
-            self._sorted_passed_over(),
-        )
+        total = sum(int(each[-1]) for each in self._buckets)
+        passed_over = self._sorted_passed_over()
         stride = max(1, BUCKETS // math.ceil(total / _RECORDS_IN_MEMORY)) if total else 0
         for low in range(0, BUCKETS, stride) if total else ():
             spans = [(part, low, min(low + stride, BUCKETS)) for part in range(len(self.parts))]

@@ -240,10 +240,8 @@ class _Dealer:
 
     def flush(self) -> None:
         if self._samples:
-            key, name = (
-                content_key([self._parts_key, self._plan.intensity, self._samples]),
-                f"{self._split}-{self._count:06d}",
-            )
+            key = content_key([self._parts_key, self._plan.intensity, self._samples])
+            name = f"{self._split}-{self._count:06d}"
             self._writer.check()
             write_json(self._job.work / "specs" / key, self._samples)
             shard = PlannedShard(split=self._split, name=name, key=key, samples=len(self._samples))

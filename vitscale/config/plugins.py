@@ -66,7 +66,9 @@ def built_in_or_code(*built_in: str, several: bool = False) -> Any:
         if name.lower() in built_in:
             return name.lower()
         if not re.fullmatch(CODE_NAME, name) or ".py:" in name:
-            choices = "".join(f"'{word}', " for word in built_in) + "or " * bool(built_in)
+            choices = "".join(f"'{word}', " for word in built_in)
+            if built_in:
+                choices += "or "
             raise ValueError(
                 f"it should be {choices}your own code as module:name, such as my_code:thing for "
                 "`thing` in my_code.py"
@@ -153,10 +155,8 @@ class Plugin:
             return model.model_validate(self.given)
         except ValidationError as error:
             problem = error.errors()[0]
-            key, reason = (
-                f"{self.section}.{problem['loc'][0]}",
-                problem["msg"].replace("Input", "it"),
-            )
+            key = f"{self.section}.{problem['loc'][0]}"
+            reason = problem["msg"].replace("Input", "it")
             if problem["type"] == "missing":
                 raise UserError(f"{self} needs the setting {key}.") from None
             raise UserError(f"{key} cannot be {problem['input']!r}: {reason}.") from None

@@ -152,10 +152,8 @@ class _Search:
         """The candidate originals of each image that has any. The likeliest comes first."""
         rows = self._nearest(signatures)
         others = self._signatures[rows]
-        mine, theirs = (
-            signatures["pattern"].astype(np.float32),
-            others["pattern"].astype(np.float32),
-        )
+        mine = signatures["pattern"].astype(np.float32)
+        theirs = others["pattern"].astype(np.float32)
         norms = np.einsum("if,if->i", mine, mine)[:, None] * np.einsum(
             "irf,irf->ir", theirs, theirs
         )

@@ -37,12 +37,12 @@ def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
     It has the same headroom over each operation's own time at 224 px.
     """
     return (
-        12 * (filter == "bicubic")
-        + 0.5 * augment.vertical_flip
-        + 1.5 * augment.quarter_turns
-        + 14 * bool(augment.color_jitter)
-        + 40 * bool(augment.hue_jitter)
-        + 6 * augment.three_augment
+        (12 if filter == "bicubic" else 0)
+        + (0.5 if augment.vertical_flip else 0)
+        + (1.5 if augment.quarter_turns else 0)
+        + (14 if augment.color_jitter else 0)
+        + (40 if augment.hue_jitter else 0)
+        + (6 if augment.three_augment else 0)
         + 4 * augment.randaugment_ops
         + 8 * augment.blur_sigma * augment.blur
         + 2.5 * augment.random_erasing

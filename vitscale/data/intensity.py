@@ -149,4 +149,4 @@ def _sixteen_bit_colours(image: Image.Image) -> np.ndarray | None:
     if values.ndim == 2:
         return values
     has_opacity = values.shape[2] == 4 and image.has_transparency_data
-    return values[..., [2, 1, 0, 3][: 3 + has_opacity]]
+    return values[..., [2, 1, 0, 3] if has_opacity else [2, 1, 0]]

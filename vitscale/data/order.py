@@ -106,7 +106,8 @@ class SampleOrder:
         before = min(self.size, -epoch * self.size % self.window.size)
         laned = (self.size - before) // self.window.size * self.window.size
         in_lanes = self.window.slots(within - before)
-        rest = laned + _alternating(within - laned * (within >= before), self.size - laned)
+        outside_lanes = np.where(within >= before, within - laned, within)
+        rest = laned + _alternating(outside_lanes, self.size - laned)
         return np.where((before <= within) & (within < before + laned), in_lanes, rest)
 
 

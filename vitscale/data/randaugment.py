@@ -78,7 +78,7 @@ def solarize(pixels: Pixels, threshold: int) -> Pixels:
 
 
 def solarize_add(pixels: Pixels, amount: int) -> Pixels:
-    return _map(pixels, _LEVELS + amount * (_LEVELS < 128))
+    return _map(pixels, np.where(_LEVELS < 128, _LEVELS + amount, _LEVELS))
 
 
 def color(pixels: Pixels, factor: float) -> Pixels:

@@ -109,11 +109,8 @@ class TrainTransform:
             pixels = cv2.rotate(pixels, _TURNS[turns])
         if settings.three_augment:
             pixels = three_augment(pixels, own("three"))
-        jitter, hue, saturation = (
-            settings.color_jitter,
-            settings.hue_jitter,
-            settings.saturation_jitter,
-        )
+        jitter, hue = settings.color_jitter, settings.hue_jitter
+        saturation = settings.saturation_jitter
         if (jitter or hue or saturation) and happens("any jitter", settings.jitter_probability):
             pixels = color_jitter(pixels, jitter, hue, own("jitter"), saturation)
         if happens("grey", settings.grayscale):

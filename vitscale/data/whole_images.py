@@ -56,7 +56,9 @@ def _check_tiff(data: bytes) -> None:
         bands = first.get(tiff.SAMPLESPERPIXEL, 1)
         has_opacity = first.get(tiff.EXTRASAMPLES, ()) != (0,)
         most_bands = _COLOUR_BANDS.get(first.get(tiff.PHOTOMETRIC_INTERPRETATION, 1), 1)
-        has_further_bands = bands > most_bands + has_opacity
+        if has_opacity:
+            most_bands += 1
+        has_further_bands = bands > most_bands
     except (LookupError, TypeError):
         return
     if is_large and (len(pages) > 1 or tiff.SUBIFD in first):

@@ -37,10 +37,8 @@ def roll_back(run: RunFolder, spike: int, window: int) -> DataPosition:
     run.amend(data_position=data_position)
     log.warning(
         "Rolling back to step %d. The run will pass over %s after step %d.",
-        *(
-            next(whole_checkpoints(run.root)),
-            counted(spike - last_good, "batch", "batches"),
-            last_good,
-        ),
+        next(whole_checkpoints(run.root)),
+        counted(spike - last_good, "batch", "batches"),
+        last_good,
     )
     return data_position

@@ -231,11 +231,8 @@ class Tracker:
         followed, sent, closing = self._rows, 0, False
         while True:
             if followed is not self._rows:
-                followed, sent, known = (
-                    self._rows,
-                    0,
-                    _latest_values(client, client.get_run(run.info.run_id)),
-                )
+                followed, sent = self._rows, 0
+                known = _latest_values(client, client.get_run(run.info.run_id))
             while rows := followed[sent : sent + _ROWS_A_REQUEST]:
                 if metrics := [metric for row in rows for metric in _unsent_metrics(row, known)]:
                     client.log_batch(run.info.run_id, metrics=metrics)

@@ -91,7 +91,8 @@ def walk(root: Location, skip: Location | None, depth: int | None) -> Iterator[F
             yield File(name, kind="skipped folder", note="it was written by vitscale")
         else:
             entered.add(real)
-            links += [len(stack)] * is_link
+            if is_link:
+                links.append(len(stack))
             stack.append((f"{name}/", real, iter(inside)))
 
 
