@@ -75,18 +75,18 @@ class Findings(BaseModel):
     deep: DeepImages = DeepImages()
 
 
-class _Examined:
+class _CheckedImages:
     """The usable images of all tars. An image's number is made of its tar's and its place there."""
 
     def __init__(self, job: ShardJob, tars: list[Tar]) -> None:
         self._job, self.tars = job, tars
         self.findings = lru_cache(16)(lambda tar: Findings(**read_json(tars[tar].findings(job))))
-        self.passed_over: set[int] = set()
+        self.skipped: set[int] = set()
 
     def kept(self, tar: int) -> Batch:
-        """The places and signatures of a tar's images that are not passed over."""
+        """The places and signatures of a tar's images that are not skipped."""
         signatures = np.frombuffer(self.tars[tar].signatures(self._job).read(), SIGNATURE)
-        places = [n for n in range(len(signatures)) if tar << 32 | n not in self.passed_over]
+        places = [n for n in range(len(signatures)) if tar << 32 | n not in self.skipped]
         return np.array(places, np.int64), signatures[places]
 
     def signed(self, held_out: bool) -> Signed:
@@ -121,7 +121,7 @@ def adopt(job: ShardJob, workers: int = 1) -> Manifest:
         try:
             return _adopt(writer, source, workers)
         except UserError:
-            if not job.work.exists():  # A rerun would be glad of what is there.
+            if not job.work.exists():  # A rerun can reuse what is there.
                 writer.discard()
             raise
 
@@ -135,8 +135,8 @@ def _adopt(writer: Writer, source: Source, workers: int) -> Manifest:
     tars = _tars(job, source, files)
     writer.begin()
     sizes = {number: tar.size for number, tar in enumerate(tars)}
-    run_tasks("index", partial(_examine, writer, tars), sizes, workers, in_bytes=True)
-    images = _Examined(job, tars)
+    run_tasks("index", partial(_check_tar, writer, tars), sizes, workers, in_bytes=True)
+    images = _CheckedImages(job, tars)
 
     def rejected() -> Iterator[LeftOut]:
         return (file for number in sizes for file in images.findings(number).rejected)
@@ -208,7 +208,7 @@ def _tars(job: ShardJob, source: Source, files: list[File]) -> list[Tar]:
     return tars
 
 
-def _examine(writer: Writer, tars: list[Tar], number: int) -> None:
+def _check_tar(writer: Writer, tars: list[Tar], number: int) -> None:
     job, tar, thumbnails = writer.job, tars[number], []
     if tar.findings(job).exists():
         return
@@ -250,7 +250,7 @@ def _examine(writer: Writer, tars: list[Tar], number: int) -> None:
 
 
 def _index(
-    writer: Writer, images: _Examined, split: str, numbering: Numbering, classes: list[str]
+    writer: Writer, images: _CheckedImages, split: str, numbering: Numbering, classes: list[str]
 ) -> Split:
     numbers = {name: number for number, name in enumerate(classes)}
     receipts: list[Receipt] = []

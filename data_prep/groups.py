@@ -49,7 +49,7 @@ def check_group_columns(
     if found:
         fewest_first = sorted(found, key=lambda heading: len(found[heading]))
         count = max(found[fewest_first[0]].values())
-        raise _stop(
+        raise _ambiguity(
             job,
             f"In {title}, up to {counted(count, 'image')} share one {fewest_first[0]}.",
             {f"To keep each {name} on one side": {"group_column": name} for name in fewest_first},
@@ -91,7 +91,7 @@ def find_group_pattern(job: ShardJob, classes: Mapping[str, object], makes_val: 
             evidence = f"The paths {example} share {group}, which may be a patient or the like."
             if per_class.total() < _ENOUGH_GROUPS * len(per_class):
                 stated = {"group_pattern": pattern}
-                raise _stop(job, evidence, {"To keep each such group on one side": stated})
+                raise _ambiguity(job, evidence, {"To keep each such group on one side": stated})
             log.info("%s Each such group is kept on one side.", evidence)
             return pattern
     return None
@@ -115,7 +115,7 @@ def _subdivides(cells: Sequence[str], labels: Sequence[object]) -> bool:
     return len(set(zip(cells, labels, strict=True))) == groups
 
 
-def _stop(job: ShardJob, evidence: str, readings: dict[str, dict[str, str]]) -> AmbiguousError:
+def _ambiguity(job: ShardJob, evidence: str, readings: dict[str, dict[str, str]]) -> AmbiguousError:
     return AmbiguousError(
         job,
         f"{evidence} --val-per-class would put some of them into train and some into val.",

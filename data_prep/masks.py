@@ -50,9 +50,11 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
             by_stem[stem].append(mask)
     images: dict[str, str] = {}  # By mask.
     for file in (file for file in files if file not in masks):
-        for mask in _namesakes(file, by_stem):
+        for mask in _masks_named_after(file, by_stem):
             if not _are_stated_classes(job, layout, mask, file):
-                images[mask] = max(images.get(mask, file), file, key=partial(_likeness, mask))
+                images[mask] = max(
+                    images.get(mask, file), file, key=partial(_path_similarity, mask)
+                )
     by_pattern = defaultdict(list)
     for mask, image in images.items():
         by_pattern[pattern_apart(mask, image)].append(mask)
@@ -77,7 +79,7 @@ def refuse_masks(job: ShardJob, layout: Layout, masks: set[str], files: Sequence
     )
 
 
-def _namesakes(image: str, masks: Mapping[str, list[str]]) -> Iterator[str]:
+def _masks_named_after(image: str, masks: Mapping[str, list[str]]) -> Iterator[str]:
     """The masks that are named after an image.
 
     `masks` are by their shortened stems. In one folder, 1_mask.png may belong to 1_sat.jpg.
@@ -104,7 +106,7 @@ def _shortened_stems(mask: str) -> Iterator[str]:
             yield after
 
 
-def _likeness(mask: str, image: str) -> tuple[int, int, str]:
+def _path_similarity(mask: str, image: str) -> tuple[int, int, str]:
     """A sort key for how close an image's path is to a mask's.
 
     Of several namesakes, a mask belongs to the one with the most folders in common.

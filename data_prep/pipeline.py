@@ -44,7 +44,7 @@ def shard(stated: ShardJob, workers: int = 1) -> Manifest:
             writer.check_lock()
             if attempts.read_attempt(job):
                 writer.check()
-            # A refused append leaves no trace. Other work is kept if a rerun would be glad of it.
+            # A refused append leaves no trace. Other work is kept if a rerun can reuse it.
             parts = (job.work / "parts").entries()
             if job.append or not (resuming or any(name.endswith(".bin") for name in parts)):
                 writer.discard()

@@ -24,13 +24,13 @@ _FILES = {"labels", "classes", "exclude", "split_lists"}
 _NOT_INHERITED = {"split", "append", "intensity", "min_per_class", "val_per_class", *_FILES}
 _TABLE_OPTIONS = {"label_columns", "label_separator", "value_maps", "present_column"}
 _GROUP_OPTIONS = {"group_column", "group_pattern"}
-_STRETCHES, _STRETCH_BYTES = 256, 16_384
+_SAMPLED_RANGES, _RANGE_BYTES = 256, 16_384
 
 
 class SourceKey:
     """A key of a source's content, wherever it lies. Listing the source fills it.
 
-    It covers every file's name and size, and stretches of the first files and of ever fewer others.
+    It covers every file's name and size, and ranges of the first files and of ever fewer others.
     """
 
     def __init__(self, source: Source) -> None:
@@ -45,12 +45,12 @@ class SourceKey:
         return key.finish()
 
     def finish(self) -> str:
-        source, stretches = self._source, max(2, _STRETCHES // max(1, len(self._sampled)))
+        source, ranges = self._source, max(2, _SAMPLED_RANGES // max(1, len(self._sampled)))
 
         def checksum(file: File) -> int:
             place, crc = source.archive or source.folder / file.name, 0
-            for start in range(0, file.size, max(_STRETCH_BYTES, -(-file.size // stretches))):
-                crc = zlib.crc32(place.read(start, min(file.size, start + _STRETCH_BYTES)), crc)
+            for start in range(0, file.size, max(_RANGE_BYTES, -(-file.size // ranges))):
+                crc = zlib.crc32(place.read(start, min(file.size, start + _RANGE_BYTES)), crc)
             return crc
 
         with ThreadPoolExecutor(1 if source.given.is_local else 16) as pool:
@@ -60,7 +60,7 @@ class SourceKey:
         if file.kind == "file":
             name = "" if self._source.archive else file.name
             self._digest.update(f"{name!a}{file.size}".encode())
-            if self._count % (1 << (self._count // _STRETCHES).bit_length() ** 2) == 0:
+            if self._count % (1 << (self._count // _SAMPLED_RANGES).bit_length() ** 2) == 0:
                 self._sampled.append(file)
             self._count += 1
 

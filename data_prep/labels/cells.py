@@ -109,16 +109,19 @@ class Cells:
                 )
             if any(unicodedata.category(letter) == "Cc" for letter in label):
                 raise UserError(f"The label {label!r} in {self._title} has a control character.")
-        seen = {_likeness(label): label for label in sorted(set(meanings.values()))}
-        usual = {value: seen[_likeness(label)] for value, label in meanings.items()}
-        if twins := {value: usual[value] for value in meanings if usual[value] != meanings[value]}:
-            twin = min(twins)
+        seen = {_comparison_key(label): label for label in sorted(set(meanings.values()))}
+        usual = {value: seen[_comparison_key(label)] for value, label in meanings.items()}
+        variants = {value: usual[value] for value in meanings if usual[value] != meanings[value]}
+        if variants:
+            variant = min(variants)
             raise AmbiguousError(
                 job,
-                f"{self._title} has the labels {twin!r} and {twins[twin]!r}.",
+                f"{self._title} has the labels {variant!r} and {variants[variant]!r}.",
                 {
-                    **mapping(job, "If they are one class", twins),
-                    **mapping(job, "If they are two", {value: meanings[value] for value in twins}),
+                    **mapping(job, "If they are one class", variants),
+                    **mapping(
+                        job, "If they are two", {value: meanings[value] for value in variants}
+                    ),
                 },
             )
         return {value: meanings.get(value, stated[value]) for value in files}
@@ -187,7 +190,7 @@ def _tidy(label: str) -> str:
     return plain_number(class_name(label).replace("\N{NO-BREAK SPACE}", " "))
 
 
-def _likeness(label: str) -> str:
+def _comparison_key(label: str) -> str:
     """What two spellings of one label have in common, such as `Cat.` and `cat`, or 07 and 7."""
     plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
     plain = {"true": "1", "false": "0"}.get(plain, plain)

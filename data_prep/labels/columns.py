@@ -18,7 +18,7 @@ from data_prep.spelling import is_generic, split_spellings, words_of
 from vitscale.data.sources.webdatasets import MISSING
 from vitscale.errors import UserError, first_few
 
-_VERDICT_HEADINGS = ("present", "presence", "confidence")
+_PRESENCE_HEADINGS = ("present", "presence", "confidence")
 _MAX_READINGS = 6
 _MANY_VALUES = 50  # A column of text with more is no column of classes beside the labels.
 _MANY_ROWS, _SAMPLED_ROWS = 16, 5000
@@ -166,8 +166,8 @@ class Columns:
         table, readings = self._table, dict[str, Any]()
         flags = []
         if likely and self._present is None:
-            verdicts = self._presence_flags(likely)
-            flags = [n for n in rivals if n in verdicts or holds_answers(table, n)]
+            presence_flags = self._presence_flags(likely)
+            flags = [n for n in rivals if n in presence_flags or holds_answers(table, n)]
         for flag in flags[:2]:
             readings[f"If a row's label applies only where {table.name(flag)} says yes"] = {
                 "label_columns": (table.name(likely[0]),),
@@ -228,13 +228,13 @@ class Columns:
         return [
             n
             for n in others
-            if self._may_be_verdicts(n)
-            and (self._varies_within_files(n) or self._is_headed_as_verdicts(n))
+            if self._may_be_flags(n)
+            and (self._varies_within_files(n) or self._has_presence_heading(n))
         ]
 
-    def _is_headed_as_verdicts(self, column: int) -> bool:
+    def _has_presence_heading(self, column: int) -> bool:
         heading, values = self._table.heading(column), self._table.values(column)
-        return heading.removeprefix("is") in _VERDICT_HEADINGS and len(values) > 1
+        return heading.removeprefix("is") in _PRESENCE_HEADINGS and len(values) > 1
 
     def _stated(self, name: str | None) -> int | None:
         return None if name is None or name == NONE else self._table.column(name)
@@ -275,7 +275,7 @@ class Columns:
         values = {cell for column in columns for cell in self._table.values(column)}
         return len(values) < 8 and any(answer_of(cell) == "yes" for cell in values)
 
-    def _may_be_verdicts(self, column: int) -> bool:
+    def _may_be_flags(self, column: int) -> bool:
         return holds_answers(self._table, column) or len(self._table.values(column)) == 2
 
 

@@ -21,7 +21,7 @@ from vitscale.data.manifest import Manifest, is_held_out
 from vitscale.data.signatures import marks_in
 
 _PARALLEL_READS = 16
-_SAMPLES_A_ROUND = 4096
+_SAMPLES_PER_BATCH = 4096
 
 
 class Relabelling(BaseModel):
@@ -54,7 +54,7 @@ def compare(job: ShardJob, manifest: Manifest, tables: Tables) -> Comparison:
     """
     result, duplicates = Comparison(), Counter[str]()
     gained = defaultdict[tuple[str, int, int], set[str]](set)
-    for sample, copies in _Finder(job, manifest, tables).matches():
+    for sample, copies in _DuplicateFinder(job, manifest, tables).matches():
         if is_held_out(sample.split):  # There an image with other labels is another sample.
             copies = [copy for copy in copies if copy.labels == set(sample.labels)]
         if copies:
@@ -62,7 +62,7 @@ def compare(job: ShardJob, manifest: Manifest, tables: Tables) -> Comparison:
             tables.already_stored.update(sample.numbers)
             if more := set(sample.labels) - copies[0].labels:
                 gained[copies[0][:3]] |= more
-    tables.passed_over |= tables.already_stored
+    tables.skipped |= tables.already_stored
     result.duplicates = dict(duplicates)
     result.relabelled = [
         Relabelling(split=split, shard=shard, place=place, labels=sorted(labels))
@@ -71,7 +71,7 @@ def compare(job: ShardJob, manifest: Manifest, tables: Tables) -> Comparison:
     return result
 
 
-class _Finder:
+class _DuplicateFinder:
     def __init__(self, job: ShardJob, manifest: Manifest, tables: Tables) -> None:
         self._job, self._manifest, self._tables = job, manifest, tables
         self._shards = [
@@ -91,7 +91,7 @@ class _Finder:
         samples = self._tables.samples() if len(self._marks) else iter(())
         is_local = self._job.root.is_local and self._job.work.is_local
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            while some := list(itertools.islice(samples, _SAMPLES_A_ROUND)):
+            while some := list(itertools.islice(samples, _SAMPLES_PER_BATCH)):
                 found = zip(some, (map if is_local else pool.map)(self._copies, some), strict=True)
                 yield from ((sample, copies) for sample, copies in found if copies)
 

@@ -21,7 +21,7 @@ Walk = Callable[[], Iterator[Sample]]
 def hold_out(
     job: ShardJob, tables: Tables, classes: list[str], without: set[str]
 ) -> tuple[set[int], list[LeftOut]]:
-    """The numbers of the samples for val, and their copies, which `tables` then passes over."""
+    """The numbers of the samples for val, and their copies, which `tables` then skips."""
     wanted = _wanted(job, classes)
     if not wanted:
         return set(), []
@@ -35,25 +35,27 @@ def hold_out(
         picks = (pick_groups if tables.has_groups else pick_images)(walk, wanted, barred, job.seed)
         held = np.array([number for sample in picks for number in sample.numbers], np.int64)
         copies = copies_among(_among(training, held, False), _among(training, held, True))
-        doubles = [s for s in walk() if s.numbers[0] in copies] if copies else []
+        duplicated = [s for s in walk() if s.numbers[0] in copies] if copies else []
         # A class must not lose its last training images for being copies.
-        gone = {sample.numbers[0] for sample in (*picks, *doubles)}
+        gone = {sample.numbers[0] for sample in (*picks, *duplicated)}
         trained = (
-            {n for s in walk() if s.numbers[0] not in gone for n in s.labels} if doubles else set()
+            {n for s in walk() if s.numbers[0] not in gone for n in s.labels}
+            if duplicated
+            else set()
         )
-        stranded = [s.numbers[0] for s in doubles if not trained.issuperset(s.labels)]
+        stranded = [s.numbers[0] for s in duplicated if not trained.issuperset(s.labels)]
         if not stranded:
             break
         barred.update(stranded, (copies[number] for number in stranded))
 
     chosen, left_out = {sample.numbers[0] for sample in picks}, []
-    for sample in doubles:
+    for sample in duplicated:
         if job.keep_copies and not sample.groups:
             chosen.add(sample.numbers[0])
             continue
         original = tables.origin(copies[sample.numbers[0]])[1]
         left_out += [LeftOut(*tables.origin(n), IN_HELD_OUT, original) for n in sample.numbers]
-        tables.passed_over.update(sample.numbers)
+        tables.skipped.update(sample.numbers)
     return chosen, sorted(left_out)
 
 

@@ -28,7 +28,7 @@ IN_TRAINING, IN_TRAINING_GROUP = "in a training split", "in a training group"
 class NewImages(Protocol):
     """The numbered images that a command is about to add."""
 
-    passed_over: set[int]  # Those that are not to be added after all.
+    skipped: set[int]  # Those that are not to be added after all.
 
     def signed(self, held_out: bool) -> Signed:
         """The images of the held-out splits, or of the others, without any that are skipped."""
@@ -47,7 +47,7 @@ def leave_out_leaks(job: ShardJob, new: NewImages, exclusions: list[str]) -> lis
 
     def leave_out(found: dict[int, int], reason: str, detail: Callable[[int], str]) -> None:
         left_out.extend(LeftOut(*new.origin(n), reason, detail(found[n])) for n in found)
-        new.passed_over.update(found)
+        new.skipped.update(found)
 
     remembered = existing.exclusions if existing else []
     added = [checksum for checksum in exclusions if checksum not in remembered]

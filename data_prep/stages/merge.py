@@ -75,7 +75,7 @@ class Tables:
                 found = [numbers.setdefault(each, len(numbers)) for each in part.placements]
                 self._placement_numbers.append(np.array(found, np.uint32))
         self.placements = list(numbers)
-        self.passed_over: set[int] = set()
+        self.skipped: set[int] = set()
         self.already_stored: set[int] = set()  # Those of them that an append has found again.
         self.scaling: Scaling = None  # For the images that await the intensity range.
         self._whole = lru_cache(64)(lambda part: self._read(part, 0, BUCKETS))
@@ -115,16 +115,16 @@ class Tables:
             yield from merged.values()
 
     def signed(self, held_out: bool) -> Signed:
-        """The images of the held-out splits, or of the others, but for those passed over."""
+        """The images of the held-out splits, or of the others, but for those skipped."""
         is_wanted = np.array([is_held_out(split) == held_out for split, _ in self.placements])
 
         def batches() -> Iterator[Batch]:
-            passed_over = self._sorted_passed_over()
+            skipped = self._sorted_skipped()
             for part, name in enumerate(self.parts):
                 if is_wanted[self._placement_numbers[part]].any():
                     table = self._whole(part)
                     numbers = part << 32 | table["offset"].astype(np.int64)
-                    rows = is_wanted[table["placement"]] & is_absent(numbers, passed_over)
+                    rows = is_wanted[table["placement"]] & is_absent(numbers, skipped)
                     end = len(table) * (TABLE.itemsize + SIGNATURE.itemsize)
                     records = part_file(self._job, name, "table").read(table.nbytes, end)
                     signatures = np.frombuffer(records, SIGNATURE)
@@ -160,13 +160,13 @@ class Tables:
         table = self._whole(number >> 32)
         return table[table["offset"].searchsorted(np.uint64(number & 0xFFFFFFFF))]
 
-    def _sorted_passed_over(self) -> np.ndarray:
-        return np.sort(np.fromiter(self.passed_over, np.int64))
+    def _sorted_skipped(self) -> np.ndarray:
+        return np.sort(np.fromiter(self.skipped, np.int64))
 
     def _records(self) -> Iterator[tuple[str, int, Frame, int, int]]:
         """All records in hash order: a hash, a placement's number, a frame, a mark and a group."""
         total = sum(int(each[-1]) for each in self._buckets)
-        passed_over = self._sorted_passed_over()
+        skipped = self._sorted_skipped()
         stride = max(1, BUCKETS // math.ceil(total / _RECORDS_IN_MEMORY)) if total else 0
         for low in range(0, BUCKETS, stride) if total else ():
             spans = [(part, low, min(low + stride, BUCKETS)) for part in range(len(self.parts))]
@@ -174,7 +174,7 @@ class Tables:
                 tables = list(pool.map(lambda span: self._read(*span), spans))
             parts = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
             table = np.concatenate(tables)
-            is_kept = is_absent(parts << 32 | table["offset"].astype(np.int64), passed_over)
+            is_kept = is_absent(parts << 32 | table["offset"].astype(np.int64), skipped)
             order = np.lexsort((table["hash"][:, 1], table["hash"][:, 0]))  # Ties keep their order.
             table, parts = table[order[is_kept[order]]], parts[order[is_kept[order]]]
             text = table["hash"].astype(">u8").tobytes().hex()

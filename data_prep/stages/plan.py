@@ -125,13 +125,13 @@ def plan_shards(writer: Writer, scan: Scan) -> ShardPlan:
         intensity=intensity or scan.source_intensity,
         comparison=comparison,
     )
-    dealers = {s: _Dealer(writer, s, plan, _next_shard(existing, s)) for s in written}
+    planners = {s: _ShardPlanner(writer, s, plan, _next_shard(existing, s)) for s in written}
     for sample in tables.samples(without=too_small):
-        dealers[VAL if held and sample.numbers[0] in held else sample.split].add(sample)
-    for split, dealer in dealers.items():
-        dealer.flush()
-        if dealer.has_samples:
-            plan.splits[split] = dealer.totals
+        planners[VAL if held and sample.numbers[0] in held else sample.split].add(sample)
+    for split, planner in planners.items():
+        planner.flush()
+        if planner.has_samples:
+            plan.splits[split] = planner.totals
         elif job.append and (tables.usable[split] or split not in splits):
             continue  # The dataset has all that the source can give it.
         elif split not in splits:
@@ -209,7 +209,7 @@ def _small_classes(job: ShardJob, tables: Tables, split: str, classes: list[str]
     return {name for name in classes if counts[name] < job.min_per_class}
 
 
-class _Dealer:
+class _ShardPlanner:
     """Collects one split's samples, and writes a shard's list whenever it has enough."""
 
     def __init__(self, writer: Writer, split: str, plan: ShardPlan, first: int) -> None:

@@ -39,8 +39,8 @@ def new_split(receipts: Sequence[Receipt], totals: PlannedSplit, shuffled: bool)
         rejected={},
         excluded={},
         shuffled=shuffled,
-        short_sides=_spread([receipt.short_sides for receipt in receipts]),
-        long_sides=_spread([receipt.long_sides for receipt in receipts]),
+        short_sides=_min_median_max([receipt.short_sides for receipt in receipts]),
+        long_sides=_min_median_max([receipt.long_sides for receipt in receipts]),
         shards=[receipt.shard for receipt in receipts],
         **totals.model_dump(),
     )
@@ -85,7 +85,7 @@ def add_records(
     )
 
 
-def _spread(counters: list[Counter[int]]) -> tuple[int, int, int]:
+def _min_median_max(counters: list[Counter[int]]) -> tuple[int, int, int]:
     total: Counter[int] = Counter()
     for counter in counters:
         total.update(counter)

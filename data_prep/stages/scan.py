@@ -113,7 +113,7 @@ def _list(writer: Writer, reading: Reading, scaling: Scaling, side_inputs: str) 
 
     tasks, output, held = [], 0, []
     with progress("list", size or None, in_bytes=True) as advance:
-        for pieces, copies in _cut(reading.pieces()):
+        for pieces, copies in _split_into_tasks(reading.pieces()):
             key = content_key([source.given.url, pieces])
             task = Task(key=key, bytes=sum(p.size for p in pieces), copies=key if copies else None)
             writer.check()
@@ -174,7 +174,9 @@ def _require_exclusions(job: ShardJob, layout: Layout) -> None:
         raise AmbiguousError(job, evidence, {"To keep them out": {"exclude": ("TEST_IMAGES",)}})
 
 
-def _cut(pieces: Iterable[tuple[Piece, bytes | None]]) -> Iterator[tuple[list[Piece], list[bytes]]]:
+def _split_into_tasks(
+    pieces: Iterable[tuple[Piece, bytes | None]],
+) -> Iterator[tuple[list[Piece], list[bytes]]]:
     """Tasks, each with the copies that it needs. They start small, to keep every worker busy."""
     task: list[Piece] = []
     copies: list[bytes] = []

@@ -20,7 +20,7 @@ VITSCALE = [sys.executable, "-m", "vitscale"]
 # A user's SBATCH_* variables for these beat a job's defaults. Other options of a script are needs.
 _PLACEMENT = ("partition", "account", "time", "clusters", "constraint", "exclusive")
 _PREFERENCES = (*_PLACEMENT, "cpus-per-gpu", *MEMORY)
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def ask_slurm(*command: str, script: str = "") -> subprocess.CompletedProcess[st
             text=True,
             errors="replace",
             env=environment_for(script),
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired):
         return subprocess.CompletedProcess(command, 1, "", f"{command[0]} does not answer")

@@ -11,12 +11,12 @@ from pathlib import Path
 from vitscale.config.schema import Recipe
 
 # Every run computes with these, whatever its recipe names.
-_FOUNDATIONS = {"vitscale", "pretrain", "finetune", "launch", "data_prep", "torch"}
+_CORE_PACKAGES = {"vitscale", "pretrain", "finetune", "launch", "data_prep", "torch"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def code_sources(recipe: Recipe) -> dict[str, bytes]:
-    """The source of each module that the recipe names, and of the user's own that they import.
+    """The source of each module that the recipe names, and the user's own that they import in turn.
 
     An installed module counts only if it is a named one, or lies in a named one's folder.
     """
@@ -76,7 +76,7 @@ def _with_packages(module: str) -> list[str]:
 def _file_of(module: str) -> Path | None:
     """A module's Python file, found without importing it."""
     top, *inner = module.split(".")
-    if top in _FOUNDATIONS or top in sys.stdlib_module_names or top == "__main__":
+    if top in _CORE_PACKAGES or top in sys.stdlib_module_names or top == "__main__":
         return None
     spec = None
     with suppress(ValueError):  # A module that was made in memory.

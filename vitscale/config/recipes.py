@@ -48,7 +48,7 @@ _RESERVED = {
     "deepspeed.bf16.enabled": "train.precision",
     "deepspeed.fp16.enabled": "train.precision",
 }
-# DeepSpeed passes over unknown top-level keys in silence, so near misses of these are refused.
+# DeepSpeed silently ignores unknown top-level keys, so near misses of these are refused.
 _DEEPSPEED_KEYS = (
     *("zero_optimization", "communication_data_type", "gradient_clipping", "data_types"),
     *("wall_clock_breakdown", "flops_profiler", "comms_logger", "steps_per_print"),

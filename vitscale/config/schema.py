@@ -49,7 +49,7 @@ def parse_class_weight(text: object) -> tuple[str, float]:
     raise ValueError("it should be balanced, or a list of weights such as [cat=3,dog=0.5]")
 
 
-def _in_one_form(weights: Any) -> Any:
+def _canonical_weights(weights: Any) -> Any:
     """Class weights in a canonical form.
 
     The same weights in another order, or written otherwise, are the same experiment.
@@ -64,7 +64,7 @@ def _in_one_form(weights: Any) -> Any:
 
 
 ClassWeights = Annotated[
-    Literal["balanced"] | tuple[str, ...] | None, BeforeValidator(_in_one_form)
+    Literal["balanced"] | tuple[str, ...] | None, BeforeValidator(_canonical_weights)
 ]
 
 

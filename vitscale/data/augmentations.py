@@ -39,11 +39,11 @@ def color_jitter(
 
 
 def adjust_brightness(pixels: Pixels, amount: float) -> Pixels:
-    return _away_from(0, pixels, amount)
+    return _scale_around(0, pixels, amount)
 
 
 def adjust_contrast(pixels: Pixels, amount: float) -> Pixels:
-    return _away_from(cv2.mean(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[0], pixels, amount)
+    return _scale_around(cv2.mean(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[0], pixels, amount)
 
 
 def adjust_saturation(pixels: Pixels, amount: float) -> Pixels:
@@ -112,6 +112,6 @@ def erased_box(height: int, width: int, rng: random.Random) -> Box | None:
     return None
 
 
-def _away_from(level: float, pixels: Pixels, factor: float) -> Pixels:
+def _scale_around(level: float, pixels: Pixels, factor: float) -> Pixels:
     table = level + factor * (_LEVELS - level)
     return cv2.LUT(pixels, table.round().clip(0, 255).astype(np.uint8))

@@ -1,6 +1,6 @@
 """Finds exact, resized and recompressed copies of images.
 
-Signatures nominate a few originals for each image, at a fixed cost for each. The pixels then
+Signatures find a few candidate originals for each image, at a fixed cost each. The pixels then
 decide, since images that only look alike, such as cells or radiographs, have similar signatures.
 """
 
@@ -23,8 +23,8 @@ from vitscale.data.transforms import decode, stored_size
 
 Batch = tuple[np.ndarray, np.ndarray]  # The numbers of some images, and their signatures.
 
-_NOMINATED = 0.96  # The least correlation of two patterns.
-_CERTAIN = 0.98  # The same, where there are no pixels to compare.
+_CANDIDATE_CORRELATION = 0.96  # The least correlation of two patterns.
+_CERTAIN_CORRELATION = 0.98  # The same, where there are no pixels to compare.
 _MAX_COLOUR_SHIFT = 8  # Of 255, in the mean of any channel.
 _TABLES = 24
 _NEAREST = 6  # So many originals have their signatures compared with an image's,
@@ -95,9 +95,9 @@ def copies_among(images: Signed, originals: Signed) -> dict[int, int]:
         for original_numbers, signatures in _rebatched(originals.batches(), _ORIGINALS_IN_MEMORY):
             search = _Search(original_numbers, signatures)
             for batch in _rebatched(images.batches(), _IMAGES_A_ROUND):
-                nominees = search.nominees(*batch)
-                chosen = pool.map(partial(_original, images, originals), nominees.items())
-                for number, original in zip(nominees, chosen, strict=True):
+                candidates = search.candidates(*batch)
+                chosen = pool.map(partial(_original, images, originals), candidates.items())
+                for number, original in zip(candidates, chosen, strict=True):
                     if original is not None:
                         found.setdefault(number, original)
     return found
@@ -121,7 +121,7 @@ def is_copy(one: np.ndarray, other: np.ndarray) -> bool:
     return bool(least - (grains[0] * grains[1]).mean() <= 0.3 * least + 0.1)
 
 
-class _Nominee(NamedTuple):
+class _Candidate(NamedTuple):
     original: int
     correlation: float
     has_same_mark: bool
@@ -148,7 +148,9 @@ class _Search:
             keys[:] = keys[rows]
         self._marks, self._marked_rows = np.unique(signatures["mark"], return_index=True)
 
-    def nominees(self, numbers: np.ndarray, signatures: np.ndarray) -> dict[int, list[_Nominee]]:
+    def candidates(
+        self, numbers: np.ndarray, signatures: np.ndarray
+    ) -> dict[int, list[_Candidate]]:
         """The candidate originals of each image that has any. The likeliest comes first."""
         rows = self._nearest(signatures)
         others = self._signatures[rows]
@@ -160,13 +162,15 @@ class _Search:
         correlations = np.einsum("if,irf->ir", mine, theirs) / np.sqrt(np.maximum(norms, 1))
         has_same_mark = others["mark"] == signatures["mark"][:, None]
 
-        found: dict[int, dict[int, _Nominee]] = {}
-        for at in zip(*np.nonzero(has_same_mark | (correlations >= _NOMINATED)), strict=True):
+        found: dict[int, dict[int, _Candidate]] = {}
+        for at in zip(
+            *np.nonzero(has_same_mark | (correlations >= _CANDIDATE_CORRELATION)), strict=True
+        ):
             shift = np.abs(others["colour"][at] - signatures["colour"][at[0]])
             if not (shift > _MAX_COLOUR_SHIFT).any():  # An unknown colour passes.
                 original = int(self._numbers[rows[at]])
-                nominee = _Nominee(original, correlations[at], has_same_mark[at])
-                found.setdefault(int(numbers[at[0]]), {})[original] = nominee
+                candidate = _Candidate(original, correlations[at], has_same_mark[at])
+                found.setdefault(int(numbers[at[0]]), {})[original] = candidate
         return {
             number: sorted(each.values(), key=lambda n: (not n.has_same_mark, -n.correlation))
             for number, each in found.items()
@@ -189,20 +193,19 @@ class _Search:
         return np.packbits(sides, axis=1).view(">u4").T.astype(np.uint32, order="C")
 
 
-def _original(
-    images: Signed, originals: Signed, nominated: tuple[int, list[_Nominee]]
-) -> int | None:
-    number, nominees = nominated
-    best = nominees[0]
-    if best.has_same_mark and best.correlation >= _NOMINATED:
+def _original(images: Signed, originals: Signed, item: tuple[int, list[_Candidate]]) -> int | None:
+    number, candidates = item
+    best = candidates[0]
+    if best.has_same_mark and best.correlation >= _CANDIDATE_CORRELATION:
         return best.original
     if not (images.pixels and originals.pixels):
-        return best.original if best.has_same_mark or best.correlation >= _CERTAIN else None
+        is_certain = best.has_same_mark or best.correlation >= _CERTAIN_CORRELATION
+        return best.original if is_certain else None
     pixels = images.pixels(number)
-    for nominee in nominees[:_COMPARED]:
-        other = originals.pixels(nominee.original)
+    for candidate in candidates[:_COMPARED]:
+        other = originals.pixels(candidate.original)
         if pixels is not None and other is not None and is_copy(pixels, other):
-            return nominee.original
+            return candidate.original
     return None
 
 

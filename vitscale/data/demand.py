@@ -25,13 +25,13 @@ def core_seconds(
     filter: str = "bilinear",
 ) -> float:
     """One core's time to decode and augment one image, and any extra views of it."""
-    pixel = _PIXEL_SECONDS + 1e-9 * _further_nanoseconds(augment, filter)
+    pixel = _PIXEL_SECONDS + 1e-9 * _extra_nanoseconds(augment, filter)
     extra = [(view.size(resolution), view.settings(augment)) for view in views]
     own = _FIXED_SECONDS + pixel * math.prod(resolution) + _BYTE_SECONDS * sample_bytes
     return own + sum(core_seconds(0, *each, filter=filter) for each in extra)
 
 
-def _further_nanoseconds(augment: AugmentSettings, filter: str) -> float:
+def _extra_nanoseconds(augment: AugmentSettings, filter: str) -> float:
     """The time for each pixel that the filter and the optional augmentations add.
 
     It has the same headroom over each operation's own time at 224 px.

@@ -74,11 +74,11 @@ class Feed:
         numbers = [self.order(span) for span in spans]
         samples = iter(self.reader.read(np.concatenate(numbers)))
         return [
-            self._mended(span, each, list(itertools.islice(samples, len(span))))
+            self._with_replacements(span, each, list(itertools.islice(samples, len(span))))
             for span, each in zip(spans, numbers, strict=True)
         ]
 
-    def _mended(
+    def _with_replacements(
         self, positions: range, numbers: np.ndarray, samples: list[Sample | None]
     ) -> Fetched:
         damaged = {}

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     exchange: Callable[[Tensor], tuple[Tensor, slice]] | None = None
 
     def gather(self, features: Tensor) -> tuple[Tensor, slice]:
-        """Turn a row for each image into the rows of their whole groups, and those that count.
+        """The rows of whole groups, from a row for each image, and which of those rows count.
 
         Gradients flow back to the rank that computed each row. Every rank must call it alike.
         """

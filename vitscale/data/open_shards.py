@@ -8,7 +8,7 @@ from typing import Any
 
 from vitscale.storage.locations import Location
 
-_MOST = 1024
+_MAX_OPEN_FILES = 1024
 
 
 class OpenShards:
@@ -18,7 +18,7 @@ class OpenShards:
     """
 
     def __init__(self) -> None:
-        self._most = min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+        self._max_open = min(_MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self._descriptors: dict[str, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
 
@@ -27,7 +27,7 @@ class OpenShards:
 
     def read(self, file: Location, start: int, end: int) -> bytes:
         held = self._descriptors
-        if file.is_local and (file.url in held or len(held) < self._most):
+        if file.is_local and (file.url in held or len(held) < self._max_open):
             with suppress(OSError):  # Location meets the same, and names it.
                 if file.url not in held:
                     descriptor = os.open(file.url, os.O_RDONLY)

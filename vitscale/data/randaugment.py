@@ -119,21 +119,21 @@ class Warps:
 
     def rotate(self, pixels: Pixels, strength: float, rng: random.Random) -> Pixels:
         centre = (pixels.shape[1] - 1) / 2, (pixels.shape[0] - 1) / 2
-        degrees = _either_way(30 * strength, rng)
+        degrees = _random_sign(30 * strength, rng)
         return self._warp(pixels, cv2.getRotationMatrix2D(centre, degrees, 1))
 
     def shear_x(self, pixels: Pixels, strength: float, rng: random.Random) -> Pixels:
-        return self._warp(pixels, [[1, _either_way(0.3 * strength, rng), 0], [0, 1, 0]])
+        return self._warp(pixels, [[1, _random_sign(0.3 * strength, rng), 0], [0, 1, 0]])
 
     def shear_y(self, pixels: Pixels, strength: float, rng: random.Random) -> Pixels:
-        return self._warp(pixels, [[1, 0, 0], [_either_way(0.3 * strength, rng), 1, 0]])
+        return self._warp(pixels, [[1, 0, 0], [_random_sign(0.3 * strength, rng), 1, 0]])
 
     def translate_x(self, pixels: Pixels, strength: float, rng: random.Random) -> Pixels:
-        distance = _either_way(self.reach * pixels.shape[1] * strength, rng)
+        distance = _random_sign(self.reach * pixels.shape[1] * strength, rng)
         return self._warp(pixels, [[1, 0, distance], [0, 1, 0]])
 
     def translate_y(self, pixels: Pixels, strength: float, rng: random.Random) -> Pixels:
-        distance = _either_way(self.reach * pixels.shape[0] * strength, rng)
+        distance = _random_sign(self.reach * pixels.shape[0] * strength, rng)
         return self._warp(pixels, [[1, 0, 0], [0, 1, distance]])
 
     def operations(self) -> dict[str, Operation]:
@@ -178,10 +178,10 @@ def timm_operations(filter: str, mean: tuple[float, ...]) -> dict[str, Operation
         **{name: VIT_OPERATIONS[name] for name in same},
         "posterize": lambda pixels, s, rng: posterize(pixels, 4 - int(4 * s)),
         "solarize": lambda pixels, s, rng: solarize(pixels, 256 - int(256 * s)),
-        "color": lambda pixels, s, rng: color(pixels, 1 + _either_way(0.9 * s, rng)),
-        "contrast": lambda pixels, s, rng: contrast(pixels, 1 + _either_way(0.9 * s, rng)),
-        "brightness": lambda pixels, s, rng: brightness(pixels, 1 + _either_way(0.9 * s, rng)),
-        "sharpness": lambda pixels, s, rng: sharpness(pixels, 1 + _either_way(0.9 * s, rng)),
+        "color": lambda pixels, s, rng: color(pixels, 1 + _random_sign(0.9 * s, rng)),
+        "contrast": lambda pixels, s, rng: contrast(pixels, 1 + _random_sign(0.9 * s, rng)),
+        "brightness": lambda pixels, s, rng: brightness(pixels, 1 + _random_sign(0.9 * s, rng)),
+        "sharpness": lambda pixels, s, rng: sharpness(pixels, 1 + _random_sign(0.9 * s, rng)),
         **Warps(filter, tuple(round(255 * each) for each in mean), 0.45).operations(),
     }
 
@@ -190,7 +190,7 @@ def _one_of(operations: dict[str, Operation], rng: random.Random) -> Operation:
     return list(operations.values())[int(rng.random() * len(operations))]
 
 
-def _either_way(amount: float, rng: random.Random) -> float:
+def _random_sign(amount: float, rng: random.Random) -> float:
     return amount if rng.random() < 0.5 else -amount
 
 

@@ -19,7 +19,7 @@ from vitscale.errors import DamagedFileError
 from vitscale.storage.locations import Location
 
 
-class _Stretch(NamedTuple):
+class _ShardRange(NamedTuple):
     """Neighbouring samples of one shard."""
 
     shard: Shard
@@ -29,7 +29,7 @@ class _Stretch(NamedTuple):
 
 def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webdataset.FluidWrapper:
     """A pipeline over a split. Each rank and loader worker takes its own stretch of the split."""
-    stages: list[Any] = [_own_stretches]
+    stages: list[Any] = [_worker_ranges]
     if shuffle:
         stages.append(partial(_shuffled, seed))
     stages.append(partial(_samples, dataset.root))
@@ -40,7 +40,7 @@ def stream(dataset: Dataset, split: str, shuffle: int, seed: int | None) -> webd
     return pipeline
 
 
-def _own_stretches(all_shards: Iterable[Shard]) -> Iterator[_Stretch]:
+def _worker_ranges(all_shards: Iterable[Shard]) -> Iterator[_ShardRange]:
     """This loader worker's share of the shards.
 
     A worker has as many samples, and so batches, as its counterpart on each other rank.
@@ -51,29 +51,29 @@ def _own_stretches(all_shards: Iterable[Shard]) -> Iterator[_Stretch]:
     first, end = (total * n // ranks for n in (rank, rank + 1))
     each = math.ceil(total / ranks)
     start, stop = (first + each * n // workers for n in (worker, worker + 1))
-    yield from _stretches(shards, start, min(stop, end))
+    yield from _shard_ranges(shards, start, min(stop, end))
     if stop > end:  # The rank is one short.
-        yield from (s._replace(is_padding=True) for s in _stretches(shards, first, first + 1))
+        yield from (s._replace(is_padding=True) for s in _shard_ranges(shards, first, first + 1))
 
 
-def _stretches(shards: list[Shard], start: int, stop: int) -> Iterator[_Stretch]:
+def _shard_ranges(shards: list[Shard], start: int, stop: int) -> Iterator[_ShardRange]:
     for shard in shards:
         if places := range(max(start, 0), min(stop, shard.samples)):
-            yield _Stretch(shard, places)
+            yield _ShardRange(shard, places)
         start, stop = start - shard.samples, stop - shard.samples
 
 
-def _shuffled(seed: int | None, stretches: Iterable[_Stretch]) -> list[_Stretch]:
-    listed = list(stretches)
+def _shuffled(seed: int | None, ranges: Iterable[_ShardRange]) -> list[_ShardRange]:
+    listed = list(ranges)
     return random.Random(seed).sample(listed, len(listed))
 
 
-def _samples(root: Location, stretches: Iterable[_Stretch]) -> Iterator[dict[str, Any]]:
+def _samples(root: Location, ranges: Iterable[_ShardRange]) -> Iterator[dict[str, Any]]:
     """Read the samples.
 
     The index, and not the tar, says which samples count and how their classes are numbered.
     """
-    for shard, places, is_padding in stretches:
+    for shard, places, is_padding in ranges:
         entries, tar = unpack_index(read_index(root, shard), shard.max_labels), shard.tar(root)
         file = tar.open(0, shard.bytes)
         for place in places:

@@ -74,7 +74,7 @@ class TrainTransform:
     def draw(self, stored: tuple[int, int], position: int) -> Crop:
         """Draw the crop for an image of that height and width."""
         rng, settings = generator(self.seed, self._purpose, position), self.settings
-        turns = int(4 * self._own("turns", position).random()) if settings.quarter_turns else 0
+        turns = int(4 * self._rng_for("turns", position).random()) if settings.quarter_turns else 0
         size, box = self.resolution[::-1] if turns % 2 else self.resolution, (0, 0, *stored)
         if settings.simple_crop:
             box, size, reflected = _simple_crop(stored, size, rng)
@@ -88,31 +88,31 @@ class TrainTransform:
     def _purpose(self) -> str:
         return f"view {self.view}" if self.view else "augment"
 
-    def _own(self, name: str, position: int) -> random.Random:
+    def _rng_for(self, name: str, position: int) -> random.Random:
         return generator(self.seed, f"{self._purpose}/{name}", position)
 
     def augmented(self, pixels: np.ndarray, crop: Crop, position: int) -> np.ndarray:
         """Apply all the augmentations that follow the resizing."""
-        settings, own = self.settings, partial(self._own, position=position)
+        settings, rng_for = self.settings, partial(self._rng_for, position=position)
         rng, turns = crop.rng, crop.turns
 
         def happens(name: str, chance: float) -> bool:
-            return chance == 1 or (chance > 0 and own(name).random() < chance)
+            return chance == 1 or (chance > 0 and rng_for(name).random() < chance)
 
         if crop.reflected:
             pixels = cv2.copyMakeBorder(pixels, *crop.reflected, cv2.BORDER_REFLECT_101)
         if settings.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
-        if settings.vertical_flip and own("vertical flip").random() < 0.5:
+        if settings.vertical_flip and rng_for("vertical flip").random() < 0.5:
             pixels = cv2.flip(pixels, 0)
         if turns:
             pixels = cv2.rotate(pixels, _TURNS[turns])
         if settings.three_augment:
-            pixels = three_augment(pixels, own("three"))
+            pixels = three_augment(pixels, rng_for("three"))
         jitter, hue = settings.color_jitter, settings.hue_jitter
         saturation = settings.saturation_jitter
         if (jitter or hue or saturation) and happens("any jitter", settings.jitter_probability):
-            pixels = color_jitter(pixels, jitter, hue, own("jitter"), saturation)
+            pixels = color_jitter(pixels, jitter, hue, rng_for("jitter"), saturation)
         if happens("grey", settings.grayscale):
             pixels = grayscale(pixels)
         ops, magnitude = settings.randaugment_ops, settings.randaugment_magnitude
@@ -121,11 +121,11 @@ class TrainTransform:
         else:
             pixels = vit_randaugment(pixels, ops, magnitude, rng)
         if settings.blur:
-            pixels = random_blur(pixels, settings.blur, settings.blur_sigma, own("blur"))
+            pixels = random_blur(pixels, settings.blur, settings.blur_sigma, rng_for("blur"))
         if happens("solarize", settings.solarize):
             pixels = solarize(pixels)
         if settings.random_erasing:
-            pixels = random_erasing(pixels, settings.random_erasing, own("erasing"))
+            pixels = random_erasing(pixels, settings.random_erasing, rng_for("erasing"))
         if self.plugin is None:
             return pixels
         changed = self.plugin(np.array(pixels), rng)  # A copy, which it may write to.

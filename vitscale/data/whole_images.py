@@ -79,10 +79,10 @@ def _check_opacity(image: Image.Image) -> None:
     A cut-out is opaque where it shows anything. A band such as infrared hardly ever is.
     """
     counts = np.array(image.getchannel("A").histogram())
-    is_even_veil = np.count_nonzero(counts) == 1 and not counts[0]
+    is_uniform_alpha = np.count_nonzero(counts) == 1 and not counts[0]
     # Only TIFF is commonly used for bands, so only there may a few saturated pixels be excused.
     excused = 0.1 * counts[1:].sum() if image.format == "TIFF" else 0
-    if counts[250:].sum() <= excused and not is_even_veil:
+    if counts[250:].sum() <= excused and not is_uniform_alpha:
         raise BadImageError(
             "too many channels",
             "its last channel is hardly anywhere opaque, so it is a band such as infrared and no "

@@ -33,7 +33,7 @@ def starting_origin(recipe: Recipe, identify: Callable[[str], Origin] = origin_o
         try:
             return identify(recipe.init)
         except UserError:
-            if not (checkpoint := _stand_in(recipe)):
+            if not (checkpoint := _fallback_checkpoint(recipe)):
                 raise
             return _as_recorded(RunFolder.around(checkpoint), checkpoint)
     if run == RunFolder.of_recipe(recipe) and run.is_finished():
@@ -51,7 +51,7 @@ def keep_copy_of_init(recipe: Recipe) -> None:
     try:
         store_weights(init_of(recipe), run.init)
     except UserError:
-        if not (checkpoint := _stand_in(recipe)):
+        if not (checkpoint := _fallback_checkpoint(recipe)):
             raise
         store_weights(checkpoint.url, run.init)
 
@@ -61,7 +61,7 @@ def _as_recorded(run: RunFolder, weights: Location) -> Origin:
     return Origin(Description.read(weights).model, identity)
 
 
-def _stand_in(recipe: Recipe) -> Location | None:
+def _fallback_checkpoint(recipe: Recipe) -> Location | None:
     """The newest checkpoint of a run that an earlier release began, and so has no copy of `init`.
 
     That gives the model its shape. A user's objective might also keep the starting values.

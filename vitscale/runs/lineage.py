@@ -27,7 +27,7 @@ class DataPosition(BaseModel, frozen=True):
     order_batch_size: int | None = None  # What the sample order was laid out for, if another.
     offset: int = 0  # Added to every position.
     extra_images: int = 0  # Trained on before the fork, less its step times the batch size.
-    # Each is a number of steps done, and the batches that are then passed over.
+    # Each is a number of steps done, and the batches that are then skipped.
     passed: tuple[tuple[int, int], ...] = ()
     rollbacks: tuple[int, ...] = ()  # The step of each spike that this run has rolled back.
 

@@ -41,8 +41,8 @@ class RunLock:
         self._me = _identity()
         self._releasing = threading.Event()
         self.number = self._acquire()  # How many times the run has been started.
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._heartbeat_thread.start()
 
     def check(self) -> None:
         """Raise if the lock has been lost.
@@ -64,7 +64,7 @@ class RunLock:
 
     def close(self) -> None:
         self._releasing.set()
-        self._heart.join(timeout=2 * BEAT_SECONDS)
+        self._heartbeat_thread.join(timeout=2 * BEAT_SECONDS)
 
     def _acquire(self) -> int:
         numbers = _numbers(self._run)
@@ -106,7 +106,7 @@ class RunLock:
         job, restarts = holder.get("slurm") or (None, 0)
         return job is not None and job == self._me["slurm"][0] and restarts < self._me["slurm"][1]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         released = False
         while not released:
             released = self._releasing.wait(BEAT_SECONDS)

@@ -8,8 +8,8 @@ from vitscale.runs.folder import checkpoint_folder, checkpoint_steps, delete_wei
 from vitscale.storage.locations import Location
 from vitscale.weights.description import Description, Progress
 
-_MARK = "keep"  # A checkpoint that holds a file of this name is never deleted.
-_SPIKES = 10  # Only the latest so many protect checkpoints, or a rough run would fill the disk.
+_KEEP_FILE = "keep"  # A checkpoint that holds a file of this name is never deleted.
+_MAX_SPIKES = 10  # Only the latest so many protect checkpoints, or a rough run would fill the disk.
 
 
 def is_milestone(step: int, steps: int, train: TrainSettings) -> bool:
@@ -18,11 +18,13 @@ def is_milestone(step: int, steps: int, train: TrainSettings) -> bool:
 
 
 def keep_for_good(checkpoint: Location) -> None:
-    (checkpoint / _MARK).write(b"vitscale does not delete a checkpoint that holds this file.\n")
+    (checkpoint / _KEEP_FILE).write(
+        b"vitscale does not delete a checkpoint that holds this file.\n"
+    )
 
 
 def is_kept_for_good(checkpoint: Location) -> bool:
-    return (checkpoint / _MARK).exists()
+    return (checkpoint / _KEEP_FILE).exists()
 
 
 def prune(run: Location, newest: Progress, recipe: Recipe, is_last: bool) -> None:
@@ -33,7 +35,7 @@ def prune(run: Location, newest: Progress, recipe: Recipe, is_last: bool) -> Non
     steps = [step for step in checkpoint_steps(run) if step <= newest.step]
     whole = [step for step in steps if Description.is_in(checkpoint_folder(run, step))]
     keep = {newest.step, *[step for step in whole if step][: recipe.train.keep_checkpoints]}
-    window, spikes = recipe.spikes.window, newest.spikes[-_SPIKES:]
+    window, spikes = recipe.spikes.window, newest.spikes[-_MAX_SPIKES:]
     limits = [spike - before for spike in spikes for before in (1, window)]
     if recipe.spikes.may_roll_back and not is_last:  # For a spike in one of the next steps.
         limits.append(newest.step - window)

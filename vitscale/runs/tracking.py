@@ -40,7 +40,7 @@ _REQUEST_SECONDS = 15
 _POLL_SECONDS = 2.0
 _MAX_PAUSE_SECONDS = 60.0
 _CLOSE_SECONDS = 20.0
-_ROWS_A_REQUEST = 50
+_ROWS_PER_REQUEST = 50
 
 
 def configure_mlflow(uploading: bool = False) -> None:
@@ -233,7 +233,7 @@ class Tracker:
             if followed is not self._rows:
                 followed, sent = self._rows, 0
                 known = _latest_values(client, client.get_run(run.info.run_id))
-            while rows := followed[sent : sent + _ROWS_A_REQUEST]:
+            while rows := followed[sent : sent + _ROWS_PER_REQUEST]:
                 if metrics := [metric for row in rows for metric in _unsent_metrics(row, known)]:
                     client.log_batch(run.info.run_id, metrics=metrics)
                 sent += len(rows)

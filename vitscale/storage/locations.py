@@ -30,7 +30,7 @@ _NO_CREDENTIALS = ("NoCredentialsError", "CredentialRetrievalError")  # botocore
 _KEYS_REMEDY = "Set AWS_PROFILE or the AWS key variables."
 
 
-_start_ups: list[tuple[float, Callable[[], None]]] = []
+_startup_retries: list[tuple[float, Callable[[], None]]] = []
 
 
 @contextmanager
@@ -40,11 +40,11 @@ def waiting_out_outages(seconds: float, meanwhile: Callable[[], None]) -> Iterat
     It is for a job's start-up, when a refusal is more likely a mistake, but an outage is not.
     `meanwhile` is called between the tries, and may raise.
     """
-    _start_ups.append((seconds, meanwhile))
+    _startup_retries.append((seconds, meanwhile))
     try:
         yield
     finally:
-        _start_ups.pop()
+        _startup_retries.pop()
 
 
 class StorageError(VitscaleError):
@@ -241,18 +241,18 @@ class Location:
                 renewed = session is not None and session.renew(fs, error)
                 # Some sources give new keys whenever asked, so new ones get just one more try.
                 if not (renewed and pause == _FIRST_PAUSE_SECONDS):
-                    is_late = time.monotonic() - began > self._patience(fs, error)
+                    is_late = time.monotonic() - began > self._retry_seconds(fs, error)
                     self._raise_if_final(error, message, is_late)
                 if pause >= 2:
                     _warn_of_outage(message)
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 8)
 
-    def _patience(self, fs: Any, error: Exception) -> float:
+    def _retry_seconds(self, fs: Any, error: Exception) -> float:
         if PATIENCE_VARIABLE in os.environ:
             return float(os.environ[PATIENCE_VARIABLE])
-        if _start_ups and not self.is_local and _is_outage(fs, error):
-            seconds, meanwhile = _start_ups[-1]
+        if _startup_retries and not self.is_local and _is_outage(fs, error):
+            seconds, meanwhile = _startup_retries[-1]
             meanwhile()
             return seconds
         return _DEFAULT_PATIENCE

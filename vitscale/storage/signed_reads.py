@@ -1,7 +1,7 @@
 """Ranged reads of S3 objects by signed URL, for a fraction of the CPU that s3fs spends on one.
 
-This is only a short cut. A read that fails is left to s3fs, which knows how to retry and how to
-name an error. The short cut is given up only where it fails while s3fs succeeds.
+This is only a fast path. A read that fails is left to s3fs, which knows how to retry and how to
+name an error. The fast path is given up only where it fails while s3fs succeeds.
 """
 
 import os
@@ -41,7 +41,7 @@ class _Bucket:
         self._signer: Any = None
         self._signing, self._reviewing = threading.Lock(), threading.Lock()
         self._renew_at = self._paused_until = 0.0
-        self._in_doubt = False
+        self._has_failed = False
 
     def read(self, path: str, start: int, end: int) -> bytes | None:
         if time.monotonic() < self._paused_until:
@@ -49,12 +49,12 @@ class _Bucket:
         try:
             return self._read(path, start, end)
         except Exception:  # s3fs may meet the same, and its message holds no signature.
-            self._in_doubt = True
+            self._has_failed = True
             return None
 
     def review(self, path: str) -> None:
         """Sign afresh for the bucket's own region, and pause if even that fails."""
-        if not (self._in_doubt and self._reviewing.acquire(blocking=False)):
+        if not (self._has_failed and self._reviewing.acquire(blocking=False)):
             return
         try:
             if time.monotonic() >= self._paused_until:
@@ -68,7 +68,7 @@ class _Bucket:
             is_safe = isinstance(error, _Unusable | OSError)
             _announce_pause(self._name, str(error) if is_safe else type(error).__name__)
         finally:
-            self._in_doubt = False
+            self._has_failed = False
             self._reviewing.release()
 
     def _read(self, path: str, start: int, end: int) -> bytes | None:
@@ -120,9 +120,9 @@ class _Bucket:
             connection.request("GET", f"{url.path}?{url.query}", headers=headers)
             with connection.getresponse() as reply:
                 status = reply.status
-                is_passing = status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS
+                is_transient = status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS
                 is_past_end = status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
-                if not (status == HTTPStatus.PARTIAL_CONTENT or is_passing or is_past_end):
+                if not (status == HTTPStatus.PARTIAL_CONTENT or is_transient or is_past_end):
                     raise _Unusable(f"the server answers them with status {status}")
                 data = reply.read()
         except BaseException:
@@ -130,7 +130,7 @@ class _Bucket:
             raise
         if connection.sock:  # S3 ends a connection after some requests.
             self._idle[url.netloc].append(connection)
-        return None if is_passing else b"" if is_past_end else data
+        return None if is_transient else b"" if is_past_end else data
 
 
 def read_signed(fs: Any, path: str, start: int, end: int) -> bytes | None:

@@ -15,7 +15,7 @@ from vitscale.data.manifest import ATTEMPTS, LOCK, WORK_FOLDER, Manifest
 from vitscale.errors import UserError, VitscaleError
 from vitscale.storage.locations import Location, MissingFileError
 
-_LITTER = re.compile(r"/(\.(?!\./)|(__macosx|thumbs\.db|desktop\.ini|@eadir|lost\+found)/)", re.I)
+_OS_JUNK = re.compile(r"/(\.(?!\./)|(__macosx|thumbs\.db|desktop\.ini|@eadir|lost\+found)/)", re.I)
 _SCRATCH = re.compile(r"vitscale-[0-9a-f]{20}")
 # What the various stores call a file's version or time.
 _STAMP_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime")
@@ -34,7 +34,7 @@ class File(NamedTuple):
 
 def is_litter(name: str) -> bool:
     """Whether a path is of the kind that operating systems leave among a user's files."""
-    return bool(_LITTER.search(f"/{name}/"))
+    return bool(_OS_JUNK.search(f"/{name}/"))
 
 
 def describe_file(file: Location) -> File:
