@@ -98,7 +98,7 @@ def _with_patch(source: ViTConfig, patch: int, resolution: tuple[int, int]) -> V
 
 
 def _with_same_tokens(source: ViTConfig, changes: dict[str, Any], head: str) -> dict[str, Any]:
-    """Another pooling neither adds nor removes the class token, which the blocks have learned."""
+    """The override that keeps the class token as the blocks learned it, if the pooling changes."""
     changed = [k for k in ("pool", "last_norm") if changes.get(k) not in (None, getattr(source, k))]
     if changed and head == "keep":
         raise UserError(
@@ -109,7 +109,7 @@ def _with_same_tokens(source: ViTConfig, changes: dict[str, Any], head: str) -> 
 
 
 def kept_outputs(recipe: Recipe, source: ModelInfo, classes: list[str]) -> list[int] | None:
-    """With transfer.head=keep, the old head's output for each class of the dataset."""
+    """The old head's output for each class of the dataset, or None unless transfer.head=keep."""
     if recipe.transfer.head == "keep":
         return source.renamed(recipe.transfer.classes).outputs_for(classes, "transfer.classes")
     if recipe.transfer.classes:
@@ -139,7 +139,7 @@ def job_from(
     origin: Origin,
     describe: Callable[[Recipe, Architecture, int], Architecture],
 ) -> Job:
-    """A job of either stage that starts from stored weights."""
+    """A pretraining or fine-tuning job that starts from stored weights."""
     source, identity = origin
     if not _conventions(recipe).resizes_as_source:
         source = _resizing_bilinearly(source)
@@ -192,7 +192,7 @@ def _conventions(recipe: Recipe) -> Conventions:
 
 
 def _resizing_bilinearly(source: ModelInfo) -> ModelInfo:
-    """The same weights, with both images and positions resized bilinearly."""
+    """The model's description, with both images and positions resized bilinearly."""
     shape, pixels = source.architecture, source.preprocessing
     shape = replace(shape, interpolation="bilinear") if shape.kind == "vit" else shape
     pixels = pixels.model_copy(update={"filter": "bilinear"})

@@ -63,7 +63,7 @@ def _has_new_pre_logits(old: Architecture, new: Architecture) -> bool:
 
 
 def _has_new_norm(old: ViTConfig, new: ViTConfig) -> bool:
-    """As in MAE, the last norm starts afresh if it is given another kind of input."""
+    """Whether the last norm starts afresh. As in MAE, it does if given another kind of input."""
     if "none" in (old.last_norm, new.last_norm):
         return old.last_norm == "none" != new.last_norm
 
@@ -75,7 +75,7 @@ def _has_new_norm(old: ViTConfig, new: ViTConfig) -> bool:
 
 
 def freeze(model: Classifier, blocks: int | str) -> None:
-    """The stem and the first `blocks` blocks, or for "backbone" all but the head."""
+    """Freezes the stem and the first `blocks` blocks, or for "backbone" all but the head."""
     for name, parameter in model.named_parameters():
         if isinstance(blocks, int):
             parameter.requires_grad = model.layer_of(name) > blocks
@@ -86,7 +86,7 @@ def freeze(model: Classifier, blocks: int | str) -> None:
 def transferred(
     job: Job, source: Classifier, outputs: list[int] | None, head_bias: float
 ) -> Classifier:
-    """`transfer` and `freeze` as the job's recipe says, with a line in the log of what changed."""
+    """Applies `transfer` and `freeze` as the job's recipe says, and logs what changed."""
     old, new, settings = source.config, job.model.architecture, job.recipe.transfer
     method = job.experiment["transfer.interpolation"]
     model = transfer(source, new, method, head_bias, outputs)

@@ -176,7 +176,10 @@ class DINO(Objective):
     # The schedules.
 
     def rate_factors(self, step: int, steps: int) -> dict[str, float]:
-        """The prototypes start frozen, and so may the backbone, which then warms up for as long."""
+        """Each part's learning-rate factor.
+
+        The prototypes start frozen, and so may the backbone, which then warms up for as long.
+        """
         done, backbone = (step - 1) / steps, self.backbone_rate
         if self.frozen_backbone:
             backbone *= min(1, max(0, done / self.frozen_backbone - 1))
@@ -191,12 +194,12 @@ class DINO(Objective):
         }
 
     def temperature(self, step: int, steps: int) -> float:
-        """The teacher's, which rises linearly and then stays."""
+        """The teacher's temperature, which rises linearly and then stays."""
         start, end = self.start_temperature, self.end_temperature
         return start + (end - start) * min(1, (step - 1) / steps / self.temperature_fraction)
 
     def momentum(self, step: int, steps: int) -> float:
-        """The teacher's, which rises to 1."""
+        """The teacher's momentum, which rises to 1."""
         return cosine(self.start_momentum, 1, (step - 1) / steps)
 
     def schedule(self, step: int, steps: int) -> object:
@@ -251,7 +254,7 @@ class DINO(Objective):
         return features, embeddings, prototypes
 
     def _teacher_forward(self, global_crops: Tensor, masks: Masks) -> Embeddings:
-        """The teacher sees the global crops whole."""
+        """The teacher's embeddings of the global crops, which it sees unmasked."""
         teacher = self.teacher
         z, token = teacher.residual_stream(teacher.patch_embed(global_crops), None, False)
         features, masked = _read_out(teacher, z, token, slice(None), masks.rows, masks.places)
@@ -278,7 +281,7 @@ class DINO(Objective):
         masks: Masks,
         images: int,
     ) -> Tensor:
-        """The same loss with a masked patch as the sample, which has one view on each side."""
+        """The prototype loss with a masked patch as the sample, which has one view on each side."""
         targets = Targets(
             teacher.patches[:, None], teacher.prototypes, self.centres[1], temperature
         )
@@ -287,7 +290,10 @@ class DINO(Objective):
         return loss
 
     def _koleo_loss(self, features: Tensor, batch: Batch) -> Tensor:
-        """The sum over the two global crops, each compared with the same crop of other images."""
+        """KoLeo, summed over the two global crops.
+
+        Each is compared with the same crop of other images.
+        """
         groups, own = batch.gather(_by_image(features, len(batch.positions)))
         return koleo_loss(groups.transpose(0, 1), self.group_size)[:, own].sum(0).mean()
 
@@ -299,7 +305,7 @@ class DINO(Objective):
 
 
 def _split(embeddings: Tensor, prototypes: Tensor, tokens: int) -> Embeddings:
-    """The head takes that many class tokens and then the masked patches, as one matrix."""
+    """Splits the head's one matrix into that many class tokens and then the masked patches."""
     of_tokens, of_patches = embeddings.tensor_split([tokens])
     return Embeddings(of_tokens, of_patches, prototypes)
 

@@ -27,6 +27,8 @@ class Prototypes(nn.Module):
 
 
 class MaskToken(nn.Module):
+    """A learned embedding that replaces those of the masked patches."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.token = nn.Parameter(torch.zeros(width))
@@ -83,7 +85,7 @@ def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
 
 
 def masked_tokens(masks: np.ndarray, prefix_tokens: int) -> tuple[np.ndarray, ...]:
-    """The masked ones among all crops' tokens, as `take_rows` takes them, and their loss weights.
+    """The masked tokens' indices among all crops', as `take_rows` takes them, and loss weights.
 
     Other tokens follow with the weight 0, up to a number that depends only on the shape of `masks`.
     It is six standard deviations above the mean, so one micro-batch in a billion needs more.

@@ -94,7 +94,7 @@ class MAE(Objective):
         return self.loss_with(model, images, noise)
 
     def loss_with(self, model: Model, images: Tensor, noise: np.ndarray) -> Tensor:
-        """The patches with the least `noise` are visible."""
+        """The reconstruction loss when the patches with the least `noise` are visible."""
         order = to_device(noise.argsort(axis=1, kind="stable"), images.device)
         visible, hidden = order.tensor_split([self._visible(noise.shape[1])], dim=1)
 

@@ -76,6 +76,8 @@ class MaskedPatch(Objective):
 
 
 class Corruption(NamedTuple):
+    """The patches to predict in each image, and what replaces each."""
+
     chosen: np.ndarray  # (n, chosen): the patches to predict
     source: np.ndarray  # (n, patches): whose embedding stands at each place; `patches` is the mask
 
@@ -101,7 +103,7 @@ class MaskedViT(ViT):
     def forward(  # type: ignore[override]
         self, images: Tensor, corruption: Corruption | None = None, **options: object
     ) -> Tensor:
-        """With a corruption, the logits of the chosen patches' colours."""
+        """The logits of the chosen patches' colours, or without a corruption the usual outputs."""
         if corruption is None:
             return super().forward(images, **options)  # type: ignore[arg-type]
         patches = self.patch_embed(images)

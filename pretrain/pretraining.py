@@ -39,7 +39,7 @@ def _architecture(recipe: Recipe, outputs: int) -> Architecture:
 
 
 def _continued(recipe: Recipe, source: Architecture, outputs: int) -> Architecture:
-    """A head stays as it was in pretraining, with its pre-logits layer."""
+    """The architecture that continues pretraining `source`. A head keeps its pre-logits layer."""
     if not outputs and recipe.transfer.head != "linear":
         raise UserError("The objective trains no head, so transfer.head cannot apply.")
     usual = bool(outputs) and (source.pre_logits or recipe.transfer.head == "mlp")
@@ -52,7 +52,7 @@ def _continued(recipe: Recipe, source: Architecture, outputs: int) -> Architectu
 
 
 def with_settings_of(source: ModelInfo, recipe: Recipe) -> Recipe:
-    """The sizes of a decoder or of heads that the weights have, unless the recipe states them."""
+    """The recipe with the weights' sizes of a decoder or of heads, unless it states its own."""
     stored = dict(source.objective)
     if stored.pop("name", None) != recipe.train.objective:
         return recipe
@@ -61,7 +61,7 @@ def with_settings_of(source: ModelInfo, recipe: Recipe) -> Recipe:
 
 
 def _keeping_the_head(source: ModelInfo, recipe: Recipe) -> Recipe:
-    """If it is for the very classes of the run, and reads what it did."""
+    """The recipe with transfer.head=keep, if the head has the run's classes and the same inputs."""
     classes, old = finetuning.outputs_of(recipe, open_dataset(recipe).classes), source.architecture
     same = all(
         getattr(recipe.model, key) in (None, getattr(old, key, None))

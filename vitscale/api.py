@@ -130,7 +130,7 @@ class Images(torch.utils.data.Dataset[tuple[Any, Any]]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indexes: list[int]) -> list[tuple[Any, Any]]:
-        """A DataLoader asks for a batch at once, and neighbours then share a read."""
+        """Reads a DataLoader's whole batch at once, so that neighbours share a read."""
         numbers, found = [range(len(self))[index] for index in indexes], []
         for number, sample in zip(numbers, self._reader.read(np.array(numbers)), strict=True):
             if sample is None:

@@ -29,7 +29,7 @@ def bce_loss(
     smoothing: float = 0,
     class_weights: Tensor | None = None,
 ) -> Tensor:
-    """DeiT III's: averaged over the classes, and with a target of 1 for each class in a mix."""
+    """DeiT III's binary cross-entropy: averaged over classes, with a target of 1 for each mixed."""
     is_used = weights > 0
     repeats = ((labels[:, :, None] == labels[:, None]) & is_used[:, None]).sum(2).clamp(min=1)
     return (

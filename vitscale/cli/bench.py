@@ -1,4 +1,4 @@
-"""bench."""
+"""The `bench` command."""
 
 from typing import Annotated
 

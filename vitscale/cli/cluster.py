@@ -1,4 +1,4 @@
-"""plan, submit, doctor and env."""
+"""The `plan`, `submit`, `doctor` and `env` commands."""
 
 import json
 import os

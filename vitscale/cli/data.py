@@ -1,4 +1,4 @@
-"""shard, index, verify and info."""
+"""The `shard`, `index`, `verify` and `info` commands."""
 
 import json
 from typing import Annotated

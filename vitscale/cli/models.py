@@ -1,4 +1,4 @@
-"""import, export, log-model and report."""
+"""The `import`, `export`, `log-model` and `report` commands."""
 
 from typing import Annotated, Literal
 

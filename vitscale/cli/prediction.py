@@ -1,4 +1,4 @@
-"""predict."""
+"""The `predict` command."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
@@ -145,7 +145,7 @@ def predict(
 
 
 def _check_inputs(images: list[str], out: str | None, attention: str | None) -> None:
-    """Before any rank is started or model loaded."""
+    """Refuses bad paths and options, before any rank is started or model loaded."""
     from vitscale.data.images import IMAGE_NAME
     from vitscale.evaluation.predict.inputs import is_single_image
     from vitscale.evaluation.predict.tables import writer_for

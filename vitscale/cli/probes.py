@@ -1,4 +1,4 @@
-"""knn and linear: how well frozen features classify a labelled dataset."""
+"""The `knn` and `linear` commands: how well frozen features classify a labelled dataset."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -6,7 +6,10 @@ from typer.core import TyperCommand
 
 
 class CommandWithRecipes(TyperCommand):
-    """The command is named after its stage. Recipes are read only when help is asked for."""
+    """A command whose help lists the recipes of the stage that it is named after.
+
+    Recipes are read only when help is asked for.
+    """
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from launch.stages import stage_of

@@ -1,4 +1,4 @@
-"""runs."""
+"""The `runs` command."""
 
 import json
 from typing import Annotated

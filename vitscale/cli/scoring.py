@@ -1,4 +1,4 @@
-"""evaluate, fewshot and embed: a model over a dataset, on every device."""
+"""The `evaluate`, `fewshot` and `embed` commands: a model over a dataset, on every device."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -288,7 +288,10 @@ def load_inference(
 
 
 def start_ranks(context: typer.Context, devices: int | None) -> None:
-    """Returns only in a process that is itself to do the work."""
+    """Starts a rank for each device, if there are several.
+
+    Returns only in a process that is itself to do the work.
+    """
     from launch.local import local_ranks, run_ranks
 
     if (count := local_ranks(devices)) > 1:

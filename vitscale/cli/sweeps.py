@@ -1,4 +1,4 @@
-"""sweep."""
+"""The `sweep` command."""
 
 import json
 from typing import Annotated

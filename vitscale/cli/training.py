@@ -1,4 +1,4 @@
-"""pretrain, finetune and demo."""
+"""The `pretrain`, `finetune` and `demo` commands."""
 
 from typing import Annotated
 
@@ -72,14 +72,17 @@ def demo(
 
 
 def split_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
-    """The recipe and the overrides."""
+    """Splits a command's words into the recipe's name and the overrides."""
     if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]):
         return words[0], words[1:]
     return DEFAULT_RECIPES[stage], words
 
 
 def training_recipe(stage: str, words: list[str]) -> tuple[str, list[str]]:
-    """The same, but a run that an earlier release began with no recipe's name keeps its recipe."""
+    """The recipe's name and the overrides for a training command.
+
+    A run that an earlier release began with no recipe's name keeps its recipe.
+    """
     from vitscale.runs.folder import RunFolder
     from vitscale.storage.locations import Location
 

@@ -32,6 +32,8 @@ PART_BYTES = 200_000_000
 
 
 class Features(Document):
+    """features.json: what a folder's features were computed from, and the names of its parts."""
+
     FILE: ClassVar = "features.json"
     FORMAT: ClassVar = "vitscale-features"
     VERSION: ClassVar = 1
@@ -63,7 +65,10 @@ def embed(
     features: Output,
     destination: str | Location,
 ) -> None:
-    """All ranks call this, and each writes whole parts. A damaged sample ends the job."""
+    """Writes a split's features to a folder.
+
+    Collective: each rank writes whole parts. A damaged sample ends the job.
+    """
     folder, reader = Location.of(destination), SplitReader(dataset, split)
     info = inference.info
     check_range(dataset, info.preprocessing.intensity)
@@ -133,7 +138,7 @@ def _check(folder: Location, description: Features) -> None:
 
 
 def _is_whole(folder: Location, part: _Part) -> bool:
-    """Whether it has a row for each of its samples."""
+    """Whether a part's file has a row for each of its samples."""
     try:
         return len(np.load((folder / part.name).open())["labels"]) == len(part.samples)
     except (BadZipFile, EOFError, KeyError, ValueError):

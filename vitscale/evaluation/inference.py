@@ -27,7 +27,7 @@ from vitscale.weights.description import ModelInfo
 
 @dataclass(frozen=True)
 class Inference:
-    """All ranks must call alike."""
+    """Runs a model over stored samples. Collective: every rank must call it alike."""
 
     model: Callable[..., Tensor]
     info: ModelInfo
@@ -48,7 +48,7 @@ class Inference:
         workers: int | None = None,
         precision: str = "fp32",
     ) -> Self:
-        """On this process's device, as one of the ranks if a launcher started it."""
+        """Prepares the model on this process's device, as a rank if a launcher started it."""
         from accelerate import Accelerator, InitProcessGroupKwargs
 
         world = World.from_environment()
@@ -72,7 +72,10 @@ class Inference:
     def outputs(
         self, reader: SplitReader, output: Output, spans: list[range] | None = None
     ) -> Generator[tuple[Batch, Tensor], None, None]:
-        """This rank's share of the samples, or its `spans`. A damaged sample has no weight."""
+        """Yields each batch and its outputs, for this rank's share of the samples or its `spans`.
+
+        A damaged sample has no weight.
+        """
         if spans is None:
             spans = evaluation_batches(
                 len(reader), self.batch_size, self.world.rank, self.world.size
@@ -100,14 +103,14 @@ class Inference:
                     self.between_batches()
 
     def summed(self, values: Tensor) -> Tensor:
-        """Over the ranks, in place."""
+        """Sums a tensor over the ranks, in place."""
         if self.world.size > 1:
             dist.all_reduce(values)
         return values
 
 
 def readable_rows(batch: Batch) -> Tensor:
-    """False for each damaged sample. Having no label does not tell: an image may have none."""
+    """A mask that is false for damaged samples. Labels cannot tell: an image may have none."""
     readable = torch.ones(len(batch.positions), dtype=torch.bool, device=batch.labels.device)
     for position in batch.damaged:
         readable[position - batch.positions.start] = False

@@ -21,7 +21,7 @@ Size = int | tuple[int, int]  # A side, or a height and a width.
 
 @dataclass(frozen=True)
 class Preprocess:
-    """From a Pillow image to the (3, height, width) tensor that a model takes."""
+    """Turns a Pillow image into the (3, height, width) tensor that a model takes."""
 
     info: ModelInfo
 
@@ -41,12 +41,14 @@ class Preprocess:
 
 
 class Loaded(NamedTuple):
+    """A model with its preprocessing and its class names."""
+
     model: Classifier  # A torch.nn.Module.
     preprocess: Preprocess
     classes: list[str]  # The names of its outputs.
 
     def at(self, resolution: Size, interpolation: Interpolation | None = None) -> "Loaded":
-        """At another resolution. All weights but the positions are shared with this model."""
+        """This model at another resolution. All weights but the positions are shared with it."""
         if interpolation not in (None, *get_args(Interpolation)):
             known = ", ".join(get_args(Interpolation))
             raise UserError(f"The interpolation is one of {known}, not {interpolation!r}.")

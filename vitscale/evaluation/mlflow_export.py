@@ -25,7 +25,7 @@ _UPLOAD_SECONDS = 3600
 
 
 def log_model(weights: str, uri: str | None = None, register: str | None = None) -> str:
-    """Returns the model's URI."""
+    """Logs a finished run's weights to MLflow, and returns the model's URI."""
     run = run_of(weights)
     if run is None or not run.is_finished():
         raise UserError(f"{Location.of(weights)} is not a finished run.")

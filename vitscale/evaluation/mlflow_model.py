@@ -19,7 +19,7 @@ _BATCH, _TOP = 32, 5
 
 
 class ImageClassifier(mlflow.pyfunc.PythonModel):
-    """From a column `image` of files' bytes to each one's best label and five best labels."""
+    """Maps a column `image` of files' bytes to each one's best label and five best labels."""
 
     def load_context(self, context: Any) -> None:
         folder = Location.of(context.artifacts["weights"])

@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 30 * 86_400  # A rank with little to do waits for the others
 
 
 def group_of(world: World) -> Group:
-    """For ranks that share no tensors."""
+    """A group for ranks that share no tensors."""
     return Group(world, torch.device("cpu"), _PATIENCE_SECONDS)
 
 
@@ -59,7 +59,7 @@ class PartWriter:
         compute: Callable[[Sequence[Part]], Generator[tuple[Location, bytes], None, None]],
         group: Group,
     ) -> None:
-        """Each rank writes the files that `compute` gives for its share. Collective."""
+        """Writes the files that `compute` gives for this rank's share of the parts. Collective."""
         # Consecutive parts, so that a rank goes through as few archives or shards as it can.
         rank, ranks = group.world.rank, group.world.size
         first, last = (math.ceil(len(missing) * n / ranks) for n in (rank, rank + 1))

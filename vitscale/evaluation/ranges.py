@@ -10,7 +10,10 @@ _TOLERANCE = 0.01  # Of the range, which is under 3 of 256 levels.
 
 
 def check_range(dataset: Dataset, trained: Intensity | None) -> None:
-    """Only a range that `shard` took from the pixels is doubted, and not one that the user gave."""
+    """Refuses a dataset whose intensity range differs from the model's.
+
+    Only a range that `shard` took from the pixels is checked, and not one that the user gave.
+    """
     stored, commands = dataset.manifest.intensity, dataset.manifest.commands
     if not (stored and trained and commands) or any(c.options.get("intensity") for c in commands):
         return

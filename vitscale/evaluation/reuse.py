@@ -20,7 +20,7 @@ def check_unchanged(subject: str, stored: Dependencies, now: Dependencies, remed
 
 
 def digest(value: object) -> str:
-    """Stands for a dependency that is too long to store."""
+    """A short hash, which stands for a dependency that is too long to store."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 

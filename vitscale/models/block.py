@@ -61,6 +61,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """A block's two-layer feed-forward network."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.fc1 = nn.Linear(config.width, config.mlp_outputs, config.mlp_bias)
@@ -77,6 +79,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm Transformer block, Eqs. 2 and 3."""
+
     def __init__(self, config: ViTConfig, index: int) -> None:
         super().__init__()
         self.norm1, self.attn = layer_norm(config), Attention(config)

@@ -19,7 +19,7 @@ class Classifier(nn.Module):
     config: Architecture
 
     def __init__(self, config: Any, head_bias: float = 0.0) -> None:
-        """A subclass builds its layers, and then calls `add_head`."""
+        """Stores the config. A subclass builds its layers, and then calls `add_head`."""
         super().__init__()
         self.config = config
 
@@ -65,9 +65,10 @@ class Classifier(nn.Module):
         keep: Tensor | None = None,
         through: Callable[[Any, Tensor], Any] | None = None,
     ) -> Tensor:
-        """Every output comes through here, since ZeRO-3 gathers weights only for a `forward`.
+        """Computes an output.
 
-        `through(model, images)` stands in for the usual pass, and may call any of the modules.
+        All come through here, since ZeRO-3 gathers weights only for a `forward`. `through(model,
+        images)` stands in for the usual pass, and may call any of the modules.
         """
         if through:
             return through(self, images)
@@ -83,7 +84,7 @@ class Classifier(nn.Module):
 
 
 class Head(nn.Linear):
-    """Starts at zero."""
+    """The linear classifier, whose weights start at zero."""
 
     def __init__(self, width: int, classes: int, bias: float = 0.0) -> None:
         super().__init__(width, classes)
@@ -107,7 +108,7 @@ def pre_logits(width: int) -> nn.Sequential:
 
 
 def lecun_normal(layer: nn.Linear | nn.Conv2d) -> None:
-    """Variance 1 / fan-in, from a normal cut at two standard deviations; a zero bias."""
+    """Initialises to variance 1 / fan-in, from a normal cut at two std, and with a zero bias."""
     std_after_cut = 0.87962566
     std = layer.weight[0].numel() ** -0.5 / std_after_cut
     nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)

@@ -30,7 +30,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def compiling_with(compiler: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile a marked function runs as `compiler(function, *args, **kwargs)`."""
+    """Within this context, a marked function runs as `compiler(function, *args, **kwargs)`."""
     _compilers.append(compiler)
     try:
         yield

@@ -59,11 +59,16 @@ def named_size(name: str) -> dict[str, Any]:
 
 
 def usual_mlp(width: int, activation: str | None) -> int:
-    """SwiGLU has three matrices, so it is two thirds as wide, rounded up to a multiple of 8."""
+    """The MLP's usual hidden width.
+
+    SwiGLU has three matrices, so it is two thirds as wide, rounded up to a multiple of 8.
+    """
     return (8 * width // 3 + 7) // 8 * 8 if activation == "swiglu" else 4 * width
 
 
 class Convolution(NamedTuple):
+    """The shape of one convolution, for counting weights and FLOPs."""
+
     inputs: int
     outputs: int
     kernel: int
@@ -77,7 +82,7 @@ class Convolution(NamedTuple):
 def convolutions(
     stages: tuple[int, ...], channels: int, resolution: tuple[int, int]
 ) -> Iterator[Convolution]:
-    """Those of a bottleneck ResNet's root and stages."""
+    """The convolutions of a bottleneck ResNet's root and stages."""
 
     def pixels(stride: int) -> int:
         return math.prod(math.ceil(side / stride) for side in resolution)
@@ -105,6 +110,8 @@ def _check_norms(layers: list[Convolution]) -> None:
 
 @dataclass(frozen=True)
 class ViTConfig:
+    """The architecture of a Vision Transformer, plain or hybrid."""
+
     resolution: tuple[int, int]  # height, width
     patch: int  # In pixels of the image, also in a hybrid.
     width: int
@@ -189,7 +196,7 @@ class ViTConfig:
         return replace(self, resolution=resolution, position_extent=extent, ragged=ragged)
 
     def with_own_positions(self) -> Self:
-        """With learned positions for its own grid, and not ones that every pass resizes."""
+        """This architecture with learned positions for its own grid, not resized in every pass."""
         return replace(self, position_extent=None) if self.position == "learned" else self
 
     @property
@@ -223,7 +230,7 @@ class ViTConfig:
 
     @property
     def computed_share(self) -> float:
-        """Of the blocks' work, in training."""
+        """The share of the blocks' work that is computed in training."""
         dropped = sum(map(self.drop_path_of, range(self.depth))) / self.depth
         return 1 - self.skip_dropped * dropped
 
@@ -237,7 +244,7 @@ class ViTConfig:
 
     @property
     def prefix_tokens(self) -> int:
-        """Those before the patches: the class token, and then the registers."""
+        """The number of tokens before the patches: the class token, and then the registers."""
         return self.has_class_token + self.registers
 
     @property
@@ -250,7 +257,7 @@ class ViTConfig:
 
     @property
     def mlp_outputs(self) -> int:
-        """Of the MLP's first layer, which in SwiGLU holds the gates too."""
+        """The output width of the MLP's first layer, which in SwiGLU holds the gates too."""
         return self.mlp * (2 if self.activation == "swiglu" else 1)
 
     @property
@@ -266,7 +273,7 @@ class ViTConfig:
 
     @property
     def position_shape(self) -> tuple[int, int, int] | None:
-        """Of the learned positions: the tables, the entries of each, and their width."""
+        """The shape of the learned positions: the tables, the entries of each, and their width."""
         rows, columns = self.position_grid
         tables = self.depth if self.position_at == "every" else 1
         return {

@@ -1,4 +1,4 @@
-"""Other starts for a new ViT than the ViT paper's, which its layers give themselves."""
+"""Alternatives to the ViT paper's initialisation, which a new model's layers give themselves."""
 
 from torch import nn
 
@@ -6,7 +6,10 @@ from vitscale.models.vit import ViT
 
 
 def initialise_as_timm(model: ViT) -> None:
-    """As DeiT III and DINOv2 do too. A small model's matrices then start several times smaller."""
+    """Initialises a ViT as timm, DeiT III and DINOv2 do.
+
+    A small model's matrices then start several times smaller.
+    """
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=0.02)
@@ -16,7 +19,10 @@ def initialise_as_timm(model: ViT) -> None:
 
 
 def initialise_as_mae(model: ViT) -> None:
-    """The patch embedding counts as a linear layer, but keeps a convolution's bias."""
+    """Initialises a ViT as MAE does.
+
+    The patch embedding counts as a linear layer, but keeps a convolution's bias.
+    """
     initialise_linears_as_mae(model)
     projection = model.patch_embed.proj
     projection.reset_parameters()
@@ -26,7 +32,10 @@ def initialise_as_mae(model: ViT) -> None:
 
 
 def initialise_linears_as_mae(module: nn.Module) -> None:
-    """Xavier for each whole matrix, so q, k and v together start narrower than each would alone."""
+    """Applies Xavier initialisation to each whole matrix.
+
+    So q, k and v together start narrower than each would alone.
+    """
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             nn.init.xavier_uniform_(layer.weight)

@@ -10,14 +10,14 @@ from vitscale.models.config import Activation, ViTConfig
 
 
 class QuickGELU(nn.Module):
-    """CLIP's approximation."""
+    """CLIP's approximation of GELU."""
 
     def forward(self, z: Tensor) -> Tensor:
         return z * torch.sigmoid(1.702 * z)
 
 
 class SwiGLU(nn.Module):
-    """The first half of the channels gates the second (arXiv 2002.05202)."""
+    """A gated activation: the first half of the channels gates the second (arXiv 2002.05202)."""
 
     def forward(self, z: Tensor) -> Tensor:
         gates, values = z.chunk(2, dim=-1)
@@ -71,7 +71,7 @@ class Kept(NamedTuple):
 
 
 def draw_kept(z: Tensor, rates: list[float]) -> list[tuple[Kept, Kept] | None]:
-    """For each block's rate, the images of its two branches. With None, `DropPath` applies.
+    """Draws the images of each block's two branches, at its rate. With None, `DropPath` applies.
 
     Their number is fixed, so that shapes are static. Where rounding it would change the rate by
     more than 0.01, the next block makes up for that.
@@ -127,7 +127,7 @@ class FinalNorm(nn.LayerNorm):
 
 
 class AttentionPool(nn.Module):
-    """One learned query attends to the patches, and an MLP follows (arXiv 2106.04560)."""
+    """Pooling by one learned query that attends to the patches, then an MLP (arXiv 2106.04560)."""
 
     def __init__(self, config: ViTConfig, mlp: nn.Module) -> None:
         super().__init__()
@@ -151,7 +151,7 @@ class AttentionPool(nn.Module):
 
 
 def initialise_squares(layer: nn.Linear) -> None:
-    """Xavier for each square matrix: on a fused one the range would be too narrow."""
+    """Applies Xavier to each square matrix: on a fused one the range would be too narrow."""
     for matrix in layer.weight.detach().split(layer.in_features):
         nn.init.xavier_uniform_(matrix)
     if layer.bias is not None:
@@ -159,7 +159,10 @@ def initialise_squares(layer: nn.Linear) -> None:
 
 
 def attend_plainly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, /) -> Tensor:
-    """For a single query, cuDNN's fused backward kernel is reported to give NaNs."""
+    """Attention without a fused kernel.
+
+    For a single query, cuDNN's fused backward kernel is reported to give NaNs.
+    """
     exact = torch.promote_types(q.dtype, torch.float32)  # As the fused kernels are inside.
     logits = q.to(exact) @ k.to(exact).mT / q.shape[-1] ** 0.5
     return (logits if bias is None else logits + bias).softmax(-1).to(v.dtype) @ v

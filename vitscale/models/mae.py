@@ -12,7 +12,10 @@ from vitscale.models.vit import ViT
 
 
 def decoder_config(encoder: ViTConfig, width: int, depth: int, heads: int, mlp: int) -> ViTConfig:
-    """Plain blocks, whatever the encoder's options. Its `classes` are the values of a patch."""
+    """The decoder's architecture: plain blocks, whatever the encoder's options.
+
+    Its `classes` are the values of a patch.
+    """
     return ViTConfig(
         *(encoder.resolution, encoder.patch, width, depth, heads, mlp, 3 * encoder.patch**2),
         activation="gelu_tanh" if encoder.activation == "gelu_tanh" else "gelu",
@@ -21,6 +24,8 @@ def decoder_config(encoder: ViTConfig, width: int, depth: int, heads: int, mlp: 
 
 
 class Decoder(nn.Module):
+    """MAE's small Transformer, which predicts the pixels of the hidden patches."""
+
     def __init__(self, config: ViTConfig, encoder_width: int) -> None:
         super().__init__()
         self.config, width = config, config.width
@@ -68,7 +73,10 @@ def _waves(grid: Grid, width: int) -> Tensor:
 def reconstruct(
     encoder: ViT, decoder: Decoder, images: Tensor, visible: Tensor, hidden: Tensor
 ) -> Tensor:
-    """(batch, hidden patches, values of a patch). The encoder computes only the visible patches."""
+    """The predicted pixels, as (batch, hidden patches, values of a patch).
+
+    The encoder computes only the visible patches.
+    """
     config, patches = encoder.config, encoder.patch_embed(images)
     z = encoder.encode(patches, visible, first_only=False)
     z = encoder.norm(z) if config.last_norm == "after_pool" else z
@@ -78,7 +86,7 @@ def reconstruct(
 
 
 def patch_values(images: Tensor, patch: int, chosen: Tensor) -> Tensor:
-    """(batch, chosen patches, values), in the order row, column, channel."""
+    """The chosen patches' pixels, as (batch, patches, values) in the order row, column, channel."""
     grid = images.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 4, 5, 1)
     rows = torch.arange(len(images), device=images.device)[:, None]
     return grid[rows, chosen // grid.shape[2], chosen % grid.shape[2]].flatten(2)

@@ -81,7 +81,7 @@ class Positions:
             self._rotation = Rotation(angles.cos(), angles.sin())
 
     def add(self, z: Tensor, layer: int) -> Tensor:
-        """`z` may be only the first tokens."""
+        """Adds a layer's position embeddings to `z`, which may be only the first tokens."""
         if self._added is None or (layer and self._config.position_at == "stem"):
             return z
         table = self._added[layer % len(self._added)].to(z.dtype)
@@ -148,7 +148,10 @@ def sincos_positions(
 
 @_constant
 def _rope_angles(config: ViTConfig, grid: Grid, device: torch.device) -> Tensor:
-    """(tokens, channels / 2), as in DINOv3: patches' centres lie between -1 and 1 on each axis."""
+    """The rotary angles, as (tokens, channels / 2).
+
+    As in DINOv3, patches' centres lie between -1 and 1 on each axis.
+    """
     centres = [(2 * torch.arange(side) + 1) / side - 1 for side in grid]
     places = torch.stack(torch.meshgrid(*centres, indexing="ij"), dim=-1).flatten(0, 1)
     count = config.width // config.heads // 4

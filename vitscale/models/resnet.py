@@ -37,7 +37,7 @@ class Style:
 
 
 class StdConv(nn.Conv2d):
-    """Each filter is brought to a mean of 0 and a variance of 1 before it is applied."""
+    """A convolution whose filters are standardised to a mean of 0 and a variance of 1."""
 
     def __init__(self, style: Style, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
         self.style, self.pads_unevenly = style, style.same_padding and stride > 1
@@ -77,6 +77,8 @@ class PostActivationUnit(nn.Module):
 
 
 class PreActivationUnit(nn.Module):
+    """BiT's bottleneck, with a norm and a ReLU before each convolution."""
+
     def __init__(self, style: Style, inputs: int, middle: int, stride: int, first: bool) -> None:
         super().__init__()
         self.downsample = None
@@ -113,6 +115,8 @@ class HybridStem(nn.Module):
 
 
 class ResNet(Classifier):
+    """The BiT ResNet (arXiv 1912.11370)."""
+
     config: ResNetConfig
 
     def __init__(self, config: ResNetConfig, head_bias: float = 0.0) -> None:

@@ -28,7 +28,7 @@ class PatchProjection(nn.Conv2d):
 
 
 class PatchEmbedding(nn.Module):
-    """Images to (batch, rows, columns, width). A hybrid's patches are cut from a feature map."""
+    """Embeds images as (batch, rows, columns, width). A hybrid cuts patches from a feature map."""
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
@@ -46,6 +46,8 @@ class PatchEmbedding(nn.Module):
 
 
 class ViT(Classifier):
+    """The Vision Transformer, Eqs. 1 to 4."""
+
     config: ViTConfig
 
     def __init__(self, config: ViTConfig, head_bias: float = 0.0) -> None:
@@ -135,7 +137,10 @@ class ViT(Classifier):
         return 0 if module in stem else self.config.depth + 1
 
     def _embedded(self, images: Tensor) -> Tensor:
-        """Training may use smaller images for a while; the positions are then interpolated."""
+        """The embedded patches.
+
+        Training may use smaller images for a while; the positions are then interpolated.
+        """
         config, size = self.config, tuple(images.shape[-2:])
         if size != config.resolution and not (self.training or config.takes_any_size):
             raise ValueError(f"The model takes {config.resolution} images, not {size}.")

@@ -18,7 +18,7 @@ _FINETUNE += ["train.optimizer=adamw", "train.lr=5e-4"]
 
 
 def run_demo(folder: str, images: str | None) -> None:
-    """Running it again continues where it stopped."""
+    """Runs the demo's commands. Running it again continues where it stopped."""
     if "://" in folder:
         raise UserError("The demo needs a folder on this machine.")
     home = Path(folder)

@@ -33,6 +33,8 @@ _CORES_FOR_A_GPU = 4
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     check: str
     status: Literal["ok", "note", "fail"]
     detail: str
@@ -40,11 +42,17 @@ class Finding(NamedTuple):
 
 
 class Note(Exception):
-    """Not a failure, but worth a remedy: raised with the detail and the remedy."""
+    """A finding that is no failure but has a remedy.
+
+    It is raised with the detail and the remedy.
+    """
 
 
 def examine(recipe: Recipe, job_ranks: int | None = None) -> list[Finding]:
-    """`job_ranks` is the size of the job that the network must serve, if not these ranks."""
+    """Runs all the checks.
+
+    `job_ranks` is the size of the job that the network must serve, if not these ranks.
+    """
     configure_mlflow()
     world = World.from_environment()
     try:

@@ -25,7 +25,7 @@ _USUAL_MFU = 0.4
 
 
 def bus_bandwidth(group: Group) -> float:
-    """Collective. The bytes a second that each rank sends in a large all-reduce."""
+    """The bytes a second that each rank sends in a large all-reduce. Collective."""
     ranks, size = group.world.size, 256_000_000 if group.device.type == "cuda" else 16_000_000
     times = []
     for _ in range(4):
@@ -40,7 +40,7 @@ def bus_bandwidth(group: Group) -> float:
 
 
 def judge_bandwidth(recipe: Recipe, group: Group, bandwidth: float, ranks: int) -> tuple[bool, str]:
-    """Whether that is enough for the recipe on `ranks` such devices, and why."""
+    """Whether `bandwidth` is enough for the recipe on `ranks` such devices, and why."""
     world, device = group.world, group.device
     if ranks > world.size and world.nodes == 1:
         raise UserError("a job of several nodes needs a measurement on at least two.")

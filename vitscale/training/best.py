@@ -31,7 +31,7 @@ def evaluated_metrics(job: Job) -> list[str]:
 
 
 def unnamed_test_split(job: Job, metric: str) -> str | None:
-    """If the metric is of a test split that the recipe does not name, the key that would."""
+    """The key that would name the metric's split, if that is a test split and is not named."""
     return next((e.split_key for e in _sources(job, metric) if e.falls_back_on_test), None)
 
 

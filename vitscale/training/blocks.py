@@ -49,7 +49,10 @@ def speed_up_blocks(model: nn.Module, train: TrainSettings, device: torch.device
 
 
 def attention_backend(name: str, device: torch.device) -> Callable[[], AbstractContextManager]:
-    """Where the named kernel cannot serve, such as in fp32, PyTorch's other ones do."""
+    """A context that prefers the named attention kernel.
+
+    Where that cannot serve, such as in fp32, PyTorch's other ones do.
+    """
     if name == "auto":
         return nullcontext
     if device.type != "cuda" and name in ("cudnn", "efficient"):
@@ -84,7 +87,7 @@ def _selectively(block: nn.Module, *inputs: Any) -> Tensor:
 
 
 def _convert_to_fp8(model: nn.Module, device: torch.device) -> None:
-    """The blocks' linear layers multiply in fp8, scaled per tensor. A CPU emulates that."""
+    """Makes the blocks' linear layers multiply in fp8, scaled per tensor. A CPU emulates that."""
     if importlib.util.find_spec("torchao") is None:
         raise UserError("train.fp8 needs torchao. Run: pip install torchao")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -102,5 +105,5 @@ def _convert_to_fp8(model: nn.Module, device: torch.device) -> None:
 
 
 def _fp8_in_training(layer: nn.Linear, x: Tensor) -> Tensor:
-    """Validation then scores the model that `vitscale evaluate` will."""
+    """Uses fp8 only in training, so validation scores the model that `vitscale evaluate` will."""
     return type(layer).forward(layer, x) if layer.training else nn.Linear.forward(layer, x)

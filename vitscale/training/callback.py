@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 @dataclass
 class RollBack(Exception):
-    """Raised by a callback, on every rank, to take the run back to before a step."""
+    """A request to take the run back to before a step. A callback raises it on every rank."""
 
     step: int
 

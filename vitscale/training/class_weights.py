@@ -6,7 +6,10 @@ from vitscale.training.job import Job
 
 
 def class_weights(job: Job) -> tuple[float, ...] | None:
-    """They are a function of the recipe and the dataset's version, and so survive a resume."""
+    """Each output's weight in the loss, if the recipe has any.
+
+    They are a function of the recipe and the dataset's version, and so survive a resume.
+    """
     train, classes = job.recipe.train, job.model.classes
     if train.class_weights is None:
         return None

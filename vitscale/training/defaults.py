@@ -16,7 +16,7 @@ S = TypeVar("S", bound=Section)
 
 
 def with_run_defaults(recipe: Recipe, dataset: Dataset) -> Recipe:
-    """The loss that the labels need, and the answer to loss spikes that the run began with."""
+    """The recipe with the loss that the labels need, and the spikes.action its run began with."""
     datasets = by_section(dataset).values()
     multi_label = any(is_multi_label(each, recipe.eval.multi_label) for each in datasets)
     loss = "sigmoid" if multi_label and learns_labels(recipe) else "softmax"
@@ -24,7 +24,7 @@ def with_run_defaults(recipe: Recipe, dataset: Dataset) -> Recipe:
 
 
 def with_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
-    """Each of those keys that is not stated gets that value, or the one that its run began with."""
+    """The recipe with each unstated key set to its default, or to what its run began with."""
     record = run.record() if (run := RunFolder.of_recipe(recipe)) else None
     for key, value in defaults.items():
         if not is_stated(recipe, key):

@@ -15,7 +15,7 @@ from vitscale.training.data.sampling import Sampling
 
 
 def evaluators_of(recipe: Recipe, sampling: Sampling, conventions: Conventions) -> list[Evaluator]:
-    """The built-in ones, with the best judge of a model first, and then the user's."""
+    """The run's evaluators: the built-in ones, the best judge of a model first, then the user's."""
     dataset, knn, fewshot = sampling.dataset, recipe.knn, recipe.fewshot
     found: list[Evaluator] = []
     if sampling.val_split:

@@ -19,6 +19,8 @@ _INHERITED = re.compile(
 
 
 class ForkPoint(NamedTuple):
+    """The checkpoint that a fork begins from, and its run."""
+
     folder: Location
     description: Description
     run: RunFolder
@@ -30,7 +32,10 @@ class ForkPoint(NamedTuple):
 
 
 def unforkable(changes: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Any, Any]]:
-    """Which outputs of a kept head a fine-tune began with does not matter to its fork."""
+    """The changes that a fork may not make.
+
+    Which outputs of a kept head a fine-tune began with does not matter to its fork.
+    """
     return {
         key: pair
         for key, pair in changes.items()
@@ -40,7 +45,10 @@ def unforkable(changes: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Any, A
 
 
 def fork_point(where: str, step: int | None = None) -> ForkPoint:
-    """`where` is a checkpoint, or a run or its best/, which mean `step` if that is given."""
+    """Finds the checkpoint to fork.
+
+    `where` is a checkpoint, or a run or its best/, which mean `step` if that is given.
+    """
     given = Location.of(where)
     folder, run = given, RunFolder.of_fork(given)
     if given in (run.root, run.best) and RunRecord.is_in(run.root):
@@ -85,7 +93,10 @@ def names_parent(where: str, parent: Parent) -> bool:
 
 
 def inherited_position(point: ForkPoint, data: Mapping[str, Any], batch_size: int) -> DataPosition:
-    """`data` is what decides the fork's sample order. In another order the parent has no place."""
+    """A fork's starting position in the data.
+
+    `data` is what decides the fork's sample order. In another order the parent has no place.
+    """
     if point.record is None:
         return DataPosition()
     before, same_order = point.record.setting("train.batch_size"), not point.record.changes(data)
@@ -124,7 +135,10 @@ def parent_of(
     model: ModelInfo,
     code: dict[str, bytes],
 ) -> Parent:
-    """Raises a UserError unless a new run in `run` can go on from `point`."""
+    """The record of a fork's parent.
+
+    Raises a UserError unless a new run in `run` can go on from `point`.
+    """
     stored, record = point.description.model, point.record
     home = point.run.root if record else point.folder
     if f"{run.root.resolved().url}/".startswith(f"{home.resolved().url}/"):

@@ -28,7 +28,10 @@ def checked_outcome(returned: Tensor | Outcome) -> Outcome:
 
 
 class Means:
-    """Of named tensors. Micro-batches have equal sizes, so each counts the same."""
+    """Averages named tensors over a step.
+
+    Micro-batches have equal sizes, so each counts the same.
+    """
 
     def __init__(self) -> None:
         self._added: list[Mapping[str, Tensor]] = []
@@ -41,7 +44,7 @@ class Means:
         self._added.append({name: tensor.detach().float() for name, tensor in tensors.items()})
 
     def over_ranks(self, ranks: int) -> dict[str, Tensor]:
-        """Collective, unless there are no tensors."""
+        """The means over all ranks' micro-batches. Collective, unless there are no tensors."""
         if not (self._added and (names := sorted(self._added[0]))):
             return {}
         means = [torch.stack([each[name] for each in self._added]).mean(0) for name in names]

@@ -10,7 +10,7 @@ BUFFERS, OBJECTIVE_STATE = "buffers", "objective"  # Their kinds in a checkpoint
 
 
 def model_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The persistent ones."""
+    """The model's persistent buffers."""
     if not (buffers := dict(model.named_buffers())):
         return {}
     persistent = model.state_dict(keep_vars=True)
@@ -18,7 +18,10 @@ def model_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def objective_state(objective: Objective) -> dict[str, Tensor]:
-    """It is looked up anew each time, since an attribute may have been assigned another tensor."""
+    """The objective's saved tensors, by name.
+
+    They are looked up anew each time, since an attribute may have been assigned another tensor.
+    """
     found: dict[str, Tensor] = {}
     for name in objective.saved:
         value = _declared(objective, name)
@@ -39,7 +42,7 @@ def forms(tensors: dict[str, Tensor]) -> dict[str, tuple[tuple[int, ...], torch.
 
 
 def check_forms(tensors: dict[str, Tensor], before: dict[str, tuple]) -> None:
-    """A resume copies into tensors as they are at the start."""
+    """Refuses a changed shape or dtype, since a resume copies into tensors as they first were."""
     now = forms(tensors)
     for name in sorted(now.keys() | before.keys()):
         if now.get(name) != before.get(name):

@@ -38,7 +38,7 @@ LENGTH_KEYS = ("train.steps", "train.cooldown_steps")
 
 
 def with_lineage(job: Job) -> Job:
-    """With the parent and the data position that its run has, or would begin with."""
+    """The job with the parent and the data position that its run has, or would begin with."""
     wanted, record = job.recipe.fork, job.run.record()
     if record:
         parent = record.parent
@@ -149,7 +149,10 @@ def lengthen(job: Job, done: int) -> bool:
 
 
 def fork_command(job: Job, at_most: int, more: Mapping[str, Any] | None = None) -> str | None:
-    """Forks the newest checkpoint up to that step that can be, with the job's recipe and `more`."""
+    """The command that forks the newest forkable checkpoint up to step `at_most`.
+
+    It has the job's recipe and `more`.
+    """
     run, suffixes = job.run, (f"-fork{n if n > 1 else ''}" for n in itertools.count(1))
     free = next(url for s in suffixes if not Location(url := run.root.url + s).exists())
     steps = (step for step in whole_checkpoints(run.root) if 0 < step <= at_most)
@@ -182,7 +185,7 @@ def _can_fork(job: Job, checkpoint: str, folder: str) -> bool:
 
 
 def _overrides(base: Recipe, job: Job) -> dict[str, Any]:
-    """What makes the job's recipe of `base`."""
+    """The overrides that turn `base` into the job's recipe."""
     wanted = job.recipe
     then, now = (flatten(each.model_dump(mode="json")) for each in (base, wanted))
     for section in EXTENSION_POINTS:  # Other code starts without the old one's settings.
@@ -214,14 +217,14 @@ def _shared_steps(job: Job, record: RunRecord) -> int:
 
 
 def _may_read_length(job: Job) -> bool:
-    """As `batch.steps` or `step.total`, in a user's objective that declares no schedule."""
+    """Whether a user's objective with no schedule may read `batch.steps` or `step.total`."""
     if not job.recipe.plugin("objective") or type(job.objective).schedule is not Objective.schedule:
         return False
     return any(re.search(rb"\.(steps|total)\b", text) for text in job.code.values())
 
 
 def _steps_done(run: RunFolder, record: RunRecord) -> int:
-    """Those that a resume would not take again."""
+    """The steps that a resume would not take again."""
     if run.is_finished():
         return int(record.setting("train.steps"))
     return next(whole_checkpoints(run.root), record.parent.step if record.parent else 0)

@@ -94,7 +94,7 @@ def new_trainer(
 
 
 def objective_and_model(job: Job, starting_model: StartingModel) -> tuple[Objective, Classifier]:
-    """The two as they are at step 0, which is the same on every rank and at every start."""
+    """The objective and its model at step 0, the same on every rank and at every start."""
     seed = generator(job.recipe.seed, "objective", 0).getrandbits(32)
     torch.manual_seed(seed)
     np.random.seed(seed)

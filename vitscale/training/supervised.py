@@ -39,7 +39,7 @@ class Supervised(Objective):
 
     @cached_property
     def _class_weights(self) -> Callable[[torch.device], Tensor]:
-        """From a device to the class weights on it, which are copied there once."""
+        """A function from a device to the class weights on it, which are copied there once."""
         import torch
 
         return cache(lambda device: torch.tensor(self.setup.class_weights, device=device))

@@ -54,7 +54,7 @@ class Trainer:
         stop: StopRequest,
         watchdog: Watchdog,
     ) -> None:
-        """The `callbacks` are called in their order, and their state is saved by their names."""
+        """Attaches the `callbacks`, which are called in order and save their state by name."""
         self.job, self.objective, self.engine, self.group = job, objective, engine, group
         self.watchdog, self._stop = watchdog, stop
         self.progress = Progress()
@@ -85,7 +85,7 @@ class Trainer:
                 callback.post_train()
 
     def _train_from_checkpoint(self) -> int | None:
-        """Returns at the end of the run, or else with the step of a spike to roll back."""
+        """Trains until the end of the run, or returns the step of a spike to roll back."""
         self._load_checkpoint()
         with self.started():
             while self.progress.step < self.job.steps:
@@ -272,7 +272,7 @@ class Trainer:
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        """Within this, `train_step` goes on from `progress`."""
+        """A context in which `train_step` goes on from `progress`."""
         self.first_step = self.progress.step
         self._recorded, self._checkpoint_requested = None, False
         rank, device = self.group.world.rank, self.group.device
@@ -286,7 +286,7 @@ class Trainer:
 
     @contextmanager
     def closing_callbacks(self) -> Iterator[None]:
-        """On leaving this, each callback is closed, even if another fails to close."""
+        """A context that closes each callback as it ends, even if another fails to close."""
         error: BaseException | None = None
         try:
             yield

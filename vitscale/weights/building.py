@@ -22,7 +22,10 @@ def is_grey(tensors: Tensors) -> bool:
 
 
 def built(tensors: Tensors, architecture: Settings) -> Classifier:
-    """A greyscale ViT becomes one that takes RGB images, and sees their grey."""
+    """The model that has these tensors.
+
+    A greyscale ViT becomes one that takes RGB images, and sees their grey.
+    """
     if is_grey(tensors):
         tensors = tensors | {_KERNELS: tensors[_KERNELS] * torch.tensor(_LUMA)[:, None, None]}
     stated = {
@@ -46,7 +49,7 @@ def built(tensors: Tensors, architecture: Settings) -> Classifier:
 
 
 def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
-    """What the config does not state, the tensors tell."""
+    """A ViT's architecture. What the config does not state, the tensors tell."""
     (width, channels), patch = tensors[_KERNELS].shape[:2], patch_size(tensors)
     if not (stem := _convolutional(tensors, "patch_embed.backbone.")):
         check_channels(channels)

@@ -25,7 +25,7 @@ MASK_TOKEN = "mask.token"  # Among them, the only one of DINOv2's that published
 
 
 def resolution_of(given: object) -> tuple[int, int]:
-    """From a resolution as users give it: 384, "384x512" or (384, 512)."""
+    """Parses a resolution as users give it: 384, "384x512" or (384, 512)."""
     try:
         return TypeAdapter(Resolution).validate_python(given)
     except ValidationError:
@@ -45,7 +45,7 @@ class ModelInfo(BaseModel):
     unknown_pixels: str | None = Field(default=None, exclude=True)
 
     def renamed(self, file: str | None) -> Self:
-        """With the outputs named by a file's lines."""
+        """A copy with the outputs named by a file's lines."""
         if file is None:
             return self
         names = read_class_list(file, distinct=False)  # ImageNet has two classes called crane.
@@ -56,7 +56,7 @@ class ModelInfo(BaseModel):
         return self.model_copy(update={"classes": names})
 
     def at(self, resolution: object) -> Self:
-        """At a resolution as users give it. None changes nothing."""
+        """A copy at a resolution as users give it. None changes nothing."""
         if resolution is None:
             return self
         try:
@@ -85,6 +85,8 @@ class ModelInfo(BaseModel):
 
 
 class TensorFile(BaseModel):
+    """One safetensors file of a folder: its kind, its tensors' names and its checksum."""
+
     name: str
     kind: str
     tensors: list[str]
@@ -109,7 +111,10 @@ class Progress(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, stored: Any) -> Any:
-        """Earlier releases chose by top-1 alone, and had a field for the spike monitor's state."""
+        """Updates what an earlier release stored.
+
+        Earlier releases chose by top-1 alone, and had a field for the spike monitor's state.
+        """
         if not isinstance(stored, dict):
             return stored
         migrated = dict(stored)
@@ -121,6 +126,8 @@ class Progress(BaseModel):
 
 
 class Description(Document):
+    """model.json: a folder's model, its files, and its run's progress."""
+
     FILE: ClassVar = "model.json"
     FORMAT: ClassVar = "vitscale-weights"
     VERSION: ClassVar = 2
@@ -134,7 +141,10 @@ class Description(Document):
     @model_validator(mode="wrap")
     @classmethod
     def _refuse_unknown_fields(cls, content: Any, validate: Any) -> Any:
-        """Without a setting that it was trained with, a model would compute something else."""
+        """Refuses model settings that this release does not know.
+
+        Without a setting that it was trained with, a model would compute something else.
+        """
         description = validate(content)
         if isinstance(content, dict) and isinstance(stated := content["model"], dict):
             known = {
@@ -148,7 +158,10 @@ class Description(Document):
 
     @property
     def oldest_version(self) -> int:
-        """Version 1 knows the fields up to `kind`, and only the paper's choices of three."""
+        """The oldest format version that can hold this.
+
+        Version 1 knows the fields up to `kind`, and only the paper's choices of three.
+        """
         shape, pixels = self.model.architecture, self.model.preprocessing
         if pixels.intensity or pixels.squash or self.result:
             return 2

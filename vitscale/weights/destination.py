@@ -26,7 +26,7 @@ def check_finished(folder: Location) -> None:
 
 @contextmanager
 def new_folder(folder: Location, names: list[str]) -> Iterator[None]:
-    """For writing the files `names`. The last to be written must be one that loading needs."""
+    """A context for writing the files `names`. The last one written must be needed for loading."""
     for name in check_free(folder):
         if name != _UNFINISHED:
             (folder / name).remove()

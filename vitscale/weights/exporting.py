@@ -30,7 +30,10 @@ def export(
     format: Format,
     head: bool = True,
 ) -> None:
-    """Without a head, transformers keeps a pre-logits layer as its pooler."""
+    """Writes the model to a new folder in a library's format.
+
+    Without a head, transformers keeps a pre-logits layer as its pooler.
+    """
     if format not in get_args(Format):
         raise UserError(f"The formats are {', '.join(get_args(Format))}, not {format!r}.")
     folder = Location.of(destination)

@@ -21,12 +21,14 @@ from vitscale.weights.pickles import unpickled_tensors
 
 
 class Stored(NamedTuple):
+    """The tensors of a file or a folder, and a hash of its bytes."""
+
     tensors: Tensors
     fingerprint: str
 
 
 def read_stored(place: Location) -> Stored:
-    """A safetensors, .npz or PyTorch file, or a folder's weights with all their shards."""
+    """Reads a safetensors, .npz or PyTorch file, or a folder's weights with all their shards."""
     tensors, digest = {}, hashlib.sha256()
     for file in _files_in(place) if place.is_folder() else [place]:
         data = file.read()
@@ -36,7 +38,7 @@ def read_stored(place: Location) -> Stored:
 
 
 def _files_in(folder: Location) -> list[Location]:
-    """The usual files if they are there, or else those of the only variant, such as fp16."""
+    """A folder's usual weight files, or else those of its only variant, such as fp16."""
     names = list(folder.entries())
     for usual, endings in (("model.safetensors", ".safetensors"), ("pytorch_model.bin", PICKLES)):
         variants = defaultdict(list)

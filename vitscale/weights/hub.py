@@ -45,7 +45,10 @@ def from_hub(name: str, check: Callable[[Location], object] | None = None) -> Lo
 
 
 class _Repository:
-    """Files are asked for by name, as transformers does, since a mirror may not list them."""
+    """A model's repository on the Hub.
+
+    Files are asked for by name, as transformers does, since a mirror may not list them.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -53,7 +56,10 @@ class _Repository:
         self.folder: Location | None = None
 
     def fetch(self, file: str) -> bool:
-        """Whether the file exists. Only the Hub's "not found", fresh or cached, denies that."""
+        """Downloads a file, and returns whether it exists.
+
+        Only the Hub's "not found", fresh or cached, denies that.
+        """
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 

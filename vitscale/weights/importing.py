@@ -52,6 +52,8 @@ _MISFITS = (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, A
 
 
 class Imported(NamedTuple):
+    """Another library's weights, loaded as a model."""
+
     model: Classifier
     info: ModelInfo
     fingerprint: str
@@ -72,7 +74,7 @@ class _Candidate(NamedTuple):
 def import_weights(
     where: str, quietly: bool = False, needs_pixels: bool = True, stated: Settings | None = None
 ) -> Imported:
-    """`stated` holds the options of `vitscale import`.
+    """Loads another library's weights. `stated` holds the options of `vitscale import`.
 
     Without `needs_pixels`, a model whose pixel scale is unknown loads, and its info says so.
     """
@@ -150,7 +152,7 @@ def _chosen(parts: list[Part], wanted: str | None) -> list[Part]:
 def _candidates(
     parts: list[Part], config: Settings, folder: Location, stated: Settings
 ) -> list[_Candidate]:
-    """Those of the parts that load. If none does, the first one's error is raised."""
+    """The parts that load, as models. If none does, the first one's error is raised."""
     found, errors = [], []
     for part in parts:
         try:
@@ -163,7 +165,10 @@ def _candidates(
 
 
 def _candidate(part: Part, config: Settings, folder: Location, stated: Settings) -> _Candidate:
-    """The user's word comes before the files'. What neither says gets its likeliest value."""
+    """Loads one part as a model.
+
+    The user's word comes before the files'. What neither says gets its likeliest value.
+    """
     reading = _reading({name: t.float() for name, t in part.tensors.items()}, config, folder)
     tensors, told = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
     ambiguities = list(reading.ambiguities)

@@ -40,7 +40,7 @@ def write_model(folder: Location, model: Classifier, info: ModelInfo, objective:
 def write_weights(
     folder: Location, file: str, model: Classifier, info: ModelInfo, objective: Tensors
 ) -> None:
-    """All of the tensors in one file of that name, and then their description."""
+    """Writes all of the tensors to one file of that name, and then their description."""
     tensors = model.state_dict() | {OBJECTIVE + name: t for name, t in objective.items()}
     buffer = TensorBuffer(MODEL, file, {name: tuple(t.shape) for name, t in tensors.items()})
     for name, tensor in tensors.items():

@@ -22,6 +22,8 @@ _AVERAGED = re.compile(r"teacher|target|ema|average", re.IGNORECASE)
 
 
 class Part(NamedTuple):
+    """One image model among a file's tensors."""
+
     prefix: str
     tensors: Tensors  # Without the prefix.
     others: list[str]  # The names of the file's other tensors.
@@ -32,7 +34,10 @@ class Part(NamedTuple):
 
 
 def parts_of(stored: Tensors) -> list[Part]:
-    """Teachers and averages come first. A file with no known first layer is a single part."""
+    """The image models in a file.
+
+    Teachers and averages come first. A file with no known first layer is a single part.
+    """
     tensors = _renamed(stored, _WRAPPERS)
     layers = filter(None, map(_FIRST_LAYER.fullmatch, tensors))
     prefixes = list(dict.fromkeys(_prefix_of(layer, tensors) for layer in layers)) or [""]
@@ -54,7 +59,10 @@ def are_copies(first: Part, second: Part) -> bool:
 
 
 def _prefix_of(layer: re.Match[str], tensors: Tensors) -> str:
-    """transformers keeps a classifier or a decoder beside its backbone, and not inside it."""
+    """The prefix of the model that has this first layer.
+
+    transformers keeps a classifier or a decoder beside its backbone, and not inside it.
+    """
     prefix = layer["prefix"]
     for family in FAMILIES if layer["of_transformers"] else ():
         outer = prefix.removesuffix(family.prefix)

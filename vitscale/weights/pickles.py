@@ -34,7 +34,7 @@ class _StandIn:
 
 
 def unpickled_tensors(file: Location, data: bytes) -> Tensors:
-    """Those in its nested dicts and lists, each named by the keys that lead to it."""
+    """The tensors in a file's nested dicts and lists, each named by the keys that lead to it."""
     try:
         names = []
         if zipfile.is_zipfile(io.BytesIO(data)):  # Before torch 1.6, they were not archives.
@@ -58,7 +58,7 @@ def _tensors_in(content: object, prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _cause(error: Exception) -> str:
-    """Its first sentence, without torch's advice to turn `weights_only` off."""
+    """An error's first sentence, without torch's advice to turn `weights_only` off."""
     text = str(error.__context__ or error).strip() or "it ends too soon"
     return escaped(re.split(r"\.\s|\n", text)[0].removesuffix("."))
 

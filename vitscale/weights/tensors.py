@@ -16,7 +16,7 @@ _DTYPE_NAMES = {torch.float32: "F32", torch.float64: "F64", torch.int64: "I64"}
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    """One that holds each value exactly."""
+    """The dtype in which a checkpoint holds each value of `dtype` exactly."""
     if dtype.is_complex:
         raise UserError("A checkpoint cannot hold complex tensors. Use torch.view_as_real.")
     if dtype.is_floating_point:
@@ -38,7 +38,7 @@ class TensorBuffer:
         shapes: dict[str, tuple[int, ...]],
         dtypes: dict[str, torch.dtype] | None = None,
     ) -> None:
-        """A tensor that is not in `dtypes` is fp32."""
+        """Allocates the file. A tensor that is not in `dtypes` is fp32."""
         self.kind, self.name = kind, name
         types = {tensor: (dtypes or {}).get(tensor, torch.float32) for tensor in shapes}
         # The widest come first, so that each is aligned.

@@ -44,7 +44,7 @@ class Evaluator:
     plugin: Plugin | None = None  # The user's code that it comes from.
 
     def __init__(self, data: Any, split: str | None = None) -> None:
-        """`data` is a dataset or its path. By default its held-out split is scored."""
+        """Opens `data`, a dataset or its path. By default its held-out split is scored."""
         self.dataset = data if isinstance(data, Dataset) else Dataset.open(str(data))
         if not (found := split or self.dataset.held_out_split()):
             raise UserError(f"{self.dataset.root} has no held-out split. Set {self.split_key}.")

@@ -33,7 +33,10 @@ class Fewshot(Probe):
         seeds: int,
         every: int | None = None,
     ) -> None:
-        """With no `shots`, it takes those of the paper's that the smallest class can fill."""
+        """Checks that each class can fill the `shots`.
+
+        With none given, it takes those of the paper's that the smallest class can fill.
+        """
         super().__init__(data, split)
         self._labels = labels = SplitReader(data, SUPPORT_SPLIT).sole_labels()
         counts = np.bincount(labels[labels >= 0], minlength=len(data.classes))

@@ -25,5 +25,5 @@ class Function(Evaluator):
         return self.plugin(inference, self.samples())
 
     def conditions(self, metric: str, crop: float | None) -> list[object]:
-        """Checkpoints of runs with no labels record the code alone."""
+        """What must stay the same to compare scores. Runs with no labels record the code alone."""
         return super().conditions(metric, crop) if self._is_labelled else self._code()

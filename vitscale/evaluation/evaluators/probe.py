@@ -19,7 +19,7 @@ class Probe(Evaluator):
         train_images: int | None = None,
         images: int | None = None,
     ) -> None:
-        """It uses at most `train_images` of the training images, and `images` of the split."""
+        """Chooses at most `train_images` of the training images, and `images` of the split."""
         if len(data.classes) < 2:
             raise UserError(f"A probe needs at least two classes, and {data.root} has one.")
         if (split or data.held_out_split()) in (None, SUPPORT_SPLIT):

@@ -19,7 +19,10 @@ def assess(
     outputs: list[int] | None = None,
     multi_label: bool = False,
 ) -> Assessment:
-    """`outputs` are the model's outputs for the dataset's classes. Every rank gets the result."""
+    """Scores a model on the reader's samples.
+
+    `outputs` are the model's outputs for the dataset's classes. Every rank gets the result.
+    """
     info, device, count = inference.info, inference.device, len(reader)
     output_of = torch.tensor(outputs or range(len(info.classes)), device=device)
     is_in_order = output_of.tolist() == list(range(len(info.classes)))
@@ -83,6 +86,6 @@ def assess(
 
 
 def _marked(scores: Tensor, labels: Tensor, is_label: Tensor) -> Tensor:
-    """True at each row's labels."""
+    """A mask that is true at each row's labels."""
     marks = torch.zeros_like(scores, dtype=torch.uint8)
     return marks.scatter_add_(1, labels, is_label.to(torch.uint8)).bool()

@@ -18,7 +18,7 @@ TRUE_NEGATIVE, FALSE_POSITIVE, FALSE_NEGATIVE, TRUE_POSITIVE = range(4)
 
 
 class ClassScores(NamedTuple):
-    """An entry for each output of the model. NaN is undefined."""
+    """Per-class counts and rates, with an entry for each output of the model. NaN is undefined."""
 
     images: np.ndarray
     predicted: np.ndarray
@@ -42,6 +42,8 @@ class ClassScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Assessment:
+    """A model's result for each image of a split, from which all the metrics are computed."""
+
     names: list[str]  # Of the model's outputs.
     outputs: np.ndarray  # The output for each of the dataset's classes.
     multi_label: bool
@@ -56,7 +58,7 @@ class Assessment:
     calibration: Calibration
 
     def scores(self) -> dict[str, float]:
-        """One that is undefined, such as AUROC with a single class, is NaN."""
+        """The metrics by name. One that is undefined, such as AUROC with one class, is NaN."""
         classes = self.classes
         found: dict[str, np.ndarray | float] = {
             **{name: ratio(*counts) for name, counts in self.proportions.items()},
@@ -100,7 +102,7 @@ class Assessment:
 
     @cached_property
     def confusions(self) -> np.ndarray:
-        """For each output, its images from TRUE_NEGATIVE to TRUE_POSITIVE."""
+        """Each output's counts of images, from TRUE_NEGATIVE to TRUE_POSITIVE."""
         size = 4 * len(self.names)
         if self.multi_label:
             counts = np.bincount(self.outcome_of_slot, self.ranking.counts.ravel(), size)
@@ -111,13 +113,16 @@ class Assessment:
 
     @property
     def outcome_of_slot(self) -> np.ndarray:
-        """With multi-label data: where in `confusions` each of the ranking's counts belongs."""
+        """The index in `confusions` of each of the ranking's counts, for multi-label data."""
         outputs = self.outputs[self.ranking.thresholds.classes, None]
         return (4 * outputs + 2 * (np.arange(3) == POSITIVE) + self.ranking.is_predicted).ravel()
 
     @property
     def outcomes_of_images(self) -> np.ndarray:
-        """With one label for each image: its two places in `confusions`. Padding is a negative."""
+        """Each image's two indices in `confusions`, for single-label data.
+
+        Padding is a negative.
+        """
         label, predicted = self.answers
         is_right = label == predicted
         own = 4 * label + np.where(is_right, TRUE_POSITIVE, FALSE_NEGATIVE)
@@ -125,13 +130,13 @@ class Assessment:
         return np.column_stack([np.where(self.is_labelled, own, TRUE_NEGATIVE), other])
 
     def by_output(self, values: np.ndarray) -> np.ndarray:
-        """From an entry for each of the dataset's classes."""
+        """Rearranges an entry for each of the dataset's classes into one for each output."""
         whole = np.full(len(self.names), np.nan)
         whole[self.outputs] = values
         return whole
 
     def per_label(self) -> Verdicts:
-        """With multi-label data, an image's verdict is repeated under each of its labels."""
+        """The verdicts, with a multi-label image's repeated under each of its labels."""
         counted = self.labels if self.multi_label else self.labels[:, :1]
         images, places = np.nonzero(counted != NO_LABEL)
         label = torch.from_numpy(self.outputs[self.labels[images, places]])
@@ -145,5 +150,5 @@ class Assessment:
 
 
 def macro_mean(values: np.ndarray) -> np.ndarray:
-    """Over the classes for which it is defined."""
+    """The mean over the classes for which the value is defined."""
     return ratio(np.nansum(values), (~np.isnan(values)).sum())

@@ -13,6 +13,8 @@ _CANDIDATES = 20
 
 
 class Calibration(NamedTuple):
+    """Binned probabilities and outcomes, from which the calibration error is computed."""
+
     gaps: np.ndarray  # For each image and bin, the sum of the outcomes less the probabilities.
     totals: np.ndarray  # For each bin: the predictions, and their probabilities and outcomes.
 
@@ -21,7 +23,7 @@ class Calibration(NamedTuple):
         return float(np.abs(self.gaps.sum(0)).sum() / self.totals[:, 0].sum())
 
     def interval(self, resamples: int) -> Interval:
-        """Noise adds to the error and never cancels, so the error errs high.
+        """The error's 95% interval. Noise adds to the error and never cancels, so it errs high.
 
         The lower end is the least true error that noise could have raised to the measured one.
         The candidates are the measured gaps, shrunk so that the smallest vanish first.
@@ -48,13 +50,13 @@ class Calibration(NamedTuple):
         return float(low), float(bounded(unbiased, error, variance, 1 / predictions)[1])
 
     def curve(self) -> np.ndarray:
-        """For each bin that is not empty: its predictions, mean probability and mean outcome."""
+        """The reliability curve: each filled bin's count, mean probability and mean outcome."""
         filled = self.totals[self.totals[:, 0] > 0]
         return np.column_stack([filled[:, 0], filled[:, 1:] / filled[:, :1]])
 
 
 def binned(probabilities: Tensor, outcomes: Tensor) -> Tensor:
-    """From (images, predictions) to (images, BINS, 3), with the columns of `totals`."""
+    """Sums (images, predictions) into (images, BINS, 3), with the columns of `totals`."""
     bins = (probabilities * BINS).ceil_().long().sub_(1).clamp_(0, BINS - 1)
     sums = torch.zeros(3, len(bins), BINS, dtype=torch.float64, device=bins.device)
     sums[0].scatter_add_(1, bins, sums.new_ones(()).expand_as(bins))

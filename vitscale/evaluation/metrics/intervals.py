@@ -46,7 +46,10 @@ def _lower_end(score: Any, variance: Any, step: Any, tail: Any) -> np.ndarray:
 
 
 def tail_share(gap: Any, variance: Any) -> np.ndarray:
-    """Imbens and Manski's: the further apart two estimates are, the less both ends can miss."""
+    """The probability that each end of an interval may miss, after Imbens and Manski.
+
+    The further apart two estimates are, the less both ends can miss.
+    """
     tails = np.linspace(MISSED / 2, MISSED, 50, endpoint=False)
     gaps = special.ndtri(tails) - special.ndtri(MISSED - tails)
     return np.interp(gap / np.sqrt(variance + 1e-30), gaps, tails)
@@ -70,7 +73,7 @@ def skewed_mean(values: np.ndarray, unseen: float) -> Interval:
 
 
 def over_seeds(values: Sequence[float], intervals: Sequence[Interval], most: float = 1) -> Interval:
-    """For the mean of several seeds' scores on the same images, each with its own interval.
+    """The interval of the mean of several seeds' scores on the same images, from each one's own.
 
     The images' share of each margin and Student's margin for the seeds add as squares.
     """
@@ -99,5 +102,5 @@ def logged_interval(row: Mapping[str, Any], key: str) -> Interval | None:
 
 
 def shown(value: float, ends: Sequence[float] | None, form: str = "{:.2%}") -> str:
-    """Such as 75.00% (56.60% to 88.54%)."""
+    """A score and its interval as text, such as 75.00% (56.60% to 88.54%)."""
     return form.format(value) + (f" ({' to '.join(map(form.format, ends))})" if ends else "")

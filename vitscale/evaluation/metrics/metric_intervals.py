@@ -36,7 +36,7 @@ class Rate(NamedTuple):
 
     @classmethod
     def of(cls, low: np.ndarray, high: np.ndarray, images: np.ndarray, effects: np.ndarray) -> Self:
-        """One that is a mean over its images."""
+        """A rate that is a mean over its images."""
         return cls(low, high, images, ratio(1, images), effects)
 
 
@@ -49,11 +49,14 @@ class Outcomes(NamedTuple):
     images: int
 
     def variances(self, effects: np.ndarray) -> np.ndarray:
-        """Of each class's rate."""
+        """The variance of each class's rate."""
         return np.bincount(self.classes, self.counts * np.nan_to_num(effects.ravel()) ** 2)
 
     def variance_of_sum(self, effects: np.ndarray) -> float:
-        """Over the classes. They vary together, as one image can be a mistake in several."""
+        """The variance of the rates' sum over the classes.
+
+        They vary together, as one image can be a mistake in several.
+        """
         effects, crossed = np.nan_to_num(effects.ravel()), 0.0
         for rows in np.array_split(self.sample, 1 + self.sample.size // _CELLS_AT_ONCE):
             own = effects[rows]
@@ -62,7 +65,7 @@ class Outcomes(NamedTuple):
 
 
 def intervals(found: Assessment, resamples: int = RESAMPLES) -> dict[str, Interval]:
-    """An undefined metric has none. With no `resamples`, none has."""
+    """Each defined metric's 95% interval, by name. With no `resamples` there are none."""
     if not resamples:
         return {}
     scores, ranking, losses = found.scores(), found.ranking, found.verdicts.loss.numpy()
@@ -90,7 +93,7 @@ def intervals(found: Assessment, resamples: int = RESAMPLES) -> dict[str, Interv
 
 
 def class_intervals(found: Assessment) -> dict[str, np.ndarray]:
-    """For each rate, its two ends for each output."""
+    """Each rate's interval, as its two ends for each output."""
     classes, ranking = found.classes, found.ranking
     # F1 is a function of the share of true positives among all but the true negatives.
     jaccard = proportion(classes.right, classes.images + classes.predicted - classes.right)
@@ -141,7 +144,7 @@ def _macro(rate: Rate, outcomes: Outcomes, missed: int) -> np.ndarray:
 
 
 def _weight(images: np.ndarray) -> np.ndarray:
-    """Of one image's deviation from a mean of so many, with Bessel's correction."""
+    """The weight of one image's deviation from a mean of so many, with Bessel's correction."""
     return 1 / np.sqrt(np.maximum(images * (images - 1), 1))
 
 
@@ -158,9 +161,10 @@ def _balanced_accuracy(found: Assessment) -> Rate:
 
 
 def _f1(confusions: np.ndarray) -> Rate:
-    """With q as the share of mistakes, F1 is 1 - q/2 - (q/2)^2 - ..., so it errs low.
+    """Each class's F1.
 
-    The first n powers of q have unbiased estimates from n images, and the rest are left out.
+    With q as the share of mistakes, F1 is 1 - q/2 - (q/2)^2 - ..., so it errs low. The first n
+    powers of q have unbiased estimates from n images, and the rest are left out.
     """
     images, right = confusions[:, 1:].sum(1), confusions[:, -1]
     wrong, taken = images - right, np.arange(30)[:, None]
@@ -184,7 +188,7 @@ def _micro_f1(confusions: np.ndarray, decisions: Outcomes) -> np.ndarray:
 
 
 def _average_precision(ranking: Ranking) -> Rate:
-    """It errs high, because the precision at a positive counts that positive.
+    """Each class's AP. It errs high, because the precision at a positive counts that positive.
 
     The precision among the other images above it has no bias. A positive that is first in its
     class has no such images, and takes the precision at the next positive.
@@ -205,7 +209,10 @@ def _average_precision(ranking: Ranking) -> Rate:
 
 
 def _auroc(ranking: Ranking) -> Rate:
-    """DeLong's effects: an image's is the share of the other side that it is rightly ranked to."""
+    """Each class's AUROC, with DeLong's effects.
+
+    An image's effect is the share of the other side that it is rightly ranked to.
+    """
     classes, here, value = ranking.thresholds.classes, ranking.counts[:, POSITIVE], ranking.auroc
     positives, negatives = ranking.positives[classes], ranking.negatives[classes]
     higher = ranking.thresholds.running(here) - here

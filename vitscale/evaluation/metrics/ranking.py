@@ -29,7 +29,7 @@ Sum = Callable[[Tensor], Tensor]  # Over the ranks, in place.
 
 
 def log_odds(logits: Tensor, activation: str) -> Tensor:
-    """Of each class's probability. Unlike probabilities, they do not round to 0 or 1 in fp32."""
+    """The log-odds of each class. Unlike probabilities, they do not round to 0 or 1 in fp32."""
     if activation == "softmax":
         top, place = logits.max(1, keepdim=True)
         shifted = logits - top
@@ -39,7 +39,7 @@ def log_odds(logits: Tensor, activation: str) -> Tensor:
 
 
 def ratio(part: np.ndarray | float, whole: np.ndarray) -> np.ndarray:
-    """NaN where the whole is 0."""
+    """The part over the whole, or NaN where the whole is 0."""
     return part / np.where(whole > 0, whole, np.nan)
 
 
@@ -56,7 +56,10 @@ class Thresholds(NamedTuple):
 
     @classmethod
     def of(cls, labels: np.ndarray, scores: np.ndarray, class_count: int, lowest: float) -> Self:
-        """Both arrays have a row for each image, and a column for each of its labels."""
+        """The thresholds of the positives' scores.
+
+        Both arrays have a row for each image, and a column for each of its labels.
+        """
         is_label, every = labels != NO_LABEL, np.arange(class_count)
         classes = np.concatenate([labels[is_label], every, every])
         fixed = np.repeat(np.array([0, lowest], scores.dtype), class_count)
@@ -69,7 +72,7 @@ class Thresholds(NamedTuple):
         return cls(classes, scores, classes.searchsorted(np.arange(class_count + 1)), positives)
 
     def slots(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """For each image and class: 3 times its threshold, plus ABOVE, TIED or POSITIVE."""
+        """The slot of each image and class: 3 times its threshold, plus ABOVE, TIED or POSITIVE."""
         slots = np.empty(scores.shape, np.int32)
         for column, start in enumerate(self.starts[:-1]):
             own, values = -self.scores[start : self.starts[column + 1]], -scores[:, column]
@@ -80,12 +83,12 @@ class Thresholds(NamedTuple):
         return slots
 
     def running(self, values: np.ndarray) -> np.ndarray:
-        """For each threshold, the sum over it and the higher ones of its class."""
+        """The sum of `values` over each threshold and the higher ones of its class."""
         sums = values.cumsum(dtype=np.float64)
         return sums - (sums - values)[self.starts[self.classes]]
 
     def remaining(self, values: np.ndarray) -> np.ndarray:
-        """For each threshold, the sum over it and the lower ones of its class."""
+        """The sum of `values` over each threshold and the lower ones of its class."""
         return self.by_class(values)[self.classes] - self.running(values) + values
 
     def by_class(self, values: np.ndarray) -> np.ndarray:
@@ -94,6 +97,8 @@ class Thresholds(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
+    """The counts of images at each class's thresholds, from which AP and AUROC follow."""
+
     thresholds: Thresholds
     counts: np.ndarray  # For each threshold, its images that are ABOVE, TIED and POSITIVE.
     sampled_slots: Callable[[], np.ndarray]  # Of every image, or of a sample of a large split's.
@@ -129,7 +134,7 @@ class Ranking:
         return self.thresholds.running(above + tied) - tied / 2
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each threshold to its mean over each class's positives."""
+        """Averages a value for each threshold over each class's positives."""
         return ratio(self.thresholds.by_class(self.counts[:, POSITIVE] * values), self.positives)
 
     @property
@@ -143,6 +148,8 @@ class Ranking:
 
 
 class AllScores:
+    """Keeps every score of a small split, for an exact ranking."""
+
     def __init__(self, images: int, classes: int, device: torch.device) -> None:
         self._scores = torch.zeros(images, classes, device=device)
 
@@ -150,7 +157,7 @@ class AllScores:
         self._scores[rows] = scores
 
     def ranking(self, summed: Sum, readable: Tensor, labels: np.ndarray) -> Ranking:
-        """`labels` are those of the `readable` images."""
+        """The ranking of all ranks' scores. `labels` are those of the `readable` images."""
         scores = summed(self._scores).cpu()[readable].numpy()
         own = np.take_along_axis(scores, labels, 1)
         thresholds = Thresholds.of(labels, own, scores.shape[1], -np.inf)
@@ -160,6 +167,8 @@ class AllScores:
 
 
 class BinnedScores:
+    """Keeps a histogram of each class's scores, to rank a large split in bounded memory."""
+
     def __init__(self, images: int, classes: int, most_labels: int, device: torch.device) -> None:
         self._half = min(_MOST_BINS, HISTOGRAM_CELLS // classes) // 2
         self._stride = -(-images * classes // SAMPLED_SCORES)  # Between the sampled images.
@@ -209,7 +218,10 @@ class BinnedScores:
 def score_store(
     images: int, classes: int, most_labels: int, device: torch.device
 ) -> AllScores | BinnedScores:
-    """The choice does not depend on the ranks, and so neither does the result."""
+    """The store that suits the split's size.
+
+    The choice does not depend on the ranks, and so neither does the result.
+    """
     if images * classes <= EXACT_SCORES:
         return AllScores(images, classes, device)
     return BinnedScores(images, classes, most_labels, device)

@@ -19,7 +19,7 @@ _ALL_UP_TO, _HARDEST = 30, 5
 
 
 def class_table(found: Assessment) -> dict[str, dict[str, Any]]:
-    """Each class that has images or is predicted. A rate that is undefined is None."""
+    """The scores of each class that has images or is predicted. An undefined rate is None."""
     classes = found.classes
     rates = {name: getattr(classes, name).tolist() for name in RATES}
     ends = class_intervals(found)
@@ -98,7 +98,7 @@ def class_lines(found: Assessment, every_class: bool) -> list[str]:
 
 
 def class_cells(scores: Mapping[str, Any]) -> list[str]:
-    """Its images, and each rate with its interval in whole percent, rounded outwards."""
+    """A class's row: its images, and each rate with its interval in whole percent, rounded out."""
     cells = dict.fromkeys(RATES, "-")
     for rate, (low, high) in scores["intervals"].items():
         cells[rate] = f"{scores[rate]:.1%} ({math.floor(100 * low)}-{math.ceil(100 * high)})"
@@ -110,6 +110,6 @@ def _defined(value: float) -> float | None:
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """To the right, but for the last column, which has the names."""
+    """Aligns the columns to the right, but for the last, which has the names."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(["", *map(str.rjust, cells, widths), name]).rstrip() for *cells, name in rows]

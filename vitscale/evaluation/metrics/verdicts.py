@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Verdicts(NamedTuple):
-    """An entry for each sample that could be read. Classes are numbered as the model's outputs."""
+    """The result for each sample that could be read.
+
+    Classes are numbered as the model's outputs.
+    """
 
     label: Tensor  # Its first.
     predicted: Tensor

@@ -48,10 +48,12 @@ class Entry(NamedTuple):
 
 
 class Inputs:
+    """Lists and reads the images of the files, folders, archives and datasets that are named."""
+
     def __init__(
         self, names: Sequence[str], split: str | None = None, ignored: Sequence[Location] = ()
     ) -> None:
-        """The `ignored` files are the command's own output, which may lie among the images."""
+        """Leaves out the `ignored` files: the command's own output, which may lie among images."""
         self.names, self.split = list(names), split
         self._ignored = {file.name: file.resolved() for file in ignored}
         self.places = [Location.of(name) for name in names]
@@ -61,7 +63,7 @@ class Inputs:
         self._last_home: tuple[int, str, Location] | None = None
 
     def entries(self) -> Iterator[Entry]:
-        """Input by input: a folder in the order of its names, and anything else as it is stored."""
+        """Lists the images input by input: a folder's in name order, and all others as stored."""
         entries = self._entries()
         first = next(entries, None)
         if first:
@@ -89,7 +91,7 @@ class Inputs:
                 yield from self._of_folder(given, place)
 
     def image(self, entry: Entry) -> ImageFile:
-        """Members are read here, and are quickest to read in their order."""
+        """An entry's image file. Archive members are read here, and most quickly in their order."""
         if entry.error:
             return ImageFile(entry.name, entry.error)
         home = self._home(entry)
@@ -99,7 +101,7 @@ class Inputs:
         return ImageFile(entry.name, Stored(home, start, entry.size, entry.crc))
 
     def _of_named_file(self, given: Entry, place: Location) -> Iterator[Entry]:
-        """Whatever its name, it is meant as an image unless it is an archive."""
+        """A named file's entries. Whatever its name, it is an image unless it is an archive."""
         try:
             file = describe_file(place)
         except UserError:  # Reading it gives the cause, or works if a signed URL allows only that.
@@ -128,7 +130,10 @@ class Inputs:
                 yield entry
 
     def _of_archive(self, archive: Entry, place: Location) -> Iterator[Entry]:
-        """One that is damaged counts as an unreadable file, after the images before the damage."""
+        """An archive's entries.
+
+        One that is damaged counts as an unreadable file, after the images before the damage.
+        """
         try:
             for number, member in enumerate(_members(place)):
                 entry = archive._replace(name=f"{archive.name}/{member.name}", size=member.size)
@@ -150,7 +155,7 @@ class Inputs:
             yield archive._replace(error=str(error))
 
     def _of_dataset(self, given: Entry, dataset: Dataset) -> Iterator[Entry]:
-        """Each sample has the name of the file that it was made from."""
+        """A dataset's entries, each with the name of the file that its sample was made from."""
         split, root = self.split or dataset.held_out_split() or "train", dataset.root
         shards = dataset.split(split).shards
         if not self.split and len(dataset.manifest.splits) > 1:
@@ -162,7 +167,7 @@ class Inputs:
                 yield Entry(name.source, *where, record.size, "range", record.offset, record.crc)
 
     def _is_image(self, entry: Entry, read: Callable[..., bytes], *span: int) -> bool:
-        """By its first bytes, for a file whose name does not say so."""
+        """Whether a file whose name does not say so is an image, by its first bytes."""
         extension = entry.name.rpartition(".")[2].lower()
         extension = extension if extension.isalnum() and extension[0].isalpha() else ""
         seen, verdict = self._sniffed, False
@@ -184,7 +189,7 @@ class Inputs:
         self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or entry.name
 
     def _home(self, entry: Entry) -> Location:
-        """Neighbours share one, and so its connection."""
+        """The file that holds an entry. Neighbours share one, and so its connection."""
         if self._last_home is None or self._last_home[:2] != (entry.input, entry.path):
             root, path = self.places[entry.input], entry.path
             is_whole = path.startswith("/") or "://" in path  # As an adopted shard's is.
@@ -210,7 +215,10 @@ class Inputs:
 
 
 def is_folder(place: Location) -> bool:
-    """A web server cannot be searched, and one that refuses says so when the file is read."""
+    """Whether a place is a folder that can be searched.
+
+    A web server cannot be, and a store that refuses says so when the file is read.
+    """
     with suppress(UserError):
         return not place.url.startswith(("http://", "https://")) and place.is_folder()
     return False
@@ -256,7 +264,10 @@ def _members(archive: Location) -> Iterator[Member]:
 
 
 def _unpacked(archive: Location, file: IO[bytes], start: int, prefix: str) -> Iterator[Member]:
-    """An archive within an uncompressed tar is entered, as ImageNet's tars of classes are."""
+    """An archive's members.
+
+    An archive within an uncompressed tar is entered, as ImageNet's tars of classes are.
+    """
     title = f"{archive}/{prefix}".rstrip("/")
     depth = sum(bool(ARCHIVE_SUFFIX.search(part)) for part in prefix.split("/"))
     for member in (zip_members if is_zip(file) else tar_members)(file, title):

@@ -25,6 +25,8 @@ _REMEDY = "Choose another --out, or add --overwrite."
 
 
 class Record(Document):
+    """predictions.json: a table's settings, and a summary of the last one that was finished."""
+
     FILE: ClassVar = "predictions.json"
     FORMAT: ClassVar = "vitscale-predictions"
     VERSION: ClassVar = 1
@@ -47,11 +49,16 @@ class Record(Document):
 
 @dataclass(frozen=True)
 class Output:
+    """The files of `predict --out`: the table, the list of unreadable files, and the parts."""
+
     table: Location
 
     @property
     def unreadable(self) -> Location:
-        """The extension stays in the name, so that a.csv and a.jsonl each have their own."""
+        """The list of unreadable files.
+
+        The extension stays in the name, so that a.csv and a.jsonl each have their own.
+        """
         return self.table.parent / f"{self.table.name}.unreadable.csv"
 
     @property

@@ -13,7 +13,10 @@ from vitscale.data.loader import Batch
 def overlapped(
     forward: Callable[[Tensor], Tensor], batches: Iterable[Batch], device: torch.device
 ) -> Generator[tuple[Batch, Tensor], None, None]:
-    """Each half of a batch has half of the threads. A small model keeps those busier than all."""
+    """Yields each batch and its outputs, which a CPU computes in the background.
+
+    Each half of a batch has half of the threads. A small model keeps those busier than all.
+    """
     threads = torch.get_num_threads()
     if device.type != "cpu" or threads == 1:
         yield from ((batch, forward(batch.images)) for batch in batches)

@@ -21,6 +21,8 @@ LEAST, MEAN, MOST = 512, 1024, 1536  # A part's images.
 
 
 class Part(NamedTuple):
+    """Consecutive images that are labelled and stored together."""
+
     name: str
     size: int
     left: int  # The images that are still to be labelled.
@@ -41,7 +43,7 @@ def divided(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 @dataclass(frozen=True)
 class PartStore:
-    """A part's entries, and then its predictions. Each is one file, written in one step."""
+    """Stores a part's entries, and then its predictions. Each is one file, written in one step."""
 
     folder: Location
 
@@ -60,7 +62,10 @@ class PartStore:
             yield part
 
     def reusable(self, part: Part, entries: Sequence[Entry]) -> dict[int, Prediction]:
-        """By row. A failure is no result, and a file with no stamp may have changed unseen."""
+        """The stored predictions that are still valid, by row.
+
+        A failure is no result, and a file with no stamp may have changed unseen.
+        """
         if not self.labels(part).exists():
             return {}
         pairs = enumerate(zip(entries, self.predictions(part), strict=True))

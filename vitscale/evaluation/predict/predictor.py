@@ -38,6 +38,8 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
+    """Classifies image files in batches."""
+
     model: Classifier  # On its device, and in evaluation mode.
     info: ModelInfo
     top: int = 5
@@ -50,7 +52,10 @@ class Predictor:
     def predictions(
         self, groups: Iterable[Iterable[ImageFile]]
     ) -> Generator[Prediction, None, None]:
-        """In order. No batch spans two groups, so a group's results depend on it alone."""
+        """Yields each file's prediction, in order.
+
+        No batch spans two groups, so a group's results depend on it alone.
+        """
         info, device = self.info, next(self.model.parameters()).device
         info.outputs_for([])  # Refuses a model with no head.
         waiting: deque[list[str]] = deque()
@@ -118,14 +123,14 @@ class Predictor:
 def predict(
     model: Classifier, info: ModelInfo, images: Sequence[str], top: int = 5
 ) -> Iterator[dict[str, Any]]:
-    """For each file, its `image` and either `predictions` or the `error` that it caused."""
+    """Classifies files. Each result has its `image`, and `predictions` or the `error` it caused."""
     predictor = Predictor(model, info, top)
     files = (ImageFile(redact(name), Stored(Location.of(name))) for name in images)
     return map(predictor.as_json, predictor.predictions([files]))
 
 
 def read_image(name: str, intensity: Intensity | None = None) -> Image.Image:
-    """A file that has already been labelled."""
+    """Decodes a file that has already been labelled."""
     data = Location.of(name).read(0, MAX_BYTES + 1)
     return Image.fromarray(decoded(data, intensity, is_stated=True))
 

@@ -18,7 +18,7 @@ def results(predictor: Predictor, inputs: Inputs) -> Iterator[Result]:
 
 
 def print_results(found: Iterator[Result], as_json: bool) -> None:
-    """Raises a UserError at the end if some files could not be read."""
+    """Prints each result, and raises a UserError at the end if some files could not be read."""
     errors, before = [], "["
     for result in found:
         if "error" in result:

@@ -36,6 +36,8 @@ _CHANGED_BY_SPREADSHEETS = re.compile(
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns of a table of predictions: their names, and each prediction's row."""
+
     classes: Sequence[str]
     top: int
     has_labels: bool  # All the classes that reach a threshold.
@@ -58,12 +60,12 @@ class Columns:
 
 
 def as_utf8(text: str) -> str:
-    """The bytes of a file name that are not UTF-8 are spelled out, as in caf\\xe9.jpg."""
+    """Spells out the bytes of a file name that are not UTF-8, as in caf\\xe9.jpg."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def as_text(cell: str) -> str:
-    """With an apostrophe before it, if a spreadsheet would not leave it as it is."""
+    """The cell, with an apostrophe before it if a spreadsheet would otherwise change it."""
     return f"'{cell}" if _CHANGED_BY_SPREADSHEETS.match(cell) else cell
 
 

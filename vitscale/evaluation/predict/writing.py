@@ -24,7 +24,7 @@ from vitscale.storage.locations import Location
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Without an input that is named twice, or that a search of another would find."""
+    """The inputs, without any that is named twice or that a search of another would find."""
     places: dict[Location, str] = {}
     for name in names:
         places.setdefault(Location.of(name).resolved(), name)
@@ -42,7 +42,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 def write_predictions(
     predictor: Predictor, inputs: Inputs, output: Output, overwrite: bool, group: Group
 ) -> Record:
-    """Collective."""
+    """Labels the images that have no stored result, and writes the table. Collective."""
     settings = group.on_leader(lambda: _settings(predictor, inputs))
     writer, record, parts = group.on_leader(lambda: _planned(inputs, output, settings, overwrite))
     if group.on_leader(lambda: output.is_current(record, parts)):
@@ -121,7 +121,10 @@ def _labelled(
 
 
 def _tidy(store: PartStore, kept: Sequence[Part], writer: PartWriter) -> None:
-    """While some files are unreadable the parts stay, so that a rerun tries only those files."""
+    """Deletes the parts that are not `kept`, and releases the lock.
+
+    While some files are unreadable the parts stay, so that a rerun tries only those files.
+    """
     writer.check()
     if kept:
         store.keep_only(kept)

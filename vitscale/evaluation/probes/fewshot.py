@@ -14,6 +14,8 @@ from vitscale.evaluation.probes.ridge import Ridge
 
 
 class FewshotScores(NamedTuple):
+    """The top-1 accuracy at one number of shots, over the seeds."""
+
     mean: float
     std: float  # Over the seeds.
     top1: list[float]  # For each seed.

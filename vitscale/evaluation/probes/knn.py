@@ -37,7 +37,7 @@ def _largest(cosines: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def votes(cosines: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """(queries, classes)."""
+    """Each query's weighted votes for each class, as (queries, classes)."""
     weights = ((cosines - 1) / TEMPERATURE).exp()
     return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)
 

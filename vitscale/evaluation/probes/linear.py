@@ -21,6 +21,8 @@ Sum = Callable[[Tensor], Tensor]  # Over the ranks.
 
 
 class LinearScore(NamedTuple):
+    """A linear probe's top-1 accuracy, its penalty, and the number of images scored."""
+
     top1: float
     penalty: float
     images: int

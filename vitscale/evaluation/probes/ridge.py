@@ -11,6 +11,8 @@ CONSTANT = 100.0  # The bias's input. It is large so that the penalty hardly hol
 
 
 class Ridge(NamedTuple):
+    """A fitted ridge regression, with the mean and std that standardise its features."""
+
     mean: Tensor
     std: Tensor
     weights: Tensor  # (width + 1, classes)

@@ -15,7 +15,10 @@ _COUNT, _CLASSES = 256, 2
 
 
 def generated_dataset(folder: Path, resolution: tuple[int, int]) -> Path:
-    """For a model of 224 px, like ImageNet's: 500 x 375, and about 110 kB."""
+    """Shards generated JPEGs, and returns the dataset's folder.
+
+    For a model of 224 px they are like ImageNet's: 500 x 375, and about 110 kB.
+    """
     scale = min(resolution) / 224 if min(resolution) < 128 else 1
     width, height = max(8, round(500 * scale)), max(8, round(375 * scale))
     rng = np.random.default_rng(0)

@@ -111,7 +111,10 @@ def _measured(
 
 
 def _needs_more_memory(candidate: Job, first: Job, group: Group) -> bool:
-    """Judged by arithmetic, since a rank that alone ran out of memory would hang the others."""
+    """Whether a candidate's micro-batch may not fit.
+
+    It is judged by arithmetic, since a rank that alone ran out of memory would hang the others.
+    """
     fits, fitted = (largest_micro_batch(job, group) for job in (candidate, first))
     known_to_fit = first.layout.micro_batch_size if fits >= fitted else 0
     return candidate.layout.micro_batch_size > max(fits, known_to_fit)

@@ -12,7 +12,10 @@ _WORTH_CHANGING = 1.02  # Less than that may be noise.
 def tune(
     first: Report, measure: Callable[[list[str]], Report | None], cores: int, is_vit: bool
 ) -> Report:
-    """`measure` gives None for overrides that cannot run. `cores` are those of one rank."""
+    """The report of the fastest settings, with all the trials.
+
+    `measure` gives None for overrides that cannot run. `cores` are those of one rank.
+    """
     best, kept = first, dict[str, object]()
     trials = [Trial(overrides=[], images_per_second=first.images_per_second)]
 

@@ -22,11 +22,15 @@ _MAX_BYTES = 1_000_000
 
 
 class Trial(BaseModel):
+    """The speed of one set of overrides that `bench --tune` tried."""
+
     overrides: list[str]
     images_per_second: float | None  # None if it failed.
 
 
 class Report(BaseModel):
+    """A benchmark's measurements, and the settings that they were taken with."""
+
     images_per_second: Positive
     mfu: float
     data_wait: float
@@ -61,7 +65,7 @@ class Report(BaseModel):
 
     @classmethod
     def read(cls, path: str) -> Self:
-        """A launcher may have printed its own lines around the report."""
+        """Reads a saved report, around which a launcher may have printed its own lines."""
         file = Location.of(path)
         text = file.read(0, _MAX_BYTES).decode("utf-8-sig", errors="replace")
         start = re.search(r"^\s*(\{)", text, re.MULTILINE)

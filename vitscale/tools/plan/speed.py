@@ -16,6 +16,8 @@ _BACKWARD_SHARE = 2 / 3
 
 @dataclass(frozen=True)
 class Cluster:
+    """The GPUs and the network that a plan assumes."""
+
     name: str
     gpu: GPU
     nodes: int
@@ -38,7 +40,10 @@ class Cluster:
         return inside if self.nodes == 1 else min(inside, self.network_gbit * 1e9 / 8)
 
     def resized(self, ranks: int) -> Self:
-        """With nodes of this size, or as near as divides the ranks. A lone GPU tells no size."""
+        """The cluster with `ranks` GPUs, in nodes of this size or as near as divides them.
+
+        A lone GPU tells no size.
+        """
         size = self.gpus_per_node if self.ranks > 1 else 8
         per_node = ranks if ranks <= size else math.gcd(ranks, size)
         return replace(self, nodes=ranks // per_node, gpus_per_node=per_node)
@@ -66,7 +71,7 @@ def chosen_gpu(
 
 
 class StepTime(NamedTuple):
-    """Seconds, which follow one another."""
+    """The seconds of a step's parts, which follow one another."""
 
     computing: float
     host: float  # In which the GPU waits for work to be launched.
@@ -122,7 +127,7 @@ def _exposed(work: Workload, cluster: Cluster, busy: float) -> float:
 def _communication_correction(
     work: Workload, cluster: Cluster, measured: Report, busy: float
 ) -> float:
-    """Measured over estimated, if the measurement used the links that `cluster` would."""
+    """Measured over estimated communication time, if it was measured on the cluster's links."""
     if measured.ranks == 1 or (measured.nodes > 1) != (cluster.nodes > 1):
         return 1
     settings = measured.model_dump(include={"batch_size", "micro_batch_size", "zero_stage"})

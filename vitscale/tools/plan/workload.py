@@ -34,6 +34,8 @@ KNOWN_DATASETS: dict[KnownDataset, tuple[str, int, int, float]] = {
 
 @dataclass(frozen=True)
 class Workload:
+    """The model, the data and the steps of a run that is being planned."""
+
     recipe: Recipe
     model: Architecture
     data: str
@@ -46,7 +48,7 @@ class Workload:
 
     @property
     def steps(self) -> int:
-        """Those that are still to be taken. A fork does not repeat its parent's."""
+        """The steps that are still to be taken. A fork does not repeat its parent's."""
         return self._last_step - self.start
 
     @property
@@ -73,7 +75,7 @@ class Workload:
 
     @cached_property
     def mean_flops(self) -> float:
-        """Of an image, over the phases that are still to come."""
+        """The mean FLOPs of an image, over the phases that are still to come."""
         left = [
             phase._replace(steps=range(max(self.start, phase.steps.start), phase.steps.stop))
             for phase in phases(self.recipe.train, self.model, self._last_step)
@@ -81,7 +83,7 @@ class Workload:
         return self.memory.cost.mean_flops([phase for phase in left if phase.steps])
 
     def rank_flops(self, layout: Layout) -> float:
-        """Of one rank's step, with the images that it computes only to complete groups."""
+        """The FLOPs of one rank's step, with images that it computes only to complete groups."""
         images: float = layout.micro_batch_size
         if completing := statistics.mean(layout.loaded) - images:
             images += completing * self.memory.cost.completing_shares[0]
@@ -114,7 +116,10 @@ def planned_dataset(recipe: Recipe) -> tuple[str, int, int, float]:
 
 
 def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None) -> Workload:
-    """`samples` and `classes` replace the dataset's. The recipe's `name` does not matter."""
+    """The recipe's workload.
+
+    `samples` and `classes` replace the dataset's. The recipe's `name` does not matter.
+    """
     shuffled, mixed_in = True, 0
     if recipe.data.root:
         dataset = open_dataset(recipe)

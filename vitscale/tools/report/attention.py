@@ -12,12 +12,17 @@ from vitscale.models.vit import ViT
 
 
 class Summary(NamedTuple):
+    """Each image's mean attention distances and its attention rollout."""
+
     distance: Tensor  # (images, layers, heads), in pixels
     rollout: Tensor  # (images, rows, columns)
 
 
 def attention_weights(layer: Attention, z: Tensor, offsets: Any) -> Tensor:
-    """A of Eq. 6, (batch, head, query, key), which the fused kernel never writes out."""
+    """The attention matrix A of Eq. 6, (batch, head, query, key).
+
+    The fused kernel never writes it out.
+    """
     q, k, _ = layer.project(z, offsets=offsets)
     return _softmax(q, k, offsets.logits(q) if offsets else None)
 

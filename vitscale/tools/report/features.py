@@ -55,7 +55,7 @@ def feature_sections(
 
 
 def principal_colours(patches: Tensor) -> np.ndarray:
-    """From (images, rows, columns, width) to (images, rows, columns, 3), from 0 to 255."""
+    """Colours (images, rows, columns, width) features by 3 principal components, from 0 to 255."""
     flat = patches.flatten(0, 2).float().cpu()
     scores = torch.linalg.svd(flat - flat.mean(0), full_matrices=False).U[:, :3]
     scores = torch.nn.functional.pad(scores, (0, 3 - scores.shape[1]))

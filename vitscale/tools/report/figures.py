@@ -1,4 +1,4 @@
-"""Numbers to PNG files."""
+"""Draws a report's figures as PNG files."""
 
 import io
 import itertools
@@ -16,7 +16,10 @@ Point = tuple[float, float, Ends]  # x and y
 
 
 def filters(components: np.ndarray) -> bytes:
-    """(count, patch, patch, 3). Grey is zero, and each is scaled to its own extreme."""
+    """Draws (count, patch, patch, 3) filters.
+
+    Grey is zero, and each is scaled to its own extreme.
+    """
     figure = Figure((7, 0.3 + -(-len(components) // 7)), layout="constrained")
     for number, component in enumerate(components, 1):
         axes = figure.add_subplot(-(-len(components) // 7), 7, number)
@@ -26,7 +29,7 @@ def filters(components: np.ndarray) -> bytes:
 
 
 def position_grid(similarity: np.ndarray) -> bytes:
-    """(rows, columns, rows, columns), as a tile for each patch."""
+    """Draws (rows, columns, rows, columns) similarities, as a tile for each patch."""
     rows, columns = similarity.shape[:2]
     tiles = np.pad(similarity, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     mosaic = tiles.transpose(0, 2, 1, 3).reshape(rows * (rows + 1), -1)[:-1, :-1]
@@ -41,7 +44,7 @@ def position_grid(similarity: np.ndarray) -> bytes:
 
 
 def attention_distance(distance: np.ndarray) -> bytes:
-    """(layers, heads)."""
+    """Plots (layers, heads) mean attention distances, with a dot for each head."""
     figure = Figure((7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="Layer", ylabel="Mean attention distance (pixels)")
     axes.plot(np.arange(1, len(distance) + 1), distance, "o", markersize=5, alpha=0.8)
@@ -51,7 +54,7 @@ def attention_distance(distance: np.ndarray) -> bytes:
 
 
 def curves(rows: list[dict[str, Any]], panels: dict[str, list[str]], restarts: list[int]) -> bytes:
-    """A panel for each title, with the metrics named. A dashed line marks each restart."""
+    """Plots a panel for each title, with the metrics named. A dashed line marks each restart."""
     down = -(-len(panels) // 2)
     figure = Figure((9, 2.8 * down), layout="constrained")
     for number, (title, keys) in enumerate(panels.items(), 1):
@@ -67,7 +70,10 @@ def curves(rows: list[dict[str, Any]], panels: dict[str, list[str]], restarts: l
 
 
 def confusion(counts: np.ndarray, labels: list[str], predictions: list[str]) -> bytes:
-    """A row for each label. A cell shows its images, and is shaded by its share of the row."""
+    """Draws a confusion matrix, with a row for each label.
+
+    A cell shows its images, and is shaded by its share of the row.
+    """
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     rows, columns = ([_literal(_cut(name)) for name in names] for names in (labels, predictions))
     cell = max(0.3, min(0.7, 4.5 / len(columns)), 0.075 * len(str(counts.max())))
@@ -86,7 +92,11 @@ def confusion(counts: np.ndarray, labels: list[str], predictions: list[str]) -> 
 
 
 def reliability(curve: np.ndarray, bins: int, outcome: str) -> bytes:
-    """A row for each bin that has predictions: their number, mean probability and mean outcome."""
+    """Draws a reliability diagram.
+
+    `curve` has a row for each bin that has predictions: their number, mean probability and mean
+    outcome.
+    """
     counts, probabilities, outcomes = curve.T
     figure = Figure((5, 5.6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
@@ -138,7 +148,7 @@ def ranking(bars: Sequence[tuple[str, float, Ends]], metric: str, percent: bool)
 
 
 def _margins(values: Sequence[float], ends: Sequence[Ends]) -> np.ndarray:
-    """Below and above each value."""
+    """The lengths of the error bars below and above each value."""
     filled = [own or (value, value) for value, own in zip(values, ends, strict=True)]
     return np.abs(np.transpose(filled) - np.array(values))
 
@@ -148,7 +158,7 @@ def _cut(name: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """Matplotlib reads what is between dollar signs as mathematics."""
+    """Escapes text for Matplotlib, which reads what is between dollar signs as mathematics."""
     return text.encode(errors="backslashreplace").decode().replace("$", r"\$")
 
 

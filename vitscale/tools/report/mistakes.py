@@ -46,7 +46,7 @@ def _caption(found: Assessment, row: int, labels: list[int]) -> str:
 
 
 def _thumbnail(data: bytes) -> bytes:
-    """Of the whole image, since a label may be for something outside the model's crop."""
+    """A thumbnail of the whole image, since a label may be for something outside the crop."""
     image = to_rgb(open_image(data))
     blend = Image.Resampling.NEAREST if max(image.size) <= _SIDE // 4 else Image.Resampling.BICUBIC
     scale = _SIDE / max(image.size)

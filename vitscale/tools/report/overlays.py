@@ -36,7 +36,10 @@ def side_by_side(pixels: np.ndarray, rollout: torch.Tensor) -> Image.Image:
 
 
 def in_a_row(pictures: list[Image.Image]) -> Image.Image:
-    """Each is enlarged to the size of the first, or more, with its pixels kept sharp."""
+    """Joins pictures side by side.
+
+    Each is enlarged to the size of the first, or more, with its pixels kept sharp.
+    """
     zoom = -(-_LEAST_SIDE // min(pictures[0].size))
     size = zoom * pictures[0].width, zoom * pictures[0].height
     enlarged = [np.asarray(each.resize(size, Image.Resampling.NEAREST)) for each in pictures]

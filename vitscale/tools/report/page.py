@@ -26,6 +26,8 @@ figcaption { font-size: .8rem; white-space: pre-line }
 
 @dataclass
 class Section:
+    """A part of the page: a title and text, with any facts, table, figure or gallery."""
+
     title: str
     text: str
     facts: dict[str, str] = field(default_factory=dict)

@@ -39,6 +39,8 @@ _TITLE = "vitscale report: "
 
 @dataclass(frozen=True)
 class Report:
+    """A model's HTML report: what it is made from, and the folder that it goes to."""
+
     source: str
     model: Classifier
     info: ModelInfo
@@ -58,7 +60,10 @@ class Report:
         resolution: str | None = None,
         classes: str | None = None,
     ) -> Self:
-        """An earlier report in the folder will be replaced; anything else there is refused."""
+        """Loads the model and opens the dataset.
+
+        An earlier report in the folder will be replaced; anything else there is refused.
+        """
         folder, dataset = Location.of(destination), Dataset.open(data) if data else None
         present = [name for name in folder.entries() if not is_partial_file(name)]
         is_report = PAGE in present and f"<title>{_TITLE}".encode() in (folder / PAGE).read(0, 1000)
@@ -98,7 +103,7 @@ class Report:
         return files
 
     def track(self, files: dict[str, bytes], uri: str | None) -> None:
-        """To the run's own MLflow run, or for other weights to a new one."""
+        """Logs the files to the run's own MLflow run, or for other weights to a new one."""
         run = self.run
         settings = run.tracking(uri) if run else TrackingSettings(uri=uri)
         identity, name = (run.id, run.root.name) if run else (uuid.uuid4().hex, self.source)

@@ -33,7 +33,7 @@ def score_sections(
     limit: int,
     multi_label: bool | None,
 ) -> list[Section]:
-    """On at most `limit` images of the split."""
+    """The sections that score the model on at most `limit` images of the split."""
     if not limit:
         return []
     if dataset is None or dataset.classes == [UNLABELLED]:
@@ -65,7 +65,7 @@ def score_sections(
 
 
 def confusion_matrix(found: Assessment, most: int) -> tuple[np.ndarray, list[str], list[str]]:
-    """The counts, with the names of their rows and columns.
+    """The confusion matrix's counts, with the names of their rows and columns.
 
     Of more than `most` classes, it has those of the most confused pairs, and a column for the rest.
     """

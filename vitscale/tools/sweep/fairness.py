@@ -51,7 +51,7 @@ def check_fairness(jobs: list[Job]) -> None:
 
 
 def check_scoring(jobs: list[Job]) -> None:
-    """A finished trial keeps its scores only if it would be scored alike today."""
+    """Refuses a finished trial's scores unless it would be scored alike today."""
     for job in jobs:
         digests = {module: module_digest(text) for module, text in job.code.items()}
         now = _scoring(job, job.recipe, job.scored_on, digests)
@@ -68,7 +68,10 @@ def check_scoring(jobs: list[Job]) -> None:
 
 
 def _check_starts(jobs: list[Job]) -> None:
-    """A finished run goes on if it is lengthened, and any weights may be replaced."""
+    """Refuses trials that would start from different weights.
+
+    A finished run goes on if it is lengthened, and any weights may be replaced.
+    """
     steps: dict[str, int] = {}
     weights: dict[str | None, str] = {}
     for job in jobs:
@@ -105,7 +108,10 @@ def _scoring(
 
 
 def _validated_on(job: Job) -> dict[str, str]:
-    """Of a run whose record does not have its images. Its weights name those of its best metric."""
+    """The validation images' fingerprint, for a run whose record lacks it.
+
+    Its weights name the images of its best metric.
+    """
     progress = Description.read(job.run.final).progress
     if not (progress.validated_on and progress.best_metric.startswith("val_")):
         return {}

@@ -22,6 +22,8 @@ from vitscale.training.job import Job
 
 
 class SweepRecord(Document):
+    """sweep.json: the id by which a sweep finds its parent run in MLflow."""
+
     FILE: ClassVar = "sweep.json"
     FORMAT: ClassVar = "vitscale-sweep"
     VERSION: ClassVar = 1

@@ -21,7 +21,10 @@ _COMPUTED_FROM = {"flops": ("train.steps", "train.epochs"), "images": ("data.sub
 
 
 def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
-    """One that every trial will log. By default, the best judge of a model among those."""
+    """The metric that ranks the trials, which all must log.
+
+    By default it is the best judge of a model among those.
+    """
     shared = [key for key in _judges(jobs[0]) if all(key in _judges(job) for job in jobs)]
     metric = sweep.recipe.sweep.metric or sweep.recipe.train.best_metric or shared[0]
     if all(_may_be_users(metric, job) for job in jobs):
@@ -53,7 +56,7 @@ def _stated_goal(sweep: Sweep, metric: str) -> Goal | None:
 
 
 def _may_be_users(metric: str, job: Job) -> bool:
-    """The names that users' code logs are known only once it has run."""
+    """Whether users' code may log the metric. Its names are known only once it has run."""
     point = {"eval": "evaluator", "train": "objective"}.get(metric.partition("_")[0])
     return bool(point and job.recipe.plugin(point))
 
@@ -64,6 +67,8 @@ def _judges(job: Job) -> list[str]:
 
 @dataclass(frozen=True)
 class Results:
+    """A sweep's trials, ranked by a metric."""
+
     metric: str
     # Trials that differ only in their seed share a row. Those that lack a seed rank last.
     rows: list[Row]
@@ -106,7 +111,7 @@ class Results:
         return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
 
     def plot(self, x: str | None) -> bytes:
-        """Against `x` or the first axis of numbers; failing those, the ranking."""
+        """Plots the metric against `x` or the first axis of numbers; failing those, the ranking."""
         from vitscale.tools.report.figures import comparison, ranking
 
         rows = [row for row in self.rows if row["value"] is not None]
@@ -168,7 +173,7 @@ def _row(members: list[tuple[Trial, Job]], metric: str) -> Row:
 
 
 def _interval(lasts: list[Row], key: str) -> Interval | None:
-    """Of the mean over the seeds, if the runs have logged their own."""
+    """The interval of the mean over the seeds, if the runs have logged their own."""
     own = [ends for last in lasts if (ends := logged_interval(last, key))]
     if not own or len(own) < len(lasts):
         return None

@@ -14,7 +14,10 @@ from vitscale.training.job import Job
 
 
 def run_here(sweep: Sweep, jobs: list[Job], ranks: int) -> None:
-    """Each trial has processes of its own, so that none inherits another's GPU memory."""
+    """Runs the unfinished trials one after another.
+
+    Each has processes of its own, so that none inherits another's GPU memory.
+    """
     stop, nested = StopRequest(), open_parent(sweep)
     for number, (trial, job) in enumerate(zip(sweep.trials, jobs, strict=True), 1):
         if job.is_finished():

@@ -31,6 +31,8 @@ _LABELS = ("name", "series")  # The keys of a variant that are not settings.
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     name: str  # Of its folder.
     words: list[str]  # The recipe and its overrides, as `vitscale pretrain` takes them.
     variant: str
@@ -51,6 +53,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Sweep:
+    """A recipe with its grid and variants, expanded into trials."""
+
     recipe: Recipe  # What the trials share.
     root: Location
     trials: list[Trial]
@@ -114,7 +118,7 @@ class Sweep:
 
 
 def split_values(text: str) -> list[str]:
-    r"""At commas outside brackets. \, is a comma that belongs to its value."""
+    r"""Splits text at commas outside brackets. \, is a comma that belongs to its value."""
     values, depth = [""], 0
     for piece in re.findall(r"\\,|.", text, re.DOTALL):
         depth += (piece in "[{") - (piece in "]}")
@@ -126,7 +130,7 @@ def split_values(text: str) -> list[str]:
 
 
 def _fixed_and_axes(overrides: list[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """As in any command, a key's last mention counts."""
+    """Separates fixed overrides from the grid's axes. A key's last mention counts, as always."""
     fixed, axes = [], {}
     for key, word in {word.lstrip("-").partition("=")[0]: word for word in overrides}.items():
         _, equals, text = word.partition("=")
@@ -154,7 +158,7 @@ def _text(value: Any) -> str:
 
 
 def _folder_name(variant: str, point: dict[str, str]) -> str:
-    """Readable, safe in any path, and unchanged when an axis gains a value."""
+    """A trial's folder name: readable, safe in any path, and kept when an axis gains a value."""
     parts = [variant] if variant else []
     parts += [f"{key.rpartition('.')[2]}-{value}" for key, value in point.items()]
     name = "_".join(parts)

@@ -14,7 +14,7 @@ _ENOUGH_IMAGES = 300  # A small dataset gives a larger share, to come near so ma
 
 
 def with_validation(sweep: Sweep) -> Sweep:
-    """The trials hold out some training images if their dataset has no validation split."""
+    """The sweep, with some training images held out if a dataset has no validation split."""
     undecided = defaultdict[tuple[str | None, str], list[Trial]](list)
     for trial in sweep.trials:
         data = trial.recipe.data
@@ -29,7 +29,7 @@ def with_validation(sweep: Sweep) -> Sweep:
 
 
 def _share(sweep: Sweep, trials: list[Trial]) -> float:
-    """For trials of one dataset. Once one of them has begun, the others do as it did."""
+    """The share that one dataset's trials hold out. Once one has begun, the others follow it."""
     present, recipe = sweep.root.entries(), trials[0].recipe
     for name in (trial.name for trial in trials if trial.name in present):
         if record := RunFolder(sweep.root / name).record():

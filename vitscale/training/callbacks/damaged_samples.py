@@ -11,7 +11,7 @@ _MOST_NAMED = 20
 
 
 class DamagedSamples(Callback):
-    """The loader has replaced each by another sample. Each rank names the first few of its own."""
+    """Counts the samples that the loader has replaced. Each rank names the first few of its own."""
 
     def __init__(self) -> None:
         self._named: set[str] = set()

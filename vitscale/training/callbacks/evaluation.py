@@ -163,7 +163,10 @@ class Evaluation(Callback):
         raise UserError(f"{evaluator.plugin or evaluator.name} {problem}.").everywhere()
 
     def _pass_on_warning(self, evaluator: Evaluator) -> None:
-        """Logs it when it first arises, and at the end. Early in a run, every model has one."""
+        """Logs an evaluator's warning when it first arises, and at the end.
+
+        Early in a run, every model has one.
+        """
         job, step = self.trainer.job, self.trainer.progress.step
         if step != job.steps and step <= max(job.warmup_steps, job.steps // 10):
             return

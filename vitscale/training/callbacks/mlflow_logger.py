@@ -30,7 +30,10 @@ class MLflowLogger(Callback):
             self._tracker.close(failure if error else "FINISHED")
 
     def _follow(self) -> None:
-        """A rollback replaces the list of rows, and so does an evaluation that was put off."""
+        """Gives the tracker the current list of rows.
+
+        A rollback replaces the list, and so does an evaluation that was put off.
+        """
         assert self._tracker
         self._tracker.follow_instead(self.trainer.run.rows)
 

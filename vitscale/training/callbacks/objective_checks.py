@@ -63,7 +63,7 @@ class ObjectiveChecks(Callback):
             )
 
     def _summaries(self) -> dict[str, list[object]]:
-        """By attribute, the values that are not saved. The built-in objectives change none."""
+        """Digests of the unsaved values, by attribute. The built-in objectives change none."""
         if not self._objective.setup.recipe.plugins:
             return {}
         model, held = self._engine.model, self._held()

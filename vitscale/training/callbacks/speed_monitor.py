@@ -9,7 +9,7 @@ from vitscale.training.phases import phase_at
 
 
 class SpeedMonitor(Callback):
-    """Each row has the speed since the row before it, without the time spent evaluating."""
+    """Adds to each row the speed since the row before it, without the time spent evaluating."""
 
     def pre_train(self) -> None:
         engine = self.trainer.engine
@@ -21,7 +21,7 @@ class SpeedMonitor(Callback):
         self._waited = self.trainer.seconds["data"]
 
     def metrics(self, step: Step) -> Mapping[str, float]:
-        """The wait for data and the memory are those of the worst rank. Collective."""
+        """The speed, and the worst rank's wait for data and memory. Collective."""
         trainer, job = self.trainer, self.trainer.job
         waited, memory = trainer.seconds["data"] - self._waited, peak_memory(trainer.group.device)
         waits, memories, peaks = trainer.group.gather([waited, memory, self.peak_flops]).T

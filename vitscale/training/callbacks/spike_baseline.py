@@ -28,7 +28,10 @@ def is_spike(baseline: Baseline, loss: float, norm: float, threshold: float) -> 
 
 
 def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
-    """Moving means and variances. A spike hardly moves them, but a lasting change does in time."""
+    """The baseline with its moving means and variances updated.
+
+    A spike hardly moves them, but a lasting change does in time.
+    """
     steps = baseline.get("steps", 0) + 1
     new, weight = {**baseline, "steps": steps}, 1 / min(steps, _MEMORY_STEPS)
     for name, value, least in _signals(baseline, loss, norm):
@@ -42,7 +45,10 @@ def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
 
 
 def with_ordinary_loss(baseline: Baseline, loss: float) -> Baseline:
-    """The level and noise of the last few steps. The baseline's own lag behind a falling loss."""
+    """The baseline with the level and noise of the last few steps updated.
+
+    Its own mean and variance lag behind a falling loss.
+    """
     weight = 1 / _RECENT_STEPS
     level = (1 - weight) * baseline.get("recent_loss", loss) + weight * loss
     jump = loss - baseline.get("last_loss", loss)  # Unlike a deviation, it has little of the trend.
@@ -63,12 +69,15 @@ def unwatched(baseline: Baseline) -> Baseline:
 
 
 def unsettled(baseline: Baseline) -> Baseline:
-    """For when the loss may move for a good reason. It learns the new level quickly."""
+    """The baseline, set to learn a new level quickly when the loss may move for a good reason."""
     return {**baseline, "steps": min(baseline.get("steps", 0), _BLIND_STEPS)}
 
 
 def _signals(baseline: Baseline, loss: float, norm: float) -> list[tuple[str, float, float]]:
-    """Each has a name, a value, and the least rise that matters however steady it has been."""
+    """The watched signals.
+
+    Each has a name, a value, and the least rise that matters however steady it has been.
+    """
     share, factor = _GROSS if baseline.get("steps", 0) < _LEARNING_STEPS else _ORDINARY
     return [
         ("loss", loss, share * baseline.get("highest_loss", 0)),

@@ -92,7 +92,10 @@ class SpikeMonitor(Callback):
         self.trainer.record({})
 
     def _await_recovery(self, step: Step) -> None:
-        """Judges when the spike is over, or its phase: by the later half of the steps since."""
+        """Judges whether the loss has recovered, once the spike or its phase is over.
+
+        The later half of the steps since the spike decides.
+        """
         number, state = step.number, dict(self._baseline)
         spike, latest = int(state["watched_step"]), int(state["last_spike"])
         end = min(latest + _CALM_STEPS, *(end for end in self._phase_ends if end >= number))

@@ -50,7 +50,7 @@ class Loader:
         return description.progress
 
     def load_parent(self) -> Progress:
-        """Loads the parent's. A fork may differ in its classes, its average and its momentum."""
+        """Loads the parent's checkpoint. A fork may differ in its classes, average and momentum."""
         job, state = self._job, self._state
         assert job.recipe.fork and job.parent
         where, step = job.recipe.fork, job.parent.step

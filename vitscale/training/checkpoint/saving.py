@@ -175,7 +175,7 @@ class Checkpoints:
         return [layout[start : start + count] for start in range(0, len(layout), count)]
 
     def _buffers_for(self, files: Layout) -> dict[str, TensorBuffer]:
-        """This rank's share. The buffers of the last save are used again if they fit."""
+        """The buffers of this rank's files. Those of the last save are used again if they fit."""
         mine = files[self._group.world.rank :: self._group.world.size]
         if [file for _, file, _ in mine] != list(self._buffers):
             self._buffers.clear()

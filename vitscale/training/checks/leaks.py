@@ -12,7 +12,10 @@ from vitscale.training.job import Job
 
 
 def check_for_leaks(job: Job) -> None:
-    """Refuses a job that would train on such copies. One rank calls it: it reads all signatures."""
+    """Refuses a job that would train on copies of held-out images.
+
+    One rank calls it: it reads all signatures.
+    """
     if job.recipe.eval.keep_copies or job.is_finished():
         return
     for trained, held, dataset, split in _comparisons(job):

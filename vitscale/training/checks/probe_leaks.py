@@ -17,7 +17,7 @@ from vitscale.training.data.sampling import Sampling
 
 
 def check_probe(weights: str, dataset: Dataset, split: str) -> None:
-    """Against the training data of the weights' run, and of the runs that it started from."""
+    """Refuses a split with copies in the training data of the weights' run or its ancestors."""
     held = SplitReader(dataset, split)
     for run in _lineage(run_of(weights)):
         for trained, name in _training_images(run):
@@ -47,7 +47,7 @@ def describe_leak(
 
 
 def _lineage(run: RunFolder | None) -> Iterator[RunFolder]:
-    """As far back as the runs are still there."""
+    """A run and the runs that it started from, as far back as they are still there."""
     seen = set()
     while run and (record := run.record()) and record.id not in seen:
         seen.add(record.id)
@@ -61,7 +61,7 @@ def _lineage(run: RunFolder | None) -> Iterator[RunFolder]:
 
 
 def _training_images(run: RunFolder) -> list[tuple[SplitReader, str]]:
-    """A reader for each of its datasets, and the name of the split."""
+    """A reader for each of a run's training datasets, and the name of the split."""
     recipe, record = run.recipe(), run.record()
     if recipe.eval.keep_copies or not record:
         return []

@@ -29,6 +29,8 @@ _ZERO_3_SLICE_SECONDS = 55e-6  # For each block and rank, as measured on a fake 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a step's batch is divided among ranks and micro-batches, and at which ZeRO stage."""
+
     recipe: Recipe
     ranks: int
     micro_batch_size: int
@@ -37,7 +39,10 @@ class Layout:
 
     @classmethod
     def of(cls, objective: Objective, ranks: int, at_most: int, offset: int = 0) -> Self:
-        """`offset` is a fork's place in the sample order, which may lie within a group."""
+        """The layout with the largest micro-batch up to `at_most`.
+
+        `offset` is a fork's place in the sample order, which may lie within a group.
+        """
         recipe, group = objective.setup.recipe, objective.group_size
         gathers = objective.gathers and offset % group == 0
         micro = micro_batch_size(recipe.train.batch_size, ranks, at_most, group if gathers else 1)
@@ -62,7 +67,10 @@ class Layout:
 
     @property
     def zero_stage(self) -> int:
-        """With one micro-batch, stage 2 sends no more than stage 1. With more, it sends each."""
+        """The ZeRO stage, with `auto` resolved.
+
+        With one micro-batch, stage 2 sends no more than stage 1. With more, it sends each.
+        """
         if (stage := self.recipe.train.zero_stage) != "auto":
             return stage
         return 2 if self.ranks > 1 and self.accumulation == 1 else 1
@@ -74,7 +82,7 @@ class Layout:
 
     @property
     def settings_for_deepspeed_alone(self) -> list[str]:
-        """With any of these, DeepSpeed reduces the gradients and steps in its own way."""
+        """The settings that make DeepSpeed reduce the gradients and step in its own way."""
         settings = flatten(self.recipe.deepspeed)
         if settings.get("zero_optimization.overlap_comm"):
             del settings["zero_optimization.overlap_comm"]
@@ -86,7 +94,10 @@ class Layout:
         return self.zero_stage < 3 and not self.settings_for_deepspeed_alone
 
     def compiles(self, on_gpu: bool) -> bool:
-        """Under ZeRO-3, a compiled block may hold on to the weights that were gathered for it."""
+        """Whether the step is compiled.
+
+        Under ZeRO-3, a compiled block may hold on to the weights that were gathered for it.
+        """
         wanted = self.recipe.train.compile
         return on_gpu and self.zero_stage < 3 if wanted == "auto" else wanted
 

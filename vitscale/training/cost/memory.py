@@ -15,15 +15,16 @@ USABLE_MEMORY = 0.85  # The rest goes to CUDA, NCCL, gradients in flight and fra
 
 
 def bucket_size(model: Architecture, ranks: int = 1) -> int:
-    """Gradients in one collective. DeepSpeed's 5e8 exceeds all of ViT-L: nothing would overlap.
+    """The number of gradient values in one collective.
 
-    On many ranks it grows, or each rank's part would be too small to use the network's bandwidth.
+    DeepSpeed's 5e8 exceeds all of ViT-L: nothing would overlap. On many ranks it grows, or each
+    rank's part would be too small to use the network's bandwidth.
     """
     return min(max(50_000_000, 500_000 * ranks), model.parameters)
 
 
 def last_bucket_size(model: Architecture, bucket: int) -> float:
-    """The backward pass ends with this one, and so cannot hide its sending."""
+    """The size of the bucket that ends the backward pass, which cannot hide its sending."""
     return min(bucket / 4, model.parameters / 16)
 
 
@@ -74,7 +75,7 @@ class Footprint:
 
     @property
     def _optimizer_bytes(self) -> int:
-        """With the fp32 master weights, and their average."""
+        """The optimizer's state, with the fp32 master weights and their average."""
         train = self.recipe.train
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
         return 4 * (1 + moments + (train.average > 0)) * self.cost.parameters

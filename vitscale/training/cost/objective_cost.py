@@ -20,7 +20,10 @@ _TRACED_IMAGES = 32  # And twice as many, for what each further image costs.
 
 
 class ObjectiveCost:
-    """Nothing is traced until it is asked for, and plain supervised training never is."""
+    """An objective's FLOPs and memory.
+
+    Nothing is traced until it is asked for, and plain supervised training never is.
+    """
 
     def __init__(self, objective: Objective, precision: str = "fp32") -> None:
         self._objective, self._precision = objective, precision
@@ -31,7 +34,7 @@ class ObjectiveCost:
         self._traces: dict[tuple[object, ...], Trace] = {}
 
     def flops(self, phase: Phase) -> float:
-        """To train on one image, without what activation checkpointing computes again."""
+        """The FLOPs to train on one image, without what activation checkpointing computes again."""
         found = self._trace(phase, recomputing=False)
         return found.flops / self._images if found else self._objective.flops(phase.flops)
 
@@ -78,7 +81,10 @@ class ObjectiveCost:
     def _trace(
         self, phase: Phase | None = None, times: int = 1, own: int = 1, recomputing: bool = True
     ) -> "Trace | None":
-        """By default at full size. `times` and `own` are multiples of the traced images."""
+        """A cached trace, by default at full size.
+
+        `times` and `own` are multiples of the traced images.
+        """
         if not self._is_traced:
             return None
         from vitscale.training.cost.trace import trace

@@ -34,7 +34,7 @@ _STEP, _STEPS = 503, 1009  # An ordinary step, at which no objective logs or sav
 
 
 class Trace(NamedTuple):
-    """Of one micro-batch's forward and backward passes, in eager mode."""
+    """The cost of one micro-batch's forward and backward passes, in eager mode."""
 
     flops: int
     peak_bytes: int  # Of the batch and all that is computed from it, less finished gradients.
@@ -45,7 +45,10 @@ class Trace(NamedTuple):
 
 
 def trace(setup: Setup, phase: Phase, precision: str, images: int, own: int) -> Trace:
-    """`own` of the `images` count. It makes an objective of its own, and draws no random number."""
+    """Traces a micro-batch of `images`, of which `own` count in the loss.
+
+    It makes an objective of its own, and draws no random number.
+    """
     recipe, shape = setup.recipe.model_copy(update={"init": None}), setup.architecture
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     fakes, counter = FakeTensorMode(allow_non_fake_inputs=True), _Counter()
@@ -169,7 +172,7 @@ _FLOPS: dict[Any, Callable[..., int]] = {
 
 
 class _DropoutAsOnAGpu(TorchFunctionMode):
-    """There it keeps a byte for each value, and not a whole number."""
+    """Makes dropout keep a byte for each value, as on a GPU, and not a whole number."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.dropout and kwargs["training"] and kwargs["p"]:

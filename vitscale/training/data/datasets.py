@@ -13,6 +13,8 @@ MAIN = "data"
 
 
 class Mixed(NamedTuple):
+    """A dataset of `data.mix`, with its split and its weight."""
+
     section: str  # Of the recipe: data.mix.NAME.
     dataset: Dataset
     split_name: str
@@ -65,7 +67,7 @@ def by_section(dataset: Dataset) -> dict[str, Dataset]:
 
 
 def outdated(dataset: Dataset) -> dict[str, Dataset]:
-    """Those that have had an append since the version that is used."""
+    """The datasets that have had an append since the version that is used, by recipe section."""
     return {
         section: used
         for section, used in by_section(dataset).items()
@@ -74,7 +76,7 @@ def outdated(dataset: Dataset) -> dict[str, Dataset]:
 
 
 def check_labels(dataset: Dataset) -> None:
-    """For an objective that learns from them."""
+    """Refuses datasets whose labels an objective could not learn from."""
     own = (dataset.own if isinstance(dataset, Mixture) else dataset).classes
     sources = [
         (dataset.root, own),
@@ -115,7 +117,7 @@ def _as_recorded(newest: Dataset, section: str, split: str, record: RunRecord) -
 
 
 def _anchored(dataset: Dataset) -> Dataset:
-    """With whole paths, so that one cache and one copy of the indexes serve every dataset."""
+    """The dataset with absolute paths, so that one cache and one copy of the indexes serve all."""
     root, manifest = dataset.root, dataset.manifest.model_copy(deep=True)
     for shard in (shard for split in manifest.splits.values() for shard in split.shards):
         shard.path, shard.index = shard.tar(root).url, shard.index_file(root).url

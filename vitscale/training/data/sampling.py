@@ -22,6 +22,8 @@ from vitscale.training.data.datasets import Mixed, check_labels, mixed_with
 
 @dataclass(frozen=True)
 class Sampling:
+    """A run's training and validation samples, with their order and their readers."""
+
     settings: DataSettings
     dataset: Dataset
     seed: int
@@ -53,7 +55,7 @@ class Sampling:
 
     @cached_property
     def max_labels(self) -> int:
-        """Of any image that is trained on."""
+        """The most labels of any image that is trained on."""
         splits = self.dataset.split(self.settings.train_split), *(m.split for m in self.mixed)
         return max(shard.max_labels for split in splits for shard in split.shards)
 
@@ -115,7 +117,7 @@ class Sampling:
 
     @property
     def shards(self) -> list[Shard]:
-        """Those that are trained on, and then those that are validated on."""
+        """The shards that are trained on, and then those that are validated on."""
         splits = dict.fromkeys(filter(None, (self.settings.train_split, self.val_split)))
         first, *rest = map(self.dataset.split, splits)
         ordered = (first, *(each.split for each in self.mixed), *rest)
@@ -142,7 +144,10 @@ class Sampling:
             check_labels(self.dataset)
 
     def _balanced_order(self) -> Order:
-        """Each dataset of a mix is balanced within itself, and so keeps its weight."""
+        """A class-balanced order.
+
+        Each dataset of a mix is balanced within itself, and so keeps its weight.
+        """
         orders = []
         for number, reader in enumerate(self.training_readers()):
             seed = generator(self.seed, "mix", number).getrandbits(63)
@@ -161,7 +166,10 @@ class Sampling:
 
     @cached_property
     def _parts(self) -> tuple[list[range], list[range]]:
-        """Each append is divided on its own, so that it moves no earlier image in or out."""
+        """The ranges that are trained on, and those that are held out.
+
+        Each append is divided on its own, so that it moves no earlier image in or out.
+        """
         data = self.settings
         first, *later = self.dataset.split(data.train_split).parts
         divided = [parts_of_train(first, data), *(_divided(size, data) for size in later)]

@@ -28,7 +28,10 @@ class FlatGroup:
         return cls(parameters, weights, padding, zero.single_partition_of_fp32_groups[number])
 
     def take_gradient(self) -> Tensor:
-        """Laid out like `weights`, and with `local_sum` added. What it was made from is freed."""
+        """The gradient, laid out like `weights` and with `local_sum` added.
+
+        What it was made from is freed.
+        """
         gradients = [  # A parameter that the loss does not depend on has none.
             torch.zeros_like(parameter) if (grad := parameter.grad) is None else grad
             for parameter in self.parameters
@@ -59,7 +62,7 @@ class Bucket:
         return all(each.grad is not None for each in self._parameters)
 
     def take_gradient(self, ranks: int, dtype: torch.dtype) -> Tensor:
-        """Rank 0's shard of each group, then rank 1's, and so on."""
+        """The bucket's gradient: rank 0's shard of each group, then rank 1's, and so on."""
         gradients = [group.take_gradient() for group in self.groups]
         if len(gradients) == 1:
             return gradients[0].to(dtype)
@@ -86,11 +89,14 @@ class Arrivals:
         self.parameters = [each for group in groups for each in group.parameters]
 
     def record(self, parameter: Tensor) -> None:
-        """A gradient arrives in parts if the objective uses reentrant checkpointing."""
+        """Notes that a gradient has arrived.
+
+        It arrives in parts if the objective uses reentrant checkpointing.
+        """
         self._times[parameter] = _AT_THE_END if parameter in self._times else len(self._times)
 
     def buckets(self, last_size: float, size: float, process_group: Any) -> list[Bucket]:
-        """In the order of sending, which is rank 0's on every rank. Collective.
+        """The buckets in the order of sending, which is rank 0's on every rank. Collective.
 
         Less of the pass is left to hide a later bucket, so the sizes halve towards the end.
         """

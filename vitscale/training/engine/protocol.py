@@ -48,7 +48,7 @@ class EngineState(Protocol):
         """Updates the average of the weights, after the run's `steps`th applied step."""
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Within this, the model computes with the averaged weights."""
+        """A context in which the model computes with the averaged weights."""
 
 
 class Engine(Protocol):
@@ -90,7 +90,7 @@ class Engine(Protocol):
         """
 
     def skip_steps_if(self, is_bad: Callable[[float, float], bool]) -> None:
-        """From now on, a step changes nothing if `is_bad` of its loss and its gradient's norm."""
+        """Makes each later step change nothing if `is_bad` of its loss and its gradient's norm."""
 
     def gathered_weights(self) -> AbstractContextManager[NamedWeights]:
         """Gives an objective the fp32 weights between steps."""

@@ -57,7 +57,10 @@ def _group_size(job: Job) -> int:
 
 
 def _exchanged(own: range, group_size: int, features: Tensor) -> tuple[Tensor, slice]:
-    """`own` are this rank's rows among those of all ranks."""
+    """Gathers the features of this rank's whole groups, and its slice of them.
+
+    `own` are this rank's rows among those of all ranks.
+    """
     if len(features) != len(own):
         raise UserError(
             f"batch.gather takes a row for each of the {len(own)} images, not {len(features)}. "

@@ -24,7 +24,10 @@ _PARALLEL_REQUESTS = 32
 
 @contextmanager
 def held_indexes(job: Job, group: Group) -> Iterator[HeldIndexes]:
-    """Collective. The node's file loses its name at once, so it cannot outlive a killed job."""
+    """Keeps the job's indexes in one file on each node.
+
+    Collective. The file loses its name at once, so it cannot outlive a killed job.
+    """
     world, shards = (
         group.world,
         list({shard.index_sha256: shard for shard in job.sampling.shards}.values()),
@@ -63,7 +66,7 @@ def held_indexes(job: Job, group: Group) -> Iterator[HeldIndexes]:
 
 
 def _open_shared(path: Path) -> IO[bytes]:
-    """The first rank to come writes the file, and those that find it there only read."""
+    """Opens the node's file. The first rank to come writes it, and the others only read."""
     try:
         return path.open("xb")
     except FileExistsError:

@@ -14,6 +14,8 @@ _BEST_UTILISATION = 0.6  # The loader is sized for a GPU that does this well.
 
 
 class LoaderNeeds(NamedTuple):
+    """How fast a rank's device takes images, and the cores and workers to feed it."""
+
     image_seconds: float  # The least that the device could take, in the run's cheapest phase.
     cores: int  # That would keep up with it.
     workers: int  # That the rank gets.

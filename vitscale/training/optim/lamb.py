@@ -14,6 +14,8 @@ from torch.optim.adam import adam
 
 
 class Lamb(torch.optim.Optimizer):
+    """The LAMB optimizer, on ZeRO's flat parameter shares."""
+
     process_group: Any
     device: torch.device  # Of the collective. The shares are on the CPU if they are offloaded.
 
@@ -24,13 +26,13 @@ class Lamb(torch.optim.Optimizer):
         self._pieces: dict[Tensor, tuple[Tensor, list[slice]]] = {}
 
     def set_pieces(self, flat: Tensor, pieces: dict[int, slice]) -> None:
-        """Where parts of the group's tensors lie in a share, by their numbers in the group."""
+        """Records where a group's tensors lie in a share, by their numbers in the group."""
         numbers = torch.tensor(list(pieces), dtype=torch.long, device=flat.device)
         self._pieces[flat] = numbers, list(pieces.values())
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Collective. ZeRO calls it with all groups, or with one at a time."""
+        """Updates the weights. Collective. ZeRO calls it with all groups, or with one at a time."""
         scaled = []
         for group in self.param_groups:
             for flat in (flat for flat in group["params"] if flat.grad is not None):

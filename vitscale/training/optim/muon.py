@@ -16,7 +16,7 @@ UPDATE = "update"  # State that lasts only within a step.
 
 
 class WholeTensors(Protocol):
-    """See TrainingState."""
+    """The part of `EngineState` through which Muon reads and writes whole tensors."""
 
     world: World
 
@@ -26,6 +26,8 @@ class WholeTensors(Protocol):
 
 
 class Muon(torch.optim.Optimizer):
+    """The Muon optimizer for matrices, with AdamW for the other parameters."""
+
     whole: WholeTensors
 
     def __init__(
@@ -40,7 +42,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Collective. ZeRO calls it with all groups, or with one at a time."""
+        """Updates the weights. Collective. ZeRO calls it with all groups, or with one at a time."""
         shards = [
             (flat, flat.grad, group)
             for group in self.param_groups
@@ -75,7 +77,10 @@ class Muon(torch.optim.Optimizer):
         torch.lerp(grad, state["momentum_buffer"], momentum, out=state[UPDATE])  # Nesterov's.
 
     def _orthogonalise(self, matrices: list[str]) -> None:
-        """A matrix may lie across shares. The ranks take one whole matrix each, turn by turn."""
+        """Orthogonalises the matrices' updates.
+
+        A matrix may lie across shares. The ranks take one whole matrix each, turn by turn.
+        """
         world = self.whole.world
         for first in range(0, len(matrices), world.size):
             names = matrices[first : first + world.size]
@@ -88,7 +93,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalised(update: Tensor, parts: int = 1) -> Tensor:
-    """Five Newton-Schulz steps bring the singular values of each of `parts` matrices near 1."""
+    """Brings the singular values of each of `parts` matrices near 1, in 5 Newton-Schulz steps."""
     x = update.reshape(parts, len(update) // parts, -1)
     tall, size = x.shape[1] > x.shape[2], max(x.shape[1:])
     x = x.mT if tall else x

@@ -28,7 +28,7 @@ def _before_cooldown(step: int, steps: int, warmup_steps: int, train: TrainSetti
 
 
 def weight_decay(step: int, steps: int, train: TrainSettings) -> float | None:
-    """None if it is constant."""
+    """The weight decay of a step, or None if it is constant."""
     if train.final_weight_decay is None:
         return None
     return cosine(train.weight_decay, train.final_weight_decay, (step - 1) / steps)

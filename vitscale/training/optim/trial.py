@@ -14,12 +14,17 @@ _RESERVED = ("model", "average", "buffers", "objective")  # Other kinds in a che
 
 
 class OptimizerState(NamedTuple):
+    """What an optimizer keeps between steps, which a checkpoint must hold."""
+
     kinds: list[str]  # The tensors that it keeps for each parameter, of that parameter's shape.
     counts_steps: bool
 
 
 def state_of(plugin: Plugin, uses_decay: bool = False) -> OptimizerState:
-    """Refuses an optimizer that would give another result on ZeRO's shards, or after a resume."""
+    """The state that a user's optimizer keeps.
+
+    Refuses an optimizer that would give another result on ZeRO's shards, or after a resume.
+    """
     if "weight_decay" in plugin.given:
         raise UserError("Set train.weight_decay in place of optimizer.weight_decay.")
     _ = plugin.settings
@@ -38,7 +43,10 @@ def _tried(plugin: Plugin, uses_decay: bool) -> OptimizerState:
     def trained(
         cuts: list[slice] | None, decay: float = 0.1, state: OptimizerState | None = None
     ) -> tuple[Tensor, dict[str, Any]]:
-        """As a matrix or in flat pieces. With `state`, as if resumed before each step."""
+        """Trains the weights as a matrix or in flat pieces.
+
+        With `state`, as if resumed before each step.
+        """
         weights = start.clone()
 
         def pieces(tensor: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Google's .npz checkpoints, in: those of vision_transformer and of big_vision."""
+"""Imports Google's .npz checkpoints: those of vision_transformer and of big_vision."""
 
 import re
 
@@ -18,7 +18,10 @@ _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "proj"}
 
 
 def _layers(theirs: str, attention: str, mlp: str, numbers: tuple[int, int]) -> dict[str, str]:
-    """Flax numbers a block's layers, in one count for vision_transformer and by kind otherwise."""
+    """Our names for Google's attention and MLP layers.
+
+    Flax numbers a block's layers, in one count for vision_transformer and by kind otherwise.
+    """
     dense = {f"{theirs}MlpBlock_{numbers[1]}.Dense_{n}": f"{mlp}.fc{n + 1}" for n in (0, 1)}
     module = f"{theirs}MultiHeadDotProductAttention_{numbers[0]}"
     return dense | {f"{module}.{a}": f"{attention}.{b}" for a, b in _PROJECTIONS.items()}
@@ -64,7 +67,10 @@ def of_google(arrays: Tensors) -> Reading:
 
 
 def _of_the_image_model(arrays: Tensors) -> tuple[Tensors, list[str]]:
-    """A training checkpoint has optimizer state beside the model, and SigLIP a text tower."""
+    """The image model's arrays, and the names of the others.
+
+    A training checkpoint has optimizer state beside the model, and SigLIP a text tower.
+    """
     places = ("opt/target/img/", "params/img/", "img/", "opt/target/", "params/")
     prefix = next((p for p in places if f"{p}embedding/kernel" in arrays), "")
     used, unused = without(arrays, f"(?!{prefix})")
@@ -72,7 +78,7 @@ def _of_the_image_model(arrays: Tensors) -> tuple[Tensors, list[str]]:
 
 
 def _unstacked(arrays: Tensors) -> Tensors:
-    """big_vision can keep all the blocks' arrays of one name stacked."""
+    """The arrays with each block's apart. big_vision can keep those of one name stacked."""
     single, stacked = without(arrays, "Transformer/encoderblock/")
     return single | {
         name.replace("/encoderblock/", f"/encoderblock_{number}/"): array
@@ -82,7 +88,10 @@ def _unstacked(arrays: Tensors) -> Tensors:
 
 
 def from_google(arrays: Tensors) -> Tensors:
-    """Flax keeps a kernel's inputs first, and gives attention's heads an axis of their own."""
+    """Converts Google's arrays to our names and layouts.
+
+    Flax keeps a kernel's inputs first, and gives attention's heads an axis of their own.
+    """
     tensors = {}
     for path, array in _unstacked(arrays).items():
         name = re.sub(r"\.(kernel|scale)$", ".weight", path.replace("/", "."))
@@ -100,7 +109,7 @@ def from_google(arrays: Tensors) -> Tensors:
 
 
 def _unit_renamed(name: str) -> str:
-    """A layer of a hybrid's ResNet, whose stages and units Google counts from 1."""
+    """Our name for a layer of a hybrid's ResNet, whose stages and units Google counts from 1."""
     match = re.fullmatch(r"block(\d+)\.unit(\d+)\.(conv|gn)(\d|_proj)(\.\w+)", name)
     if not match:
         return name

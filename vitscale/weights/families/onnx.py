@@ -1,4 +1,7 @@
-"""ONNX, out. The graph is run by onnxruntime, and compared with the model, before it is kept."""
+"""Exports to ONNX.
+
+The graph is run by onnxruntime, and compared with the model, before it is kept.
+"""
 
 import importlib.util
 import logging
@@ -25,7 +28,7 @@ _LARGEST_SINGLE_FILE = 1.9e9  # A protobuf holds up to 2 GB.
 
 
 def graph_files(model: Classifier) -> dict[str, bytes]:
-    """By name. The graph is the last, after any file of its weights."""
+    """The ONNX export's files, by name. The graph is the last, after any file of its weights."""
     if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
         raise UserError("--format onnx needs two more packages: pip install onnxscript onnxruntime")
     import onnxruntime

@@ -40,7 +40,7 @@ SUPPORTED = (
 
 
 class UnsupportedError(ValueError):
-    """The model is of no family that can be read."""
+    """An error for a model of no family that can be read."""
 
 
 class Ambiguity(NamedTuple):
@@ -57,6 +57,8 @@ CLIPS_ACTIVATION = Ambiguity(
 
 
 class Reading(NamedTuple):
+    """Another library's model, converted to our tensors and settings."""
+
     tensors: Tensors
     architecture: Settings
     preprocessing: Settings  # Without `mean` and `std` if they are not known.
@@ -67,7 +69,7 @@ class Reading(NamedTuple):
 
 
 def class_names(labels: Settings | list[Any] | None) -> list[str]:
-    """From a list, or from a table by output."""
+    """The class names in a list, or in a table by output."""
     if isinstance(labels, dict):
         if labels.keys() != set(map(str, range(len(labels)))):
             raise ValueError("its labels are not numbered from 0 without gaps")
@@ -110,7 +112,7 @@ def check_channels(count: int) -> None:
 
 
 def patch_size(tensors: Tensors) -> int:
-    """In pixels of the image, which a hybrid's ResNet has shrunk before the patches are cut."""
+    """The patch size in pixels of the image, which a hybrid's ResNet shrinks before the cut."""
     stages = {name.split(".")[3] for name in tensors if ".backbone.stages." in name}
     return tensors["patch_embed.proj.weight"].shape[-1] * (2 << len(stages) if stages else 1)
 
@@ -122,7 +124,7 @@ def without(tensors: Tensors, unused: str) -> tuple[Tensors, list[str]]:
 
 
 def with_class_position(tensors: Tensors, patches_only: bool) -> Tensors:
-    """Our table has an entry for the class token, and none for the registers.
+    """The tensors with our position table: an entry for the class token, and none for registers.
 
     A position that is only ever added to a learned token can as well be part of that token.
     """
@@ -136,7 +138,7 @@ def with_class_position(tensors: Tensors, patches_only: bool) -> Tensors:
 
 
 def with_one_head(tensors: Tensors) -> Tensors:
-    """Distilled DeiT averages a head on each of two tokens. Ours reads the two side by side."""
+    """Merges distilled DeiT's two averaged heads into one that reads both tokens side by side."""
     rest, _ = without(tensors, r"head_dist\.")
     return rest | {
         "head.weight": torch.cat([tensors["head.weight"], tensors["head_dist.weight"]], dim=1),
@@ -153,7 +155,7 @@ def renamed(name: str, table: dict[str, str]) -> str:
 
 
 def with_fused_qkv(tensors: Tensors) -> Tensors:
-    """Separate matrices as one: each block's q, k and v, a pool's k and v, and SwiGLU's two."""
+    """Fuses separate matrices: each block's q, k and v, a pool's k and v, and SwiGLU's two."""
     tensors = dict(tensors)
     for name in [name for name in tensors if re.fullmatch(r"blocks\.\d+\.attn\.q\.bias", name)]:
         if (block := name.removesuffix("q.bias")) + "k.bias" not in tensors:

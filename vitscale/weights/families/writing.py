@@ -49,17 +49,22 @@ Expressible = Mapping[str, Container[Any]]
 
 
 class Written(NamedTuple):
+    """A model converted for another library: its tensors, JSON files and usage example."""
+
     tensors: Tensors
     documents: dict[str, Settings]  # By file name.
     usage: str  # Code that loads it from FOLDER.
 
 
 class InexpressibleError(ValueError):
-    """Its argument says what the library's model cannot be or have."""
+    """An error whose argument says what the library's model cannot be or have."""
 
 
 def unexpressed(shape: Architecture, expressible: Expressible) -> list[str]:
-    """What a model has that is not listed. So an option that is added later is refused."""
+    """The model's options that `expressible` does not list.
+
+    So one that is added later is refused.
+    """
     found = []
     for field in fields(shape):
         name, value = field.name, getattr(shape, field.name)
@@ -71,7 +76,7 @@ def unexpressed(shape: Architecture, expressible: Expressible) -> list[str]:
 
 
 def plainest(model: Classifier, shape: Architecture) -> tuple[Architecture, Tensors]:
-    """The same function with the fewest options: any added positions become a learned table."""
+    """An equivalent model with the fewest options: any added positions become a learned table."""
     shape = shape.with_own_positions()
     tensors = resized_weights(model, shape)
     tensors = {name: tensors[name].float().cpu() for name in model.shell(shape).state_dict()}
@@ -92,7 +97,10 @@ def plainest(model: Classifier, shape: Architecture) -> tuple[Architecture, Tens
 
 
 def completed(shape: ViTConfig, tensors: Tensors, **wanted: Any) -> tuple[ViTConfig, Tensors]:
-    """With every bias, or those `wanted`, and any `layer_scale`. What is added changes nothing."""
+    """The model with every bias, or those `wanted`, and any `layer_scale`.
+
+    What is added changes nothing.
+    """
     changes: Settings = {**dict.fromkeys(BIASES, True), **wanted}
     new, tensors = replace(shape, **changes), dict(tensors)
     if shape.patch_bias and not new.patch_bias:
@@ -108,7 +116,7 @@ def completed(shape: ViTConfig, tensors: Tensors, **wanted: Any) -> tuple[ViTCon
 
 
 def with_register_positions(shape: ViTConfig, tensors: Tensors) -> Tensors:
-    """For a library whose table has an entry for every token."""
+    """The tensors for a library whose position table has an entry for every token."""
     table = added_positions(shape, tensors.get("pos_embed"), shape.grid, torch.device("cpu"))
     return tensors if table is None else tensors | {"pos_embed": table}
 
@@ -122,7 +130,7 @@ def with_two_heads(tensors: Tensors) -> Tensors:
 
 
 def unfused(tensors: Tensors, layers: Container[str] = ("qkv",)) -> Tensors:
-    """With those of the fused layers in their parts."""
+    """The tensors with each of the fused `layers` split into its parts."""
     tensors = {re.sub(r"\.([qv])_bias$", r".\1.bias", name): t for name, t in tensors.items()}
     for module, whole, parts in FUSED:
         for name in list(tensors) if whole in layers else ():
@@ -133,7 +141,7 @@ def unfused(tensors: Tensors, layers: Container[str] = ("qkv",)) -> Tensors:
 
 
 def mlp_ratio(hidden: int, width: int) -> float:
-    """The libraries round its product with the width down."""
+    """The MLP's ratio to the width, for libraries that round their product down."""
     ratio = hidden / width
     return ratio if int(ratio * width) == hidden else math.nextafter(ratio, math.inf)
 

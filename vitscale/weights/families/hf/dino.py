@@ -30,7 +30,7 @@ _GATED_MLP = {"mlp.gate": "mlp.gate_proj", "mlp.up": "mlp.up_proj", "mlp.fc2": "
 
 
 class DINOv2(Family):
-    """DeiT III has the same layers, and is exported as this."""
+    """transformers' DINOv2. DeiT III has the same layers, and is exported as this."""
 
     model_types = ("dinov2",)
     classes = "Dinov2Model", "Dinov2ForImageClassification"
@@ -51,7 +51,11 @@ class DINOv2(Family):
     }
 
     def architecture(self, config: Settings) -> Settings:
-        """Its table is for image_size, and each pass resizes it to the image processor's size."""
+        """The fields that the config gives.
+
+        The position table is for image_size, and each pass resizes it to the image processor's
+        size.
+        """
         patch = as_pair(config["patch_size"])[0]
         gated = {"activation": "swiglu"} if config.get("use_swiglu_ffn") else {}
         return super().architecture(config | {"hidden_act": "gelu"} if gated else config) | {
@@ -66,7 +70,10 @@ class DINOv2(Family):
         return super().with_our_names(tensors)
 
     def imported(self, tensors: Tensors) -> tuple[Tensors, Settings]:
-        """The classifier reads the class token and the patches' mean, unless that half is zero."""
+        """Finds the pooling from the head.
+
+        The classifier reads the class token and the patches' mean, unless that half is zero.
+        """
         if "head.weight" not in tensors:
             return tensors, {}
         of_token, of_mean = tensors["head.weight"].chunk(2, dim=1)
@@ -106,7 +113,7 @@ class DINOv2(Family):
 
 
 def _whole_ratio(shape: ViTConfig) -> int:
-    """Its config takes only a whole ratio. This is 0 if none gives the MLP's width."""
+    """The whole mlp_ratio, as DINOv2's config needs, or 0 if none gives the MLP's width."""
     share = 2 / 3 if shape.activation == "swiglu" else 1
     ratio = round(shape.mlp / share / shape.width)
     hidden = ratio * shape.width
@@ -114,6 +121,8 @@ def _whole_ratio(shape: ViTConfig) -> int:
 
 
 class DINOv2WithRegisters(DINOv2):
+    """transformers' DINOv2 with register tokens."""
+
     model_types = ("dinov2_with_registers",)
     classes = "Dinov2WithRegistersModel", "Dinov2WithRegistersForImageClassification"
     marker = r"embeddings\.register_tokens"
@@ -131,7 +140,7 @@ class DINOv2WithRegisters(DINOv2):
 
 
 class DINOv3(Family):
-    """transformers has no classifier of it."""
+    """transformers' DINOv3, of which it has no classifier."""
 
     model_types = ("dinov3_vit",)
     classes = "DINOv3ViTModel", ""
@@ -160,7 +169,7 @@ class DINOv3(Family):
         }
 
     def with_our_names(self, tensors: Tensors) -> Tensors:
-        """Without registers, it has an empty tensor for them."""
+        """Renames the tensors, and drops the empty one that a model without registers has."""
         return super().with_our_names({name: t for name, t in tensors.items() if t.numel()})
 
     def expressible(self, shape: ViTConfig) -> Expressible:

@@ -38,7 +38,7 @@ BACKBONE_USAGE = (
 
 
 def family_of(config: Settings) -> tuple[Family, Settings]:
-    """With what the config says of the architecture. Raises ValueError if that is not supported."""
+    """A config's family and architecture. Raises ValueError if that is not supported."""
     kind = config["model_type"]
     family = next((each for each in FAMILIES if kind in each.model_types), None)
     if family is None:
@@ -49,7 +49,7 @@ def family_of(config: Settings) -> tuple[Family, Settings]:
 
 
 def guessed_config(tensors: Tensors) -> Settings | None:
-    """For transformers' tensors that come with no config.json. None if they are not such."""
+    """A config for transformers' tensors that come with no config.json. None for other tensors."""
     marked = [each for each in FAMILIES if any(re.search(each.marker, name) for name in tensors)]
     if not marked:
         return None
@@ -98,19 +98,22 @@ def of_transformers(tensors: Tensors, config: Settings, processor: Settings) -> 
 
 
 def _default_processor(family: Family, resolution: tuple[int, int]) -> Settings:
-    """The families' own crops are for 224 px. A plain ViT's is of the model's size."""
+    """A family's default image processor settings.
+
+    The families' own crops are for 224 px. A plain ViT's is of the model's size.
+    """
     return family.processor if family.processor else {"crop_size": list(resolution)}
 
 
 def _of_the_image_model(family: Family, tensors: Tensors) -> tuple[Tensors, list[str]]:
-    """Without the classifier's prefix. With them, the names of the other tensors."""
+    """The image model's tensors without the classifier's prefix, and the other tensors' names."""
     has_head = any(name.endswith("classifier.weight") for name in tensors)
     used, unused = without(tensors, f"({re.escape(family.prefix)})?({family.unused(has_head)})")
     return {name.removeprefix(family.prefix): t for name, t in used.items()}, unused
 
 
 def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written | None:
-    """None if transformers has no class of its own for the model."""
+    """The model's export for transformers, or None if that has no class of its own for it."""
     if shape.kind != "vit":
         return None
     fitting = (each for each in FAMILIES if not unexpressed(shape, each.expressible(shape)))

@@ -19,6 +19,8 @@ UNGATED = ("gelu", "gelu_tanh", "quick_gelu")
 
 
 class Family:
+    """Converts the tensors and the config of one of transformers' model types, both ways."""
+
     model_types: ClassVar[tuple[str, ...]]  # The first is the one that is written.
     classes: ClassVar[tuple[str, str]]  # Of a backbone and of a classifier.
     marker: ClassVar[str]  # A pattern in a tensor's name that tells the family without a config.
@@ -55,7 +57,7 @@ class Family:
         return with_fused_qkv({renamed(name, table): t for name, t in tensors.items()})
 
     def imported(self, tensors: Tensors) -> tuple[Tensors, Settings]:
-        """From tensors with our names to ours, and the fields that depend on which there are."""
+        """Converts tensors with our names to our layout, and gives the fields that they imply."""
         return tensors, {}
 
     def expressible(self, shape: ViTConfig) -> Expressible:

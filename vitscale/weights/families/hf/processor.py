@@ -8,7 +8,10 @@ from vitscale.weights.families.reading import Ambiguity, Settings, as_pair, filt
 
 
 def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, list[Ambiguity]]:
-    """`defaults` are those of the family's image processor."""
+    """Our preprocessing for an image processor's settings.
+
+    `defaults` are those of the family's processor.
+    """
     processor = defaults | {key: value for key, value in stated.items() if value is not None}
     mean, std = (processor.get(key, 0.5) for key in ("image_mean", "image_std"))
     if processor.get("do_normalize") is False:
@@ -40,7 +43,7 @@ def _sides(size: Settings | list[int] | int) -> tuple[int, int]:
 
 
 def processor_of(pixels: Preprocessing, resolution: tuple[int, int]) -> Settings | None:
-    """None for a crop that transformers' own processors cannot take."""
+    """The image processor's settings, or None for a crop that transformers' own cannot take."""
     height, width = resolution
     if pixels.crop and not pixels.squash and height != width:
         return None

@@ -34,7 +34,10 @@ _BESIDE_THE_TOWER = r"text_model\.|\w+_projection\.|logit_(scale|bias)|embedding
 
 
 class CLIP(Family):
-    """Its pooled output is the class token. Its classifier reads the patches, with no last norm."""
+    """CLIP's vision tower.
+
+    Its pooled output is the class token. Its classifier reads the patches, with no last norm.
+    """
 
     model_types = ("clip_vision_model", "clip")
     classes = "CLIPVisionModel", "CLIPForImageClassification"
@@ -84,7 +87,10 @@ class CLIP(Family):
 
 
 class SigLIP(Family):
-    """Its pooled output is an attention pool's. Its classifier reads the mean of the patches."""
+    """SigLIP's vision tower.
+
+    Its pooled output is an attention pool's. Its classifier reads the mean of the patches.
+    """
 
     model_types = ("siglip_vision_model", "siglip")
     classes = "SiglipVisionModel", "SiglipForImageClassification"
@@ -130,7 +136,7 @@ class SigLIP(Family):
 
 
 def _nested(family: Family, shape: ViTConfig, settings: Settings) -> Settings:
-    """A classifier has the config of both towers."""
+    """The settings for config.json. A classifier's are nested, as its config has both towers."""
     if not shape.classes:
         return settings
     tower = family.common_settings(shape) | settings

@@ -45,6 +45,8 @@ _IN_MEMORY = {**_NORMS, **projections("attention"), "mlp.fc1": "mlp.fc1", "mlp.f
 
 
 class PlainViT(Family):
+    """transformers' ViT."""
+
     model_types: ClassVar[tuple[str, ...]] = ("vit",)
     classes = "ViTModel", "ViTForImageClassification"
     marker = r"embeddings\.cls_token"
@@ -70,7 +72,7 @@ class PlainViT(Family):
 
 
 class MAE(PlainViT):
-    """Its encoder is a plain ViT, and is exported as one."""
+    """transformers' MAE. Its encoder is a plain ViT, and is exported as one."""
 
     model_types = ("vit_mae",)
     marker = r"decoder\.decoder_embed"
@@ -99,7 +101,7 @@ def mae_decoder(tensors: Tensors, config: Settings) -> tuple[Tensors, Settings]:
 
 
 class DeiT(PlainViT):
-    """Its distillation token is our first register."""
+    """transformers' DeiT. Its distillation token is our first register."""
 
     model_types = ("deit",)
     classes = "DeiTModel", "DeiTForImageClassification"

@@ -41,7 +41,10 @@ def with_epsilon(shape: ViTConfig, tensors: Tensors, epsilon: float) -> Tensors:
 
 @torch.no_grad()
 def _least_scale(shape: ViTConfig, tensors: Tensors, epsilon: float) -> float:
-    """The exact one is 1,000 for Google's models, which would overflow fp16. Less is enough."""
+    """The least scale of the residual stream that keeps the outputs.
+
+    The exact one is 1,000 for Google's models, which would overflow fp16. Less is enough.
+    """
     images, exact = probe_images(shape.resolution), math.sqrt(epsilon / shape.norm_eps)
     expected, scale = ViT.from_weights(shape, tensors).eval()(images), 1.0
     while scale < exact:

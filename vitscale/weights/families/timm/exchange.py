@@ -63,7 +63,10 @@ def of_timm(tensors: Tensors, config: Settings) -> Reading:
 
 
 def preprocessing_of(data: Settings) -> tuple[Settings, list[Ambiguity]]:
-    """From a `pretrained_cfg`. Where it is silent on resizing, timm's defaults apply."""
+    """Our preprocessing for a `pretrained_cfg`.
+
+    Where that is silent on resizing, timm's defaults apply.
+    """
     if not (data.get("mean") and data.get("std")):
         return {}, []
     found: Settings = {"mean": data["mean"], "std": data["std"]}

@@ -1,4 +1,4 @@
-"""timm's BiT ResNets, and the ResNets of its hybrids, in and out."""
+"""Imports and exports timm's BiT ResNets, and the ResNets of its hybrids."""
 
 import re
 
@@ -18,14 +18,17 @@ _TIMMS_EPSILON = 1e-8
 
 
 def from_timm_bit(tensors: Tensors) -> Tensors:
-    """timm's head is a 1x1 convolution."""
+    """Converts timm's BiT tensors, whose head is a 1x1 convolution."""
     heads = {n.replace(".fc.", "."): t for n, t in tensors.items() if n.startswith("head.fc.")}
     body = {name: tensor for name, tensor in tensors.items() if not name.startswith("head.fc.")}
     return body | {name: t.flatten(1) if t.ndim > 1 else t for name, t in heads.items()}
 
 
 def expressible(shape: ResNetConfig) -> Expressible:
-    """Its group norms always have 32 groups. It can leave out an architecture's last stages."""
+    """The ResNets that timm can express.
+
+    Its group norms always have 32 groups. It can leave out an architecture's last stages.
+    """
     stages = [whole[:count] for whole in _BIT for count in range(1, 5)]
     return {"stages": stages, "channels": range(32, shape.channels + 1, 32)}
 

@@ -1,4 +1,4 @@
-"""DINOv3: in from its authors' checkpoints, and out to timm, which builds it from its Eva."""
+"""Imports DINOv3 from its authors' checkpoints, and exports it to timm, which builds it on Eva."""
 
 from vitscale.models.config import ViTConfig
 from vitscale.weights.families.reading import Settings, Tensors, renamed, without

@@ -1,4 +1,4 @@
-"""timm's VisionTransformer and its distilled DeiT, in and out.
+"""Imports and exports timm's VisionTransformer and its distilled DeiT.
 
 timm's config names an architecture and leaves the rest to its code, so what the tensors do not tell
 is known here by that name.
@@ -148,7 +148,7 @@ def imported(
 
 
 def _heads(config: Settings, width: int) -> int | None:
-    """None if the config does not say, or names an architecture of another width than `width`."""
+    """The number of heads, or None if the config does not say or names a model of another width."""
     given, name = config.get("model_args") or {}, config.get("architecture", "")
     named_width, heads = next((s for key, s in _SIZES.items() if re.search(key, name)), (0, None))
     return given.get("num_heads") or (
