@@ -129,10 +129,9 @@ class Distill(Supervised):
         self.teacher.requires_grad_(False).eval()
         self.rows = torch.tensor(self._rows() if self.source.gives_logits else [], dtype=torch.long)
         # From the student's normalised pixels to the teacher's: a factor and an offset.
-        ours, theirs = (
-            np.array([p.mean, p.std]) for p in (self.setup.preprocessing, info.preprocessing)
-        )
-        pixel_map = np.stack([ours[1], ours[0] - theirs[0]]) / theirs[1]
+        student, teacher = self.setup.preprocessing, info.preprocessing
+        offset = np.subtract(student.mean, teacher.mean)
+        pixel_map = np.array([student.std, offset]) / np.array(teacher.std)
         self.pixel_map = torch.tensor(pixel_map[..., None, None], dtype=torch.float32)
         widths = model.config.width, shape.width
         if self.source.gives_logits or widths[0] == widths[1]:

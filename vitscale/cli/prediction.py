@@ -169,6 +169,7 @@ def _conclude(output: "Output", record: "Record", as_json: bool) -> None:
     if record.unreadable:
         more = record.unreadable - len(record.first_errors)
         heading = f"{counted(record.unreadable, 'file')} could not be read:"
-        ending = [f"  and {more:,} more"] * bool(more) + [f"The list is in {output.unreadable}"]
+        ending = [f"  and {more:,} more"] if more else []
+        ending.append(f"The list is in {output.unreadable}")
         ending.append("The same command tries those files again.")
         raise UserError("\n".join([heading, *record.first_errors, *ending]))

@@ -33,10 +33,10 @@ class Preprocess:
             rgb = as_trained(image, intensity, is_stated=bool(intensity))
             pixels = torch.tensor(EvalTransform.of(self.info).apply(rgb))
         except BadImageError as error:
-            remedy = ". In Python, set preprocess.info.preprocessing.intensity = (LOW, HIGH)."
-            raise UserError(
-                f"The image cannot be used: {error}{remedy * ('--intensity' in error.detail)}"
-            ) from None
+            remedy = ""
+            if "--intensity" in error.detail:
+                remedy = ". In Python, set preprocess.info.preprocessing.intensity = (LOW, HIGH)."
+            raise UserError(f"The image cannot be used: {error}{remedy}") from None
         return Normalise(self.info.preprocessing, pixels.device)(pixels[None])[0]
 
 

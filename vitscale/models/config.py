@@ -232,7 +232,7 @@ class ViTConfig:
     def computed_share(self) -> float:
         """The share of the blocks' work that is computed in training."""
         dropped = sum(map(self.drop_path_of, range(self.depth))) / self.depth
-        return 1 - self.skip_dropped * dropped
+        return 1 - dropped if self.skip_dropped else 1.0
 
     @property
     def reads_class_token(self) -> bool:
@@ -245,7 +245,7 @@ class ViTConfig:
     @property
     def prefix_tokens(self) -> int:
         """The number of tokens before the patches: the class token, and then the registers."""
-        return self.has_class_token + self.registers
+        return int(self.has_class_token) + self.registers
 
     @property
     def tokens(self) -> int:
@@ -277,7 +277,7 @@ class ViTConfig:
         rows, columns = self.position_grid
         tables = self.depth if self.position_at == "every" else 1
         return {
-            "learned": (tables, self.has_class_token + rows * columns, self.width),
+            "learned": (tables, int(self.has_class_token) + rows * columns, self.width),
             "learned_2d": (tables, rows + columns, self.width // 2),
             "relative": (self.depth, (2 * rows - 1) * (2 * columns - 1), self.width // self.heads),
         }.get(self.position)
@@ -293,15 +293,31 @@ class ViTConfig:
 
     @property
     def parameters(self) -> int:
-        d, y, mlp = self.width, self.head_inputs, self._mlp_weights
-        mlp_biases = self.mlp_outputs + d
+        d = self.width
+        mlp = self._mlp_weights + (self.mlp_outputs + d if self.mlp_bias else 0)
+
         stem = sum(c.weights + 2 * c.outputs for c in self.convolutions)
-        stem += (self._patch_values + self.patch_bias + self.prefix_tokens + 2 * self.pre_norm) * d
-        block = 4 * d * d + mlp + 4 * d + self.mlp_bias * mlp_biases
-        block += (self.qkv_bias * (2 + self.key_bias) + self.proj_bias) * d
-        block += self.qk_norm * 4 * d // self.heads + bool(self.layer_scale) * 2 * d
-        top = (self.last_norm != "none") * 2 * d + (y + 1) * (self.pre_logits * y + self.classes)
-        top += (self.pool == "attention") * (4 * d * d + 7 * d + mlp + self.mlp_bias * mlp_biases)
+        stem += (self._patch_values + self.prefix_tokens) * d
+        if self.patch_bias:
+            stem += d
+        if self.pre_norm:
+            stem += 2 * d
+
+        block = 4 * d * d + mlp + 4 * d
+        if self.qkv_bias:
+            block += 3 * d if self.key_bias else 2 * d
+        if self.proj_bias:
+            block += d
+        if self.qk_norm:
+            block += 4 * d // self.heads
+        if self.layer_scale:
+            block += 2 * d
+
+        top = (self.head_inputs + 1) * _head_outputs(self)
+        if self.last_norm != "none":
+            top += 2 * d
+        if self.pool == "attention":
+            top += 4 * d * d + 7 * d + mlp
         return stem + math.prod(self.position_shape or [0]) + self.depth * block + top
 
     @property
@@ -311,7 +327,7 @@ class ViTConfig:
         block = n * (4 * d * d + self._mlp_weights) + 2 * n * n * d
         resnet = sum(c.weights * c.pixels for c in self.convolutions)
         stem = resnet + self.patches * self._patch_values * d
-        top = y * (self.pre_logits * y + self.classes)
+        top = y * _head_outputs(self)
         if self.pool == "attention":
             top += 2 * d * (d + self.patches * (d + 1)) + self._mlp_weights
         return 3 * 2 * (stem + round(self.computed_share * self.depth * block) + top)
@@ -373,11 +389,11 @@ class ResNetConfig:
         # A norm follows the root and each convolution that is not on a shortcut.
         shortcuts = sum(4 * self.channels << stage for stage in range(len(self.stages)))
         body = sum(c.weights + 2 * c.outputs for c in self.convolutions) - 2 * shortcuts
-        return body + (self.width + 1) * (self.pre_logits * self.width + self.classes)
+        return body + (self.width + 1) * _head_outputs(self)
 
     @property
     def training_flops(self) -> int:
-        top = self.width * (self.pre_logits * self.width + self.classes)
+        top = self.width * _head_outputs(self)
         return 3 * 2 * (sum(c.weights * c.pixels for c in self.convolutions) + top)
 
     @property
@@ -386,3 +402,8 @@ class ResNetConfig:
 
 
 Architecture = ViTConfig | ResNetConfig
+
+
+def _head_outputs(config: Architecture) -> int:
+    """The outputs of the head and of any pre-logits layer. Each reads `head_inputs` values."""
+    return config.classes + (config.head_inputs if config.pre_logits else 0)

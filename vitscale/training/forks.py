@@ -68,8 +68,10 @@ def fork_point(where: str, step: int | None = None) -> ForkPoint:
     if not Description.is_in(folder):
         problem = "is not a run or a complete checkpoint" if given.exists() else "does not exist"
         steps = list(whole_checkpoints(run.root)) if RunFolder.of_checkpoint(given) else []
-        listed = f" The run has checkpoints at steps {first_few(map(str, steps), 20)}."
-        raise UserError(f"Cannot fork {given}: it {problem}.{listed * bool(steps)}")
+        message = f"Cannot fork {given}: it {problem}."
+        if steps:
+            message += f" The run has checkpoints at steps {first_few(map(str, steps), 20)}."
+        raise UserError(message)
     description, sizes = Description.read(folder), folder.entries()
     if not any(file.name.startswith(f"{MODEL}-") for file in description.files):
         raise UserError(

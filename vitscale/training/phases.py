@@ -48,10 +48,8 @@ def phases(train: TrainSettings, model: Architecture, steps: int) -> list[Phase]
     found = []
     for n, (begin, end) in enumerate(itertools.pairwise([*edges, steps])):
         grown = n / count if count else 1
-        height, width = (
-            first + unit * int(grown * (last - first) / unit)
-            for first, last in zip(start, model.resolution, strict=True)
-        )
+        sides = zip(start, model.resolution, strict=True)
+        height, width = (first + unit * int(grown * (last - first) / unit) for first, last in sides)
         shape = model.at((height, width))
         patches = shape.patches if shape.kind == "vit" else 1
         kept = max(1, round(patches * (1 - train.patch_drop))) if n < count else patches

@@ -175,15 +175,18 @@ def _check_loadable(model: Classifier, job: Job) -> None:
     if not isinstance(model, Classifier):
         raise UserError(f"build_model must return the model, and not {type(model).__name__}.")
     shape = job.model.architecture
-    plain, built = (
-        {n: each.shape for n, each in m.named_parameters() if not n.startswith(OBJECTIVE)}
-        for m in (model_type(shape).shell(shape), model)
-    )
+    plain = _parameter_shapes(model_type(shape).shell(shape))
+    built = _parameter_shapes(model)
     if odd := sorted({name for name, _ in plain.items() ^ built.items()}):
         raise UserError(
             f"The objective's model differs from {shape.name} in {first_few(odd)}, so its weights "
             "could not be loaded. Put extra parameters under model.objective."
         )
+
+
+def _parameter_shapes(model: Classifier) -> dict[str, torch.Size]:
+    """The shapes of the model's own parameters, without the objective's."""
+    return {n: each.shape for n, each in model.named_parameters() if not n.startswith(OBJECTIVE)}
 
 
 def _catch_up_mlflow(job: Job, run: RunWriter) -> None:

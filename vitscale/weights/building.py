@@ -78,7 +78,8 @@ def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
     if found.get("position") == "rope":  # It takes any size.
         found.setdefault("resolution", (224, 224))
     if "resolution" not in found:
-        found["resolution"] = (patch * math.isqrt(tensors["pos_embed"].shape[1] - has_token),) * 2
+        patches = tensors["pos_embed"].shape[1] - (1 if has_token else 0)
+        found["resolution"] = (patch * math.isqrt(patches),) * 2
     found["ragged"] = not stem and any(side % patch for side in found["resolution"])
     return ViTConfig(patch=patch, width=width, depth=depth, **found)
 

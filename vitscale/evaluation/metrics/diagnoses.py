@@ -14,15 +14,19 @@ SOFTMAX_FOR_MANY_LABELS = (
 
 
 def diagnoses(found: Assessment, activation: str) -> list[str]:
-    has_wrong_head = found.multi_label and activation == "softmax"
-    return [SOFTMAX_FOR_MANY_LABELS] * has_wrong_head + list(filter(None, [collapse(found)]))
+    warnings = []
+    if found.multi_label and activation == "softmax":
+        warnings.append(SOFTMAX_FOR_MANY_LABELS)
+    if warning := collapse(found):
+        warnings.append(warning)
+    return warnings
 
 
 def collapse(found: Assessment) -> str | None:
     """A warning if the model predicts nearly one class, although the images have others."""
     classes = found.classes
     top, predictions = classes.predicted.argmax(), classes.predicted.sum()
-    others = classes.images.sum() - classes.images[top] * bool(predictions)
+    others = classes.images.sum() - (classes.images[top] if predictions else 0)
     predicted_others, count = predictions - classes.predicted[top], len(found.numbers)
     if others < _LEAST_OTHERS or predicted_others >= _NEGLECTED * others:
         return None

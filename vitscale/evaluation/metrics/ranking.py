@@ -172,14 +172,10 @@ class BinnedScores:
     def __init__(self, images: int, classes: int, most_labels: int, device: torch.device) -> None:
         self._half = min(_MOST_BINS, HISTOGRAM_CELLS // classes) // 2
         self._stride = -(-images * classes // SAMPLED_SCORES)  # Between the sampled images.
-        self._counts, self._own, self._sample = (
-            torch.zeros(shape, dtype=torch.int32, device=device)
-            for shape in (
-                (classes, 2 * self._half),
-                (images, most_labels),
-                (-(-images // self._stride), classes),
-            )
-        )
+        sampled = -(-images // self._stride)
+        self._counts = torch.zeros(classes, 2 * self._half, dtype=torch.int32, device=device)
+        self._own = torch.zeros(images, most_labels, dtype=torch.int32, device=device)
+        self._sample = torch.zeros(sampled, classes, dtype=torch.int32, device=device)
 
     def add(self, rows: slice, scores: Tensor, labels: Tensor, is_negative: Tensor) -> None:
         # Bin 0 has the highest scores, and the first half of the bins those above 0.
@@ -195,10 +191,8 @@ class BinnedScores:
         histogram, half = summed(self._counts), self._half
         levels = half - summed(self._own).cpu()[readable].numpy()
         thresholds = Thresholds.of(labels, levels, len(histogram), 1 - half)
-        classes, bins = (
-            torch.from_numpy(each).to(histogram.device).long()
-            for each in (thresholds.classes, half - thresholds.scores)
-        )
+        classes = torch.from_numpy(thresholds.classes).to(histogram.device).long()
+        bins = torch.from_numpy(half - thresholds.scores).to(histogram.device).long()
         tied = histogram[classes, bins].cpu().numpy()
         down_to = histogram.cumsum_(1)[classes, bins].cpu().numpy()
         before = np.roll(down_to, 1)

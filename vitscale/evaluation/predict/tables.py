@@ -46,7 +46,7 @@ class Columns:
     def names(self) -> list[str]:
         further = [f"_{n}" for n in range(2, self.top + 1)]
         guesses = [f"{name}{n}" for n in ("", *further) for name in ("label", "probability")]
-        return ["file", *guesses, *["labels"] * self.has_labels]
+        return ["file", *guesses, "labels"] if self.has_labels else ["file", *guesses]
 
     def row(self, found: Prediction) -> Row:
         row: Row = [as_utf8(found.name)]

@@ -49,7 +49,7 @@ def write_predictions(
         log.info("The images have not changed since the last time. --overwrite labels them anew.")
     else:
         total, left = sum(part.size for part in parts), sum(part.left for part in parts)
-        resumed = f", of which an earlier attempt did {total - left:,}" * (left < total)
+        resumed = f", of which an earlier attempt did {total - left:,}" if left < total else ""
         log.info("Labelling %s%s.", counted(total, "image"), resumed)
         missing = [part for part in parts if part.left]
         writer.complete(missing, partial(_labelled, predictor, inputs, output.parts), group)

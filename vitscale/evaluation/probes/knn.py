@@ -25,9 +25,9 @@ def nearest(queries: Tensor, keys: Tensor, labels: Tensor, k: int) -> tuple[Tens
     for block, names in zip(keys.split(_KEYS), labels.split(_KEYS), strict=True):
         cosines = queries @ F.normalize(block, dim=1).mT
         cosines, places = cosines.topk(min(k, len(block)), dim=1)
-        best, found = _largest(
-            torch.cat([best, cosines], 1), torch.cat([found, names[places]], 1), k
-        )
+        best = torch.cat([best, cosines], 1)
+        found = torch.cat([found, names[places]], 1)
+        best, found = _largest(best, found, k)
     return best, found
 
 

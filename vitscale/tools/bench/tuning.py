@@ -42,7 +42,7 @@ def _choices(
     if best().data_wait > 0.02 and best().workers < (most := max(1, cores - 1)):
         yield "data.workers", [most]
     if best().activation_checkpointing:
-        others = ["selective"] * (best().activation_checkpointing is True)
+        others = ["selective"] if best().activation_checkpointing is True else []
         yield "train.activation_checkpointing", [*others, False]
     now = best()
     limits = 2 * now.micro_batch_size, max(1, now.micro_batch_size // 2)

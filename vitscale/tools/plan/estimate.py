@@ -119,7 +119,7 @@ def _assumptions(work: Workload, cluster: Cluster, decoding: float) -> list[str]
         if measured
         else f"Each GPU sustains {cluster.mfu:.0%} of {gpu.tflops:.0f} TFLOP/s (--mfu), and the "
         "loader keeps up. No figure here comes from a GPU: see `vitscale bench` and --measured.",
-        f"The host needs {'at most ' * bool(measured)}{1e3 * host:.0f} ms to launch a step, "
+        f"The host needs {'at most ' if measured else ''}{1e3 * host:.0f} ms to launch a step, "
         "however small the micro-batch.",
         f"Collectives are rings at {gpu.link_gb_per_s:.0f} GB/s in a node and "
         f"{cluster.network_gbit:g} Gbit/s between nodes (--network), with {1e6 * HOP_SECONDS:.0f} "

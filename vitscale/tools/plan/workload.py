@@ -60,7 +60,8 @@ class Workload:
         train, steps = self.recipe.train, range(self.start + 1, self._last_step + 1)
         regular = steps[-steps.start % every :: every] if (every := train.keep_every) else range(0)
         cooldown = self._last_step - train.cooldown_steps
-        return len(regular) + (cooldown in steps[:-1] and cooldown not in regular)
+        adds_cooldown = cooldown in steps[:-1] and cooldown not in regular
+        return len(regular) + 1 if adds_cooldown else len(regular)
 
     @cached_property
     def memory(self) -> Footprint:
@@ -102,7 +103,7 @@ class Workload:
         reductions = accumulation if stage > 1 else 1
         weights = self.memory.value_bytes * (2 * accumulation if stage == 3 else 1)
         if has_after_step(self.memory.objective):  # Under ZeRO-1 and 2 these serve the model too.
-            weights = 4 + weights * (stage == 3)
+            weights = 4 + weights if stage == 3 else 4
         return values * gradients * reductions, values * weights
 
 
@@ -124,11 +125,9 @@ def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None
     if recipe.data.root:
         dataset = open_dataset(recipe)
         split = dataset.split(recipe.data.train_split)
-        data, sample_bytes, shuffled = (
-            str(dataset.root),
-            split.bytes / split.samples,
-            split.shuffled,
-        )
+        data = str(dataset.root)
+        sample_bytes = split.bytes / split.samples
+        shuffled = split.shuffled
         mixed_in = 0 if samples else sum(each.split.samples for each in mixed_with(dataset))
         samples, classes = samples or split.samples, classes or len(dataset.classes)
     elif samples and classes and not recipe.data.planned_for:

@@ -82,5 +82,8 @@ def _read_by_head(model: ViT, patches: Tensor) -> Tensor:
         shares[..., prefix:] = _softmax(q, k).mean(1)
     elif config.pool in ("mean", "token_mean"):
         shares[..., prefix:] = 1 / config.patches
-    shares[..., : config.reads_class_token + (config.pool == "distilled")] = 1
+    if config.pool == "distilled":
+        shares[..., :2] = 1
+    elif config.reads_class_token:
+        shares[..., :1] = 1
     return shares / shares.sum(-1, keepdim=True)

@@ -41,16 +41,12 @@ def feature_sections(
     found = [Section("Patch features", text, gallery=_gallery(pixels, colours))]
     if info.objective.get("name") == "mae" and isinstance(model, ViT):
         text = f"Each image, the {1 - _MASK_RATIO:.0%} of it that the encoder sees, and the result."
-        text += (
-            " Each predicted patch is given its true mean and contrast."
-            * info.objective["normalise"]
-        )
+        if info.objective["normalise"]:
+            text += " Each predicted patch is given its true mean and contrast."
         mean, std = np.array([info.preprocessing.mean, info.preprocessing.std])
         drawn = _reconstructed(model, _decoder(weights, model).to(device), images, info)
-        seen, result = (
-            255 * (each.permute(0, 2, 3, 1).cpu().numpy() * std + mean) for each in drawn
-        )
-        found.append(Section("Reconstructions", text, gallery=_gallery(pixels, seen, result)))
+        columns = [255 * (each.permute(0, 2, 3, 1).cpu().numpy() * std + mean) for each in drawn]
+        found.append(Section("Reconstructions", text, gallery=_gallery(pixels, *columns)))
     return found
 
 
@@ -84,10 +80,8 @@ def _reconstructed(model: ViT, decoder: Decoder, images: Tensor, info: ModelInfo
         mean, std = moments(patch_values(images, config.patch, hidden))
         predicted = predicted * std + mean
     every = torch.arange(config.patches, device=images.device).expand(count, -1)
-    whole, places = (
-        patch_values(images, config.patch, every),
-        hidden[..., None].expand_as(predicted),
-    )
+    whole = patch_values(images, config.patch, every)
+    places = hidden[..., None].expand_as(predicted)
     grid = count, *config.grid, config.patch, config.patch, 3
     return [
         whole.scatter(1, places, values).view(grid).permute(0, 5, 1, 3, 2, 4).reshape(images.shape)

@@ -61,7 +61,7 @@ def curves(rows: list[dict[str, Any]], panels: dict[str, list[str]], restarts: l
         axes = figure.add_subplot(down, 2, number, title=title, xlabel="Step")
         for key in keys:
             points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
-            axes.plot(*zip(*points, strict=True), marker="." * (len(points) < 30), label=key)
+            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else "", label=key)
         for step in restarts:
             axes.axvline(step, color="grey", linestyle="--", linewidth=0.8)
         axes.set_ylim(bottom=0)

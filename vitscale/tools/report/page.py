@@ -63,7 +63,8 @@ def page(title: str, sections: list[Section]) -> bytes:
                 f"<figcaption>{escape(text)}</figcaption></figure>"
                 for data, text in section.gallery
             )
-            parts += [f'<div class="gallery{" small" * section.thumbnails}">', *figures, "</div>"]
+            style = "gallery small" if section.thumbnails else "gallery"
+            parts += [f'<div class="{style}">', *figures, "</div>"]
         elif section.figure:
             parts.append(_image(section.figure, "png", section.title))
     return "\n".join([*parts, "</html>\n"]).encode(errors="backslashreplace")

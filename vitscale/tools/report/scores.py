@@ -81,7 +81,7 @@ def confusion_matrix(found: Assessment, most: int) -> tuple[np.ndarray, list[str
     counts = np.zeros((len(listed) + 1, len(listed) + 1), int)
     np.add.at(counts, (places[label], places[predicted]), 1)
     names = [found.names[output] for output in listed]
-    columns = names + ["(any other)"] * is_cut
+    columns = [*names, "(any other)"] if is_cut else list(names)
     return counts[:-1, : len(columns)], names, columns
 
 

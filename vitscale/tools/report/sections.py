@@ -38,12 +38,12 @@ def model_section(source: str, info: ModelInfo) -> Section:
     }
     if shape.kind == "vit":
         facts["Patches"] = "{}x{}, {} px apart".format(*shape.grid, shape.step)
-        facts["Positions"] = shape.position + (
-            f" ({shape.position_at})" * (shape.position_at != "stem")
-        )
-        facts["Pooling"] = shape.pool + f", with {shape.registers} registers" * bool(
-            shape.registers
-        )
+        facts["Positions"] = shape.position
+        if shape.position_at != "stem":
+            facts["Positions"] += f" ({shape.position_at})"
+        facts["Pooling"] = shape.pool
+        if shape.registers:
+            facts["Pooling"] += f", with {shape.registers} registers"
     return Section("Model", source, facts)
 
 
@@ -142,10 +142,8 @@ def run_section(rows: list[Row]) -> Section:
         "Share of the peak rate, and of time spent waiting": ["mfu", "data_wait"],
     }
     resumed = [b for a, b in itertools.pairwise(rows) if b["restarts"] > a["restarts"]]
-    last, rate = (
-        rows[-1],
-        statistics.median(row["images_per_second"] for row in rows if row["step"]),
-    )
+    last = rows[-1]
+    rate = statistics.median(row["images_per_second"] for row in rows if row["step"])
     facts = {
         "Steps": f"{last['step']:,} ({last['epoch']:.3g} epochs)",
         "Throughput": f"{rate:,.1f} images a second (median)",

@@ -38,10 +38,8 @@ def check_fairness(jobs: list[Job]) -> None:
                 "Give one of its checkpoints as fork."
             )
         for section, used in by_section(job.dataset).items():
-            asked, version = (
-                flatten(job.recipe.model_dump())[f"{section}.version"],
-                used.manifest.appends,
-            )
+            asked = flatten(job.recipe.model_dump())[f"{section}.version"]
+            version = used.manifest.appends
             if asked is None and (first := seen.setdefault(used.root, version)) != version:
                 raise UserError(
                     f"{used.root} has grown since some of the trials began. To train the rest on "

@@ -121,7 +121,10 @@ def split_values(text: str) -> list[str]:
     r"""Splits text at commas outside brackets. \, is a comma that belongs to its value."""
     values, depth = [""], 0
     for piece in re.findall(r"\\,|.", text, re.DOTALL):
-        depth += (piece in "[{") - (piece in "]}")
+        if piece in "[{":
+            depth += 1
+        elif piece in "]}":
+            depth -= 1
         if piece == "," and depth <= 0:
             values.append("")
         else:

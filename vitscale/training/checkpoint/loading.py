@@ -133,10 +133,8 @@ class Loader:
     def _read(self, folder: Location, file: TensorFile, classes: int) -> dict[str, Tensor]:
         tensors = read_tensors(folder, file)
         for name, tensor in tensors.items():
-            stored, form = (
-                {"size": tuple(tensor.shape), "dtype": tensor.dtype},
-                self._form(name, classes),
-            )
+            stored = {"size": tuple(tensor.shape), "dtype": tensor.dtype}
+            form = self._form(name, classes)
             if stored != form:
                 raise UserError(
                     f"{name} has {stored} in {folder}, but {form} now. Restore the "

@@ -75,7 +75,8 @@ def _check_loss(plugin: Plugin, objective: Objective) -> None:
             "them under model.objective."
         )
     train, classes = objective.setup.recipe.train, objective.setup.architecture.classes
-    count, draws = 4 + (classes == 4), torch.Generator().manual_seed(0)
+    count = 5 if classes == 4 else 4  # So that images and classes cannot be confused.
+    draws = torch.Generator().manual_seed(0)
     logits = torch.randn(count, classes, generator=draws).requires_grad_()
     targets = torch.arange(count)[:, None] % classes, torch.ones(count, 1), train.label_smoothing
     try:

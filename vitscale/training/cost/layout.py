@@ -117,7 +117,8 @@ class Layout:
         else:
             how = "gradients are sent during each backward pass"
         micro_batches = counted(self.accumulation, "micro-batch", "micro-batches")
-        return f"ZeRO-{stage}{f', chosen for {micro_batches} a step' * chosen}: {how}."
+        reason = f", chosen for {micro_batches} a step" if chosen else ""
+        return f"ZeRO-{stage}{reason}: {how}."
 
     def warnings(self, blocks: float, image_seconds: float | None) -> list[str]:
         """Why this layout would be slow. `image_seconds` is a GPU's time for an image, if any."""
@@ -129,7 +130,9 @@ class Layout:
                 "fit; ViT-H/14 does."
             )
         elif image_seconds and share * image_seconds < self.host_seconds(blocks):
-            remedy = "fewer GPUs, or " * (self.ranks > 1) + "a larger train.batch_size"
+            remedy = "a larger train.batch_size"
+            if self.ranks > 1:
+                remedy = f"fewer GPUs, or {remedy}"
             found.append(
                 f"A micro-batch of {counted(self.micro_batch_size, 'image')} is too small to keep "
                 f"a GPU busy: a step computes for about {1e3 * share * image_seconds:.3g} ms, and "

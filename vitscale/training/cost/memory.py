@@ -63,10 +63,13 @@ class Footprint:
         copies = (4 + self.value_bytes) * filters + self.cost.state_bytes
         masters_are_weights = self.value_bytes == 4 and self.lean_memory
         masters_are_weights &= stage == 3 or self._is_lean(stage, ranks)
+        optimizer = self._optimizer_bytes
+        if masters_are_weights:
+            optimizer -= 4 * count
         return {
             "weights": self.value_bytes * count // (ranks if stage == 3 else 1) + copies,
             "gradients": self._gradient_bytes(stage, ranks),
-            "optimizer": (self._optimizer_bytes - 4 * count * masters_are_weights) // ranks,
+            "optimizer": optimizer // ranks,
         }
 
     @property
@@ -78,7 +81,8 @@ class Footprint:
         """The optimizer's state, with the fp32 master weights and their average."""
         train = self.recipe.train
         moments = int(train.momentum > 0) if train.optimizer == "sgd" else 2
-        return 4 * (1 + moments + (train.average > 0)) * self.cost.parameters
+        weight_copies = 2 if train.average > 0 else 1
+        return 4 * (weight_copies + moments) * self.cost.parameters
 
     def _is_lean(self, stage: int, ranks: int) -> bool:
         return Layout(self.recipe, ranks, 1).at_stage(stage).is_lean
@@ -126,21 +130,24 @@ class Footprint:
         kept += size * self._feature_map_values
         if model.kind != "vit":
             return kept
-        kept += (
-            (model.pre_norm + 5 * (model.pool == "attention")) * model.tokens * model.width * size
-        )
-        masks = (2 * model.width + model.mlp) * (model.dropout > 0)
-        block = model.tokens * ((8 * model.width + 2 * model.mlp) * size + masks)
-        block += model.qk_norm * model.tokens * 4 * model.width * size
-        block += bool(model.layer_scale) * model.tokens * 2 * model.width * size
-        block += (model.position == "rope") * model.tokens * 2 * model.width * size
+        stream = model.tokens * model.width * size  # The bytes of the residual stream.
+        if model.pre_norm:
+            kept += stream
+        if model.pool == "attention":
+            kept += 5 * stream
+
+        block = 8 * stream + 2 * model.tokens * model.mlp * size
+        if model.dropout > 0:  # The masks have a byte for each value.
+            block += model.tokens * (2 * model.width + model.mlp)
+        if model.qk_norm:
+            block += 4 * stream
+        if model.layer_scale:
+            block += 2 * stream
+        if model.position == "rope":
+            block += 2 * stream
         # What the activation keeps between its own steps.
-        block += (
-            {"swiglu": 2, "quick_gelu": 1}.get(model.activation, 0)
-            * model.tokens
-            * model.mlp
-            * size
-        )
+        intermediates = {"swiglu": 2, "quick_gelu": 1}.get(model.activation, 0)
+        block += intermediates * model.tokens * model.mlp * size
         if model.position == "relative" or self.recipe.train.attention == "math":
             block += 7 * model.heads * model.tokens**2 * size
         recompute = self.recipe.train.activation_checkpointing
@@ -151,16 +158,15 @@ class Footprint:
 
     @property
     def _feature_map_values(self) -> int:
-        convolutions, recompute = (
-            self.model.convolutions,
-            self.recipe.train.activation_checkpointing,
-        )
+        convolutions = self.model.convolutions
+        recompute = self.recipe.train.activation_checkpointing
         maps = [c.outputs * c.pixels for c in convolutions]
         if not (recompute and maps):
             return 2 * sum(maps)  # Each convolution's, and its norm's.
         between_units = sum(c.outputs * c.pixels for c in convolutions if c.outputs == 4 * c.inputs)
         root_and_one_unit = 2 * maps[0] + 3 * max(maps)
-        return root_and_one_unit + between_units + sum(maps) * (recompute == "selective")
+        kept_selectively = sum(maps) if recompute == "selective" else 0
+        return root_and_one_unit + between_units + kept_selectively
 
     def largest_micro_batch(self, memory: float, stage: int | str, ranks: int) -> int:
         stage = 1 if stage == "auto" else int(stage)  # Which `auto` may choose, and needs most.

@@ -207,10 +207,8 @@ class ZeroState:
         """
         optimizer, groups = self._engine.optimizer, self._engine.optimizer.param_groups
         if self._stage_3:
-            flats, owners = (
-                self._zero.fp32_partitioned_groups_flat,
-                self._zero.sub_group_to_group_id,
-            )
+            flats = self._zero.fp32_partitioned_groups_flat
+            owners = self._zero.sub_group_to_group_id
             masters = [(flat, groups[owners[number]]) for number, flat in enumerate(flats)]
             if isinstance(optimizer, Muon) and len(masters) > len(groups):
                 raise UserError("Muon needs a larger deepspeed.zero_optimization.sub_group_size.")

@@ -28,10 +28,8 @@ def held_indexes(job: Job, group: Group) -> Iterator[HeldIndexes]:
 
     Collective. The file loses its name at once, so it cannot outlive a killed job.
     """
-    world, shards = (
-        group.world,
-        list({shard.index_sha256: shard for shard in job.sampling.shards}.values()),
-    )
+    world = group.world
+    shards = list({shard.index_sha256: shard for shard in job.sampling.shards}.values())
     starts = itertools.accumulate((shard.index_bytes for shard in shards), initial=0)
     offsets = dict(zip((shard.index_sha256 for shard in shards), starts, strict=False))
     token = group.on_leader(lambda: uuid.uuid4().hex)

@@ -27,7 +27,7 @@ def state_of(plugin: Plugin, uses_decay: bool = False) -> OptimizerState:
     """
     if "weight_decay" in plugin.given:
         raise UserError("Set train.weight_decay in place of optimizer.weight_decay.")
-    _ = plugin.settings
+    plugin.check_settings()
     try:
         return _tried(plugin, uses_decay)
     except UserError:

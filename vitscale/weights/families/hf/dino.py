@@ -117,7 +117,9 @@ def _whole_ratio(shape: ViTConfig) -> int:
     share = 2 / 3 if shape.activation == "swiglu" else 1
     ratio = round(shape.mlp / share / shape.width)
     hidden = ratio * shape.width
-    return ratio * (shape.mlp == (hidden if share == 1 else (2 * hidden // 3 + 7) // 8 * 8))
+    if shape.activation == "swiglu":
+        hidden = (2 * hidden // 3 + 7) // 8 * 8
+    return ratio if hidden == shape.mlp else 0
 
 
 class DINOv2WithRegisters(DINOv2):

@@ -127,7 +127,7 @@ def written(shape: Architecture, tensors: Tensors, info: ModelInfo) -> Written |
         **settings,
     }
     needs_no_pooler = isinstance(family, PlainViT) and not shape.pre_logits
-    usage = BACKBONE_USAGE.format(", add_pooling_layer=False" * needs_no_pooler)
+    usage = BACKBONE_USAGE.format(", add_pooling_layer=False" if needs_no_pooler else "")
     if shape.classes:
         usage, config["problem_type"] = CLASSIFIER_USAGE, problem_type(info)
         config["id2label"] = dict(enumerate(info.classes))

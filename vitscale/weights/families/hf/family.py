@@ -36,7 +36,8 @@ class Family:
 
     def unused(self, has_head: bool) -> str:
         """A pattern for the beginning of names that play no part in the model's outputs."""
-        return r"embeddings\.mask_token|decoder\." + r"|pooler\." * has_head
+        pattern = r"embeddings\.mask_token|decoder\."
+        return pattern + r"|pooler\." if has_head else pattern
 
     def architecture(self, config: Settings) -> Settings:
         """The fields that the tensors do not tell. Raises ValueError for what is not supported."""
@@ -70,7 +71,7 @@ class Family:
 
     def with_their_names(self, tensors: Tensors) -> Tensors:
         return {
-            self.prefix * (not name.startswith("head")) + renamed(name, self.names): tensor
+            ("" if name.startswith("head") else self.prefix) + renamed(name, self.names): tensor
             for name, tensor in tensors.items()
         }
 

@@ -19,9 +19,8 @@ def preprocessing_of(stated: Settings, defaults: Settings) -> tuple[Settings, li
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     mean, std = (np.broadcast_to(value, 3) / round(255 * factor, 9) for value in (mean, std))
     found = {"mean": mean.tolist(), "std": std.tolist()}
-    found["filter"], ambiguities = filter_of(
-        Image.Resampling(processor.get("resample", 2)).name.lower()
-    )
+    resample = Image.Resampling(processor.get("resample", 2))
+    found["filter"], ambiguities = filter_of(resample.name.lower())
     if processor.get("do_center_crop"):
         size = processor["size"]
         # A bare number is the short side, unless the family's processor resizes to a square.

@@ -59,7 +59,7 @@ class CLIP(Family):
     }
 
     def unused(self, has_head: bool) -> str:
-        return _BESIDE_THE_TOWER + r"|post_layernorm\." * has_head
+        return _BESIDE_THE_TOWER + r"|post_layernorm\." if has_head else _BESIDE_THE_TOWER
 
     def imported(self, tensors: Tensors) -> tuple[Tensors, Settings]:
         tensors["cls_token"] = tensors["cls_token"][None, None]
@@ -111,7 +111,7 @@ class SigLIP(Family):
     processor: ClassVar = {"resample": 3}
 
     def unused(self, has_head: bool) -> str:
-        return _BESIDE_THE_TOWER + r"|head\." * has_head
+        return _BESIDE_THE_TOWER + r"|head\." if has_head else _BESIDE_THE_TOWER
 
     def imported(self, tensors: Tensors) -> tuple[Tensors, Settings]:
         tensors["pos_embed"] = tensors["pos_embed"][None]

@@ -173,7 +173,7 @@ def expressible(shape: ViTConfig) -> Expressible:
     free = ("layer_scale", "qk_norm", "class_token", "registers", "last_norm", "pre_norm")
     # Each of timm's architectures brings one of these: gates, a ResNet or a distillation token.
     is_gated, is_plain = shape.activation == "swiglu", not shape.stages
-    pools = ["token", "mean"] + ["attention"] * (not is_gated)
+    pools = ["token", "mean"] if is_gated else ["token", "mean", "attention"]
     if is_plain and not is_gated and shape.registers == 1 and shape.last_norm == "before_pool":
         pools.append("distilled")
     return {
