@@ -28,7 +28,7 @@ def transfer(
     for name, layer in _new_layers(old, target).items():
         weights |= layer.state_dict(prefix=f"{name}.")
     if old.kind == "vit" and target.kind == "vit" and old.position != target.position:
-        weights["pos_embed"] = _table_of_waves(old, target)
+        weights["pos_embed"] = _learned_from_sincos(old, target)
     if outputs:
         weights |= {name: weights[name][outputs] for name in ("head.weight", "head.bias")}
     else:
@@ -37,7 +37,7 @@ def transfer(
     return source.from_weights(target, {n: weights[n] for n in source.shell(target).state_dict()})
 
 
-def _table_of_waves(old: ViTConfig, new: ViTConfig) -> Tensor:
+def _learned_from_sincos(old: ViTConfig, new: ViTConfig) -> Tensor:
     """Learned positions that start as the fixed ones were, as in MAE's fine-tuning."""
     table = F.pad(
         sincos_positions(new.grid, old.position_grid, new.width),

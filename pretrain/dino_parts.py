@@ -11,7 +11,7 @@ from vitscale.api import compiled, uniform
 from vitscale.models.positions import Grid
 
 _BOXES = 16  # Of a mask. They cover more than is needed, and the last are cut short.
-_LEAST_MASKED, _MOST_MASKED = 0.1, 0.5  # The shares of a masked crop's patches.
+_MIN_MASKED, _MAX_MASKED = 0.1, 0.5  # The shares of a masked crop's patches.
 
 
 class Prototypes(nn.Module):
@@ -65,10 +65,11 @@ def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
     (rows, columns), count = grid, len(positions)
     patches = rows * columns
     draws = uniform(seed, "block masks", positions, 2 + 4 * _BOXES + patches)
-    shares = _LEAST_MASKED + (_MOST_MASKED - _LEAST_MASKED) * draws[:, :1]
-    wanted = np.maximum(1, shares * patches).astype(int)
+    shares = _MIN_MASKED + (_MAX_MASKED - _MIN_MASKED) * draws[:, :1]
+    mask_counts = np.maximum(1, shares * patches).astype(int)
     area, aspect, top, left = np.split(draws[:, 2 : 2 + 4 * _BOXES, None], 4, axis=1)
-    area, aspect = 4 + area * np.maximum(wanted[..., None] - 4, 0), (1 / 0.3) ** (2 * aspect - 1)
+    area = 4 + area * np.maximum(mask_counts[..., None] - 4, 0)
+    aspect = (1 / 0.3) ** (2 * aspect - 1)
     inside = np.ones((count, _BOXES, patches), bool)
     for side, length, start, place in (
         (rows, np.sqrt(area * aspect), top, np.arange(patches) // columns),
@@ -78,8 +79,8 @@ def block_masks(seed: int, positions: range, grid: Grid) -> np.ndarray:
         start = np.floor(start * (side - length + 1))
         inside &= (start <= place) & (place < start + length)
     # Patches are masked in the order of the first box that covers them, and then at random.
-    turn = np.where(inside.any(1), inside.argmax(1), _BOXES + draws[:, -patches:])
-    masked = turn.argsort(axis=1, kind="stable").argsort(axis=1) < wanted
+    priority = np.where(inside.any(1), inside.argmax(1), _BOXES + draws[:, -patches:])
+    masked = priority.argsort(axis=1, kind="stable").argsort(axis=1) < mask_counts
     is_first = draws[:, 1:2] < 0.5
     return np.stack([masked & is_first, masked & ~is_first])
 
@@ -91,8 +92,8 @@ def masked_tokens(masks: np.ndarray, prefix_tokens: int) -> tuple[np.ndarray, ..
     It is six standard deviations above the mean, so one micro-batch in a billion needs more.
     """
     _, images, patches = masks.shape
-    spread = 6 * (_MOST_MASKED - _LEAST_MASKED) / math.sqrt(12 * images)
-    share = min(_MOST_MASKED, (_LEAST_MASKED + _MOST_MASKED) / 2 + spread)
+    spread = 6 * (_MAX_MASKED - _MIN_MASKED) / math.sqrt(12 * images)
+    share = min(_MAX_MASKED, (_MIN_MASKED + _MAX_MASKED) / 2 + spread)
     count = max(images * math.ceil(share * patches), int(masks.sum()))
     weights = masks / masks.sum(2, keepdims=True).clip(min=1) / (2 * images)
     weights = np.pad(weights.astype(np.float32), ((0, 0), (0, 0), (prefix_tokens, 0))).ravel()

@@ -177,8 +177,8 @@ def _divergence(student: Tensor, teacher: Tensor, temperature: float, is_sigmoid
     logits = torch.stack([student.float(), teacher]) / temperature
     if is_sigmoid:
         logits = F.pad(logits[..., None], (0, 1))
-    ours, theirs = logits.log_softmax(-1)
-    total = F.kl_div(ours, theirs, reduction="sum", log_target=True)
+    student_log_probs, teacher_log_probs = logits.log_softmax(-1)
+    total = F.kl_div(student_log_probs, teacher_log_probs, reduction="sum", log_target=True)
     return temperature**2 * total / len(student)
 
 

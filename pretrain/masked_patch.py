@@ -86,10 +86,11 @@ class Corruption(NamedTuple):
         draws = uniform(seed, "masking", positions, 3 * patches).reshape(-1, 3, patches)
         count = max(1, round(CORRUPTED * patches))
         chosen = draws[:, 0].argsort(axis=1, kind="stable")[:, :count]
-        fate, distance = draws[:, 1, :count], 1 + (draws[:, 2, :count] * (patches - 1)).astype(int)
-        instead = np.where(fate < MASKED + SWAPPED, (chosen + distance) % patches, chosen)
+        action = draws[:, 1, :count]
+        distance = 1 + (draws[:, 2, :count] * (patches - 1)).astype(int)
+        replacement = np.where(action < MASKED + SWAPPED, (chosen + distance) % patches, chosen)
         source = np.tile(np.arange(patches), (len(positions), 1))
-        np.put_along_axis(source, chosen, np.where(fate < MASKED, patches, instead), axis=1)
+        np.put_along_axis(source, chosen, np.where(action < MASKED, patches, replacement), axis=1)
         return cls(chosen, source)
 
 

@@ -81,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if world.size == 1:
             raise
         traceback.print_exc()
-        _leave(1, world)
+        _exit_rank(1, world)
     sys.exit(0)
 
 
@@ -93,10 +93,10 @@ def _report(error: VitscaleError, world: World) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(5)
         print(f"Error on rank {world.rank}: {error}", file=sys.stderr)
-    _leave(error.exit_code, world)
+    _exit_rank(error.exit_code, world)
 
 
-def _leave(code: int, world: World) -> NoReturn:
+def _exit_rank(code: int, world: World) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if world.size > 1:

@@ -111,13 +111,13 @@ def train_here(
     from vitscale.runs.tracking import configure_mlflow
     from vitscale.storage.locations import waiting_out_outages
 
-    def heed_stop() -> None:
+    def raise_if_stopped() -> None:
         if stop.signal:
             raise Stopped("Stopped before the start.")
 
-    with waiting_out_outages(TrainSettings().outage_seconds, heed_stop):
+    with waiting_out_outages(TrainSettings().outage_seconds, raise_if_stopped):
         recipe = load_recipe(*training_recipe(stage, words))
-    with waiting_out_outages(recipe.train.outage_seconds, heed_stop):
+    with waiting_out_outages(recipe.train.outage_seconds, raise_if_stopped):
         job = STAGES[stage].resolve_job(recipe, World.from_environment().size)
         count = local_ranks(devices)
         if ranks and ranks != count * job.ranks:
@@ -127,7 +127,7 @@ def train_here(
             )
         if count > 1:
             STAGES[stage].resolve_job(recipe, count)
-            heed_stop()
+            raise_if_stopped()
             raise typer.Exit(run_ranks(arguments, count))
         configure_mlflow()
         STAGES[stage].run(job, stop)

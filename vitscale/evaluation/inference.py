@@ -57,11 +57,11 @@ class Inference:
         if not World.is_launched():
             os.environ.pop("LOCAL_RANK", None)  # Training sets it; accelerate would look for ranks.
         # Ranks meet only at the end, and one with less to do may have waited for hours.
-        patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(days=1))
+        long_timeout = InitProcessGroupKwargs(backend=None, timeout=timedelta(days=1))
         accelerator = Accelerator(
             cpu=device.type == "cpu",
             mixed_precision="no" if precision == "fp32" else precision,
-            kwargs_handlers=[patience] if world.size > 1 else [],
+            kwargs_handlers=[long_timeout] if world.size > 1 else [],
         )
         prepared = accelerator.prepare_model(model.eval(), evaluation_mode=True)
         workers = world.loader_workers(device.type, workers)

@@ -34,8 +34,8 @@ class ImageClassifier(mlflow.pyfunc.PythonModel):
             with torch.no_grad():
                 logits = self.model(torch.stack(batch).to(self.device))
             for best in best_labels(logits, self.preprocess.info, _TOP):
-                labels, chances = ([each[key] for each in best] for key in ("label", "probability"))
-                rows.append((labels[0], chances[0], labels, chances))
+                labels, probs = ([each[key] for each in best] for key in ("label", "probability"))
+                rows.append((labels[0], probs[0], labels, probs))
         return pd.DataFrame(rows, columns=["label", "probability", "labels", "probabilities"])
 
     def _prepared(self, row: int, data: bytes) -> torch.Tensor:

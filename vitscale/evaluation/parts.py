@@ -17,12 +17,12 @@ from vitscale.storage.locations import Location, MissingFileError
 
 Part = TypeVar("Part")
 LOCK = "writer"
-_PATIENCE_SECONDS = 30 * 86_400  # A rank with little to do waits for the others to finish.
+_TIMEOUT_SECONDS = 30 * 86_400  # A rank with little to do waits for the others to finish.
 
 
 def group_of(world: World) -> Group:
     """A group for ranks that share no tensors."""
-    return Group(world, torch.device("cpu"), _PATIENCE_SECONDS)
+    return Group(world, torch.device("cpu"), _TIMEOUT_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def draw_kept(z: Tensor, rates: list[float]) -> list[tuple[Kept, Kept] | None]:
     Their number is fixed, so that shapes are static. Where rounding it would change the rate by
     more than 0.01, the next block makes up for that.
     """
-    images, owed = len(z), 0.0
+    images, carry = len(z), 0.0
     orders = torch.rand(len(rates), 2, images, device=z.device).argsort(descending=True)
     draws: list[tuple[Kept, Kept] | None] = []
     for rate, rows, places in zip(rates, orders, orders.argsort(), strict=True):
@@ -85,8 +85,8 @@ def draw_kept(z: Tensor, rates: list[float]) -> list[tuple[Kept, Kept] | None]:
             draws.append(None)
             continue
         if abs((count := round(mean)) - mean) > 0.01 * images:
-            count = round(mean + owed)
-            owed += mean - count
+            count = round(mean + carry)
+            carry += mean - count
         draws.append((Kept(rows[0, :count], places[0]), Kept(rows[1, :count], places[1])))
     return draws
 

@@ -31,7 +31,7 @@ class Decoder(nn.Module):
         self.config, width = config, config.width
         self.embed = nn.Linear(encoder_width, width)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.pos_embed = nn.Parameter(_waves(config.grid, width), requires_grad=False)
+        self.pos_embed = nn.Parameter(_sincos_table(config.grid, width), requires_grad=False)
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.depth))
         self.norm = nn.LayerNorm(width, config.norm_eps)
         self.pixels = nn.Linear(width, config.classes)
@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         return self.pixels(self.norm(z[:, -count:]))
 
 
-def _waves(grid: Grid, width: int) -> Tensor:
+def _sincos_table(grid: Grid, width: int) -> Tensor:
     """MAE's fixed positions, after a zero for the class token: (1, 1 + patches, width)."""
     y, x = (axis.reshape(-1, 1) for axis in torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
     omega = 10_000 ** -(torch.arange(width // 4) / (width // 4))

@@ -184,8 +184,8 @@ def interpolate_positions(
     patches = old_grid[0] * old_grid[1]
     kept, table = positions[:, :-patches], positions[:, -patches:]
     image = table.unflatten(1, old_grid).permute(0, 3, 1, 2).double()
-    mode, _, way = method.partition("_")
-    options = {"align_corners": not way, "antialias": way == "antialiased"}
+    mode, _, variant = method.partition("_")
+    options = {"align_corners": not variant, "antialias": variant == "antialiased"}
     image = F.interpolate(image, size=new_grid, mode=mode, **options)
     return torch.cat([kept, image.flatten(2).mT.to(positions.dtype)], dim=1)
 

@@ -32,7 +32,7 @@ def evaluators_of(recipe: Recipe, sampling: Sampling, conventions: Conventions) 
     if not sampling.uses_labels:
         knn_every = knn.every if knn.data else None
         found.append(EffectiveRank(dataset, recipe.data.train_split, knn_every))
-    return found + [_users(plugin, sampling) for plugin in recipe.plugins_at("evaluator")]
+    return found + [_user_evaluator(plugin, sampling) for plugin in recipe.plugins_at("evaluator")]
 
 
 def _opened(root: str, training: Dataset) -> Dataset:
@@ -41,7 +41,7 @@ def _opened(root: str, training: Dataset) -> Dataset:
     return dataset.at(training.manifest.appends) if dataset.root == training.root else dataset
 
 
-def _users(plugin: Plugin, sampling: Sampling) -> Evaluator:
+def _user_evaluator(plugin: Plugin, sampling: Sampling) -> Evaluator:
     if isinstance(plugin.target, type):
         evaluator = plugin.instance_of(Evaluator)
         if not hasattr(evaluator, "dataset"):

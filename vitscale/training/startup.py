@@ -164,8 +164,8 @@ def _search(search: Callable[[Job], T], job: Job, group: Group, watchdog: Watchd
     images = max(job.samples, job.dataset.split(job.recipe.data.train_split).samples)
     seconds = max(START_SECONDS, images * _SEARCH_SECONDS_AN_IMAGE)
     watchdog.feed(seconds)
-    patient = Group(group.world, group.device, max(group.timeout_seconds, seconds + 60))
-    found = patient.on_leader(lambda: search(job))
+    slow_group = Group(group.world, group.device, max(group.timeout_seconds, seconds + 60))
+    found = slow_group.on_leader(lambda: search(job))
     watchdog.feed(START_SECONDS)
     return found
 

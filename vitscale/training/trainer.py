@@ -123,7 +123,7 @@ class Trainer:
 
         self.progress.step = number
         if result.applied:
-            self._follow_weights(statistics)
+            self._after_update(statistics)
         else:
             self.progress.skipped_steps += 1
         self.watchdog.feed()
@@ -154,7 +154,7 @@ class Trainer:
             flags.update(callback.rank_flags())
         return flags
 
-    def _follow_weights(self, statistics: Means) -> None:
+    def _after_update(self, statistics: Means) -> None:
         """Updates what follows the new weights: the objective's state, and their average."""
         job, progress, engine = self.job, self.progress, self.engine
         if has_after_step(self.objective):

@@ -54,10 +54,10 @@ def _vit(tensors: Tensors, stated: dict[str, Any]) -> ViTConfig:
     if not (stem := _convolutional(tensors, "patch_embed.backbone.")):
         check_channels(channels)
     depth = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
-    if (promised := stated.pop("depth", depth)) != depth:
-        raise ValueError(f"its config.json has {promised} blocks, and its weights have {depth}")
-    if (promised := stated.pop("width", width)) != width:
-        raise ValueError(f"its config.json has a width of {promised}, and its weights of {width}")
+    if (configured := stated.pop("depth", depth)) != depth:
+        raise ValueError(f"its config.json has {configured} blocks, and its weights have {depth}")
+    if (configured := stated.pop("width", width)) != width:
+        raise ValueError(f"its config.json has a width of {configured}, and its weights of {width}")
     has_token, no_key_bias = "cls_token" in tensors, "blocks.0.attn.q_bias" in tensors
     found: Settings = {
         "mlp": tensors["blocks.0.mlp.fc2.weight"].shape[1],

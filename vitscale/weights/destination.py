@@ -12,7 +12,7 @@ _UNFINISHED = "UNFINISHED.json"  # Lists the files that are being written.
 
 def check_free(folder: Location) -> list[str]:
     """Refuses a folder with anything but what an interrupted write left, and returns its names."""
-    names, left = list(folder.entries()), _begun(folder)
+    names, left = list(folder.entries()), _unfinished_files(folder)
     others = [name for name in names if name not in left and not is_partial_file(name)]
     if others or (folder.exists() and not folder.is_folder()):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
@@ -20,7 +20,7 @@ def check_free(folder: Location) -> list[str]:
 
 
 def check_finished(folder: Location) -> None:
-    if not all((folder / name).exists() for name in _begun(folder)):
+    if not all((folder / name).exists() for name in _unfinished_files(folder)):
         raise UserError(f"{folder} is unfinished. Repeat the export or import that was writing it.")
 
 
@@ -35,6 +35,6 @@ def new_folder(folder: Location, names: list[str]) -> Iterator[None]:
     (folder / _UNFINISHED).remove()
 
 
-def _begun(folder: Location) -> list[str]:
+def _unfinished_files(folder: Location) -> list[str]:
     marker = folder / _UNFINISHED
     return [_UNFINISHED, *json.loads(marker.read())] if marker.exists() else []

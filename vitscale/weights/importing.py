@@ -48,7 +48,14 @@ _KNOWN_MODULES = {
 }
 _OF_THE_ARCHITECTURE = ("heads", "activation", "norm_eps", "resolution", "interpolation")
 # What reading raises for tensors and settings that do not make a model.
-_MISFITS = (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError)
+_CONVERSION_ERRORS = (
+    LookupError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    ArithmeticError,
+    AttributeError,
+)
 
 
 class Imported(NamedTuple):
@@ -118,7 +125,7 @@ def _explained(title: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{title} is not a ViT: it has no {error}.\n{SUPPORTED}") from None
-    except _MISFITS as error:
+    except _CONVERSION_ERRORS as error:
         families = f"\n{SUPPORTED}" if isinstance(error, UnsupportedError) else ""
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
         raise UserError(
@@ -157,7 +164,7 @@ def _candidates(
     for part in parts:
         try:
             found.append(_candidate(part, config, folder, stated))
-        except _MISFITS as error:
+        except _CONVERSION_ERRORS as error:
             errors.append(error)
     if not found:
         raise errors[0]
@@ -170,16 +177,18 @@ def _candidate(part: Part, config: Settings, folder: Location, stated: Settings)
     The user's word comes before the files'. What neither says gets its likeliest value.
     """
     reading = _reading({name: t.float() for name, t in part.tensors.items()}, config, folder)
-    tensors, told = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
+    tensors, overrides = reading.tensors, config.get(OUR_SETTINGS, {}) | stated
     ambiguities = list(reading.ambiguities)
     if "heads" in reading.architecture and reading.architecture["heads"] is None:
         ambiguities.insert(0, heads_ambiguity(len(tensors["patch_embed.proj.weight"])))
     ambiguities = [
-        ambiguity for ambiguity in ambiguities if not ambiguity.choices[0].keys() <= told.keys()
+        ambiguity
+        for ambiguity in ambiguities
+        if not ambiguity.choices[0].keys() <= overrides.keys()
     ]
     settings = {
         key: value for ambiguity in ambiguities for key, value in ambiguity.choices[0].items()
-    } | told
+    } | overrides
 
     pixels = reading.preprocessing | _only(settings, Preprocessing.model_fields)
     scale = [pixels.get(key, ()) for key in ("mean", "std")]

@@ -37,15 +37,15 @@ def assess(
     for batch, logits in inference.outputs(reader, "logits"):
         rows, is_label = slice(batch.positions.start, batch.positions.stop), batch.weights > 0
         is_read = readable_rows(batch)[:, None]
-        wanted, best = output_of[batch.labels], logits.topk(min(5, logits.shape[1])).indices
-        hits = ((best[:, :, None] == wanted[:, None]) & is_label[:, None]).any(2)
-        loss = LOSSES[info.loss](logits, wanted, batch.weights)
+        targets, best = output_of[batch.labels], logits.topk(min(5, logits.shape[1])).indices
+        hits = ((best[:, :, None] == targets[:, None]) & is_label[:, None]).any(2)
+        loss = LOSSES[info.loss](logits, targets, batch.weights)
         runner_up = best[:, :2][:, -1:]
         runner_up_loss = LOSSES[info.loss](logits, runner_up, torch.ones_like(logits[:, :1]))
 
         odds = log_odds(logits, info.loss)
         scores = odds if is_in_order else odds[:, output_of]
-        is_true = _marked(scores, batch.labels, is_label)
+        is_true = _label_mask(scores, batch.labels, is_label)
         store.add(rows, scores, batch.labels, is_read & ~is_true)
         if multi_label:
             wrongness, worst = scores.where(~is_true, -scores).max(1)
@@ -58,7 +58,7 @@ def assess(
             wrongness = confidence[:, 0].where(~hits[:, 0], -torch.inf)
             sums = binned(confidence.sigmoid(), hits[:, :1])
 
-        columns = wanted[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss
+        columns = targets[:, 0], best[:, 0], hits[:, 0], hits.any(1), loss
         more = worst, wrongness, runner_up_loss, is_read[:, 0]
         table[rows] = torch.stack([column.float() for column in (*columns, *more)], dim=1)
         labels[rows, : is_label.shape[1]] = (batch.labels + 1) * is_label
@@ -85,7 +85,7 @@ def assess(
     )
 
 
-def _marked(scores: Tensor, labels: Tensor, is_label: Tensor) -> Tensor:
+def _label_mask(scores: Tensor, labels: Tensor, is_label: Tensor) -> Tensor:
     """A mask that is true at each row's labels."""
     marks = torch.zeros_like(scores, dtype=torch.uint8)
     return marks.scatter_add_(1, labels, is_label.to(torch.uint8)).bool()

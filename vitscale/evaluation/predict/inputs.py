@@ -60,7 +60,7 @@ class Inputs:
         self._sniffed: Counter[tuple[str, bool]] = Counter()
         self._skipped, self._first_skipped = 0, ""
         self._open: tuple[Location, int, Iterator[Member]] | None = None  # And its next number.
-        self._last_home: tuple[int, str, Location] | None = None
+        self._last_container: tuple[int, str, Location] | None = None
 
     def entries(self) -> Iterator[Entry]:
         """Lists the images input by input: a folder's in name order, and all others as stored."""
@@ -94,11 +94,11 @@ class Inputs:
         """An entry's image file. Archive members are read here, and most quickly in their order."""
         if entry.error:
             return ImageFile(entry.name, entry.error)
-        home = self._home(entry)
+        container = self._container(entry)
         if entry.kind == "member":
-            return ImageFile(entry.name, self._member(home, entry))
+            return ImageFile(entry.name, self._member(container, entry))
         start = entry.place if entry.kind == "range" else None
-        return ImageFile(entry.name, Stored(home, start, entry.size, entry.crc))
+        return ImageFile(entry.name, Stored(container, start, entry.size, entry.crc))
 
     def _of_named_file(self, given: Entry, place: Location) -> Iterator[Entry]:
         """A named file's entries. Whatever its name, it is an image unless it is an archive."""
@@ -188,14 +188,14 @@ class Inputs:
     def _note_skipped(self, entry: Entry) -> None:
         self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or entry.name
 
-    def _home(self, entry: Entry) -> Location:
+    def _container(self, entry: Entry) -> Location:
         """The file that holds an entry. Neighbours share one, and so its connection."""
-        if self._last_home is None or self._last_home[:2] != (entry.input, entry.path):
+        if self._last_container is None or self._last_container[:2] != (entry.input, entry.path):
             root, path = self.places[entry.input], entry.path
-            is_whole = path.startswith("/") or "://" in path  # As an adopted shard's is.
-            home = Location(path) if is_whole else root / path if path else root
-            self._last_home = entry.input, path, home
-        return self._last_home[2]
+            is_absolute = path.startswith("/") or "://" in path  # As an adopted shard's is.
+            container = Location(path) if is_absolute else root / path if path else root
+            self._last_container = entry.input, path, container
+        return self._last_container[2]
 
     def _member(self, archive: Location, entry: Entry) -> bytes | str:
         if self._open is None or self._open[0] != archive or self._open[1] > entry.place:

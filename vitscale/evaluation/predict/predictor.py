@@ -120,11 +120,9 @@ class Predictor:
                 )
 
 
-def predict(
-    model: Classifier, info: ModelInfo, images: Sequence[str], top: int = 5
-) -> Iterator[dict[str, Any]]:
+def predict(model: Classifier, info: ModelInfo, images: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Classifies files. Each result has its `image`, and `predictions` or the `error` it caused."""
-    predictor = Predictor(model, info, top)
+    predictor = Predictor(model, info)
     files = (ImageFile(redact(name), Stored(Location.of(name))) for name in images)
     return map(predictor.as_json, predictor.predictions([files]))
 

@@ -56,14 +56,14 @@ def score_knn(
         queries = own.features.new_zeros(_QUERIES, own.features.shape[1])
         truth, rows = own.labels.new_zeros(_QUERIES), own.numbers[is_here] - first
         queries[rows], truth[rows] = own.features[is_here], own.labels[is_here] + 1
-        counts = inference.summed(truth) > 0
-        queries, truth = inference.summed(queries)[counts], truth[counts] - 1
+        is_valid = inference.summed(truth) > 0
+        queries, truth = inference.summed(queries)[is_valid], truth[is_valid] - 1
 
         parts = []
-        for mine in nearest(queries, bank.features, bank.labels, most):
-            everyones = mine.new_zeros(len(mine), world.size, most)
-            everyones[:, world.rank] = mine
-            parts.append(inference.summed(everyones).flatten(1))
+        for local in nearest(queries, bank.features, bank.labels, most):
+            gathered = local.new_zeros(len(local), world.size, most)
+            gathered[:, world.rank] = local
+            parts.append(inference.summed(gathered).flatten(1))
         cosines, labels = _largest(parts[0], parts[1], most)
         for place, k in enumerate(ks):
             tally = votes(cosines[:, :k], labels[:, :k], classes)

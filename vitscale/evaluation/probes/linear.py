@@ -41,22 +41,22 @@ def score_linear(
     for each in (train, test):
         each.features.div_(std.clamp(min=1e-6))
 
-    chooses = (train.numbers % 10 == 9).float()
+    is_val = (train.numbers % 10 == 9).float()
     layer = torch.zeros(len(mean) + 1, classes, device=device)
     best = (-1.0, PENALTIES[0], layer)
     for penalty in PENALTIES:  # Each fit starts from the one before.
-        layer = fit(train, 1 - chooses, penalty, layer, summed)
-        if (top1 := _accuracy(layer, train, chooses, summed)[0]) <= best[0] - 0.005:
+        layer = fit(train, 1 - is_val, penalty, layer, summed)
+        if (top1 := _accuracy(layer, train, is_val, summed)[0]) <= best[0] - 0.005:
             break
         best = max(best, (top1, penalty, layer), key=lambda each: each[0])
     _, penalty, layer = best
-    layer = fit(train, torch.ones_like(chooses), penalty, layer, summed)
+    layer = fit(train, torch.ones_like(is_val), penalty, layer, summed)
     top1, images = _accuracy(layer, test, torch.ones(len(test.labels), device=device), summed)
     return LinearScore(top1, penalty, images)
 
 
 def fit(
-    held: LabelledFeatures, counts: Tensor, penalty: float, start: Tensor, summed: Sum
+    data: LabelledFeatures, counts: Tensor, penalty: float, start: Tensor, summed: Sum
 ) -> Tensor:
     """Minimises the mean cross-entropy plus penalty / 2 |W|^2. The last row is the bias."""
     layer, total = start.clone(), summed(counts.sum()[None]).clamp(min=1)
@@ -70,7 +70,7 @@ def fit(
 
     def loss_with_gradient() -> Tensor:
         loss, gradient = layer.new_zeros(1, dtype=torch.float64), torch.zeros_like(layer)
-        for features, labels, weights in _blocks(held, counts, layer):
+        for features, labels, weights in _blocks(data, counts, layer):
             logs = _logits(layer, features).log_softmax(1)
             loss += F.nll_loss(logs, labels, reduction="none").double() @ weights.double()
             errors = logs.exp_().scatter_add_(1, labels[:, None], -torch.ones_like(logs[:, :1]))
@@ -87,16 +87,16 @@ def _logits(layer: Tensor, features: Tensor) -> Tensor:
     return torch.addmm(layer[-1], features, layer[:-1])
 
 
-def _blocks(held: LabelledFeatures, counts: Tensor, layer: Tensor) -> list[tuple[Tensor, ...]]:
+def _blocks(data: LabelledFeatures, counts: Tensor, layer: Tensor) -> list[tuple[Tensor, ...]]:
     rows = max(1, _LOGITS // layer.shape[1])
-    return list(zip(*(each.split(rows) for each in (*held[:2], counts)), strict=True))
+    return list(zip(*(each.split(rows) for each in (*data[:2], counts)), strict=True))
 
 
 def _accuracy(
-    layer: Tensor, held: LabelledFeatures, counts: Tensor, summed: Sum
+    layer: Tensor, data: LabelledFeatures, counts: Tensor, summed: Sum
 ) -> tuple[float, int]:
     totals = layer.new_zeros(2, dtype=torch.float64)
-    for features, labels, weights in _blocks(held, counts, layer):
+    for features, labels, weights in _blocks(data, counts, layer):
         right = _logits(layer, features).argmax(1) == labels
         totals += torch.stack([weights[right].sum(), weights.sum()])
     hits, count = summed(totals).tolist()

@@ -57,7 +57,7 @@ def roll(flow: Tensor | None, weights: Tensor) -> Tensor:
 def summarise(model: ViT, images: Tensor) -> Summary:
     config, distances, flow = model.config, list[Tensor](), None
 
-    def look(layer: Attention, inputs: tuple[Any, ...]) -> None:
+    def hook(layer: Attention, inputs: tuple[Any, ...]) -> None:
         nonlocal flow
         weights = attention_weights(layer, *inputs[:2])
         distances.append(mean_distance(weights, config.grid, config.step))
@@ -66,7 +66,7 @@ def summarise(model: ViT, images: Tensor) -> Summary:
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, Attention):
-                hooks.enter_context(layer.register_forward_pre_hook(look))
+                hooks.enter_context(layer.register_forward_pre_hook(hook))
         patches = model.patch_features(images).flatten(1, 2)
     assert flow is not None
     to_output = (_read_by_head(model, patches) @ flow)[:, 0, config.prefix_tokens :]

@@ -8,13 +8,15 @@ from vitscale.models.positions import added_positions
 from vitscale.models.resize import resized_weights
 from vitscale.models.vit import ViT
 
+_COMPONENTS = 28
 
-def principal_filters(model: ViT, count: int = 28) -> Tensor:
+
+def principal_filters(model: ViT) -> Tensor:
     """The first principal components of the patch filters, (count, patch, patch, 3)."""
     filters = model.patch_embed.proj.weight.detach().cpu().permute(0, 2, 3, 1)
     flat = filters.flatten(1)
     components = torch.linalg.svd(flat - flat.mean(0), full_matrices=False).Vh
-    return components[: min(count, len(flat) - 1)].unflatten(1, filters.shape[1:])
+    return components[: min(_COMPONENTS, len(flat) - 1)].unflatten(1, filters.shape[1:])
 
 
 def position_similarity(model: ViT) -> Tensor | None:

@@ -25,7 +25,8 @@ def metric_of(sweep: Sweep, jobs: list[Job]) -> str:
 
     By default it is the best judge of a model among those.
     """
-    shared = [key for key in _judges(jobs[0]) if all(key in _judges(job) for job in jobs)]
+    rankable = [_rankable_metrics(job) for job in jobs]
+    shared = [key for key in rankable[0] if all(key in keys for keys in rankable)]
     metric = sweep.recipe.sweep.metric or sweep.recipe.train.best_metric or shared[0]
     if all(_may_be_users(metric, job) for job in jobs):
         if not _stated_goal(sweep, metric):
@@ -61,7 +62,7 @@ def _may_be_users(metric: str, job: Job) -> bool:
     return bool(point and job.recipe.plugin(point))
 
 
-def _judges(job: Job) -> list[str]:
+def _rankable_metrics(job: Job) -> list[str]:
     return [*evaluated_metrics(job), "loss", "images_per_second"]
 
 

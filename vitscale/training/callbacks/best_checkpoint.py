@@ -19,7 +19,7 @@ class BestCheckpoint(Callback):
         trainer, job = self.trainer, self.trainer.job
         self._metric, self._can_be_saved = best_metric(job), True
         self._is_on_test = bool(unnamed_test_split(job, self._metric))
-        trainer.progress = trainer.group.on_leader(self._settled)
+        trainer.progress = trainer.group.on_leader(self._reconciled)
 
     def post_step(self, step: Step) -> None:
         self._can_be_saved = step.applied or step.is_last
@@ -39,7 +39,7 @@ class BestCheckpoint(Callback):
         elif train.keep_best:
             trainer.request_checkpoint()
 
-    def _settled(self) -> Progress:
+    def _reconciled(self) -> Progress:
         """Brings best/ into line with the checkpoint that was loaded.
 
         Returns the progress, without a best that cannot be compared with later scores or is lost.

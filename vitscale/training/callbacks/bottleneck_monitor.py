@@ -15,8 +15,8 @@ class BottleneckMonitor(Callback):
     """Judges the layout before the first step, and then watches the loader. For the leader."""
 
     def __init__(self) -> None:
-        self._fed_at: float | None = None
-        self._patience = STARVED_SECONDS
+        self._starved_since: float | None = None
+        self._warn_after = STARVED_SECONDS
 
     def pre_train(self) -> None:
         job, loader, group = self.trainer.job, self.trainer.loader, self.trainer.group
@@ -38,10 +38,10 @@ class BottleneckMonitor(Callback):
         if (share := row.get("data_wait")) is None:
             return
         now = time.monotonic()
-        if share < STARVED_SHARE or self._fed_at is None:  # A first row has the start-up.
-            self._fed_at = now
-        elif now - self._fed_at >= self._patience:
-            self._fed_at, self._patience = now, 4 * self._patience + 60
+        if share < STARVED_SHARE or self._starved_since is None:  # A first row has the start-up.
+            self._starved_since = now
+        elif now - self._starved_since >= self._warn_after:
+            self._starved_since, self._warn_after = now, 4 * self._warn_after + 60
             log.warning(
                 "The loader is the bottleneck: a rank waits for it %.0f%% of the time. Give it "
                 "more cores (data.workers), shards made with --short-side, or data.cache_dir.",

@@ -28,10 +28,10 @@ class DivergenceMonitor(Callback):
                 f"The run has diverged: the {self._in_a_row} steps up to {step.number} "
                 "had no finite gradient. Its checkpoints are from before that.\n"
                 "Try a lower train.lr, a longer warm-up, train.clip=1, or bf16 in place of fp16. "
-                + self._way_back(step.number - self._in_a_row)
+                + self._recovery_advice(step.number - self._in_a_row)
             )
 
-    def _way_back(self, last_finite: int) -> str:
+    def _recovery_advice(self, last_finite: int) -> str:
         job, spikes = self.trainer.job, self.trainer.progress.spikes
         trouble = last_finite
         if spikes and last_finite - spikes[-1] < _SPIKE_TO_DIVERGENCE_STEPS:

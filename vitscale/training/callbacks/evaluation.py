@@ -69,11 +69,12 @@ class Evaluation(Callback):
         with trainer.timed("evaluation"), torch.no_grad():
             inference = self._inference(partial(self._between_batches, may_stop))
             for evaluator in evaluators:
-                row |= self._agreed(evaluator, evaluator.prefix, inference)
+                row |= self._checked_row(evaluator, evaluator.prefix, inference)
                 self._pass_on_warning(evaluator)
                 if evaluator.scores_average and trainer.job.recipe.train.average:
                     with trainer.engine.state.averaged():
-                        row |= self._agreed(evaluator, f"{evaluator.prefix}average_", inference)
+                        prefix = f"{evaluator.prefix}average_"
+                        row |= self._checked_row(evaluator, prefix, inference)
         return row
 
     def _due_at(self, step: int) -> list[Evaluator]:
@@ -85,7 +86,7 @@ class Evaluation(Callback):
         job, row, names = self.trainer.job, Row(), list[str]()
         for evaluator in job.evaluators:
             if evaluator.at_start or evaluator.plugin:
-                scores = self._tried(evaluator)
+                scores = self._trial_scores(evaluator)
                 row |= scores if evaluator.at_start else {}
                 if evaluator.plugin:
                     self._check_names(scores, names)
@@ -101,7 +102,7 @@ class Evaluation(Callback):
         else:
             self._initial = {f"initial_{key}": value for key, value in row.items()}
 
-    def _tried(self, evaluator: Evaluator) -> Row:
+    def _trial_scores(self, evaluator: Evaluator) -> Row:
         try:
             return self.scores([evaluator])
         except Exception as error:
@@ -148,7 +149,7 @@ class Evaluation(Callback):
         if may_stop and self.trainer.poll_stop():
             raise Stopped("Stopped during a validation. Run the same command to resume.")
 
-    def _agreed(self, evaluator: Evaluator, prefix: str, inference: Inference) -> Row:
+    def _checked_row(self, evaluator: Evaluator, prefix: str, inference: Inference) -> Row:
         """An evaluator's row, once it is known to be well formed and the same on every rank."""
         own = _as_row(prefix, evaluator.evaluate(inference))
         rows = self.trainer.group.on_each_rank(lambda: own)

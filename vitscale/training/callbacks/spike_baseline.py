@@ -8,18 +8,18 @@ import math
 
 Baseline = dict[str, float]
 
-_BLIND_STEPS = 5  # A baseline judges nothing until it has seen this many,
+_WARMUP_STEPS = 5  # A baseline judges nothing until it has seen this many,
 _LEARNING_STEPS = 20  # and only gross spikes until this many.
-_MEMORY_STEPS = 50
+_WINDOW_STEPS = 50
 # The least rise of the loss, over its highest mean so far, and the least factor of the norm.
 _ORDINARY, _GROSS = (0.05, 4), (2, 100)
 _RECENT_STEPS = 10
 _RECOVERED = 0.01  # A loss is back if it is within its noise, or this share of its highest mean.
-_PULL = 3  # In standard deviations: the most that one step counts for in the baseline.
+_CLIP_STDS = 3  # In standard deviations: the most that one step counts for in the baseline.
 
 
 def is_spike(baseline: Baseline, loss: float, norm: float, threshold: float) -> bool:
-    if baseline.get("steps", 0) < _BLIND_STEPS:
+    if baseline.get("steps", 0) < _WARMUP_STEPS:
         return False
     return any(
         value - baseline[name] > max(threshold * baseline[f"{name}_variance"] ** 0.5, least)
@@ -33,10 +33,10 @@ def updated(baseline: Baseline, loss: float, norm: float) -> Baseline:
     A spike hardly moves them, but a lasting change does in time.
     """
     steps = baseline.get("steps", 0) + 1
-    new, weight = {**baseline, "steps": steps}, 1 / min(steps, _MEMORY_STEPS)
+    new, weight = {**baseline, "steps": steps}, 1 / min(steps, _WINDOW_STEPS)
     for name, value, least in _signals(baseline, loss, norm):
         mean, variance = baseline.get(name, value), baseline.get(f"{name}_variance", 0)
-        reach = max(_PULL * variance**0.5, least / 2) if steps > _BLIND_STEPS else math.inf
+        reach = max(_CLIP_STDS * variance**0.5, least / 2) if steps > _WARMUP_STEPS else math.inf
         change = max(-reach, min(value - mean, reach))
         new[name] = mean + weight * change
         new[f"{name}_variance"] = (1 - weight) * (variance + weight * change**2)
@@ -70,7 +70,7 @@ def unwatched(baseline: Baseline) -> Baseline:
 
 def unsettled(baseline: Baseline) -> Baseline:
     """The baseline, set to learn a new level quickly when the loss may move for a good reason."""
-    return {**baseline, "steps": min(baseline.get("steps", 0), _BLIND_STEPS)}
+    return {**baseline, "steps": min(baseline.get("steps", 0), _WARMUP_STEPS)}
 
 
 def _signals(baseline: Baseline, loss: float, norm: float) -> list[tuple[str, float, float]]:

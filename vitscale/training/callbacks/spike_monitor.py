@@ -50,7 +50,7 @@ class SpikeMonitor(Callback):
         if step.number in self._phase_ends[:-1]:  # Other images give another loss.
             self._baseline = baselines.unsettled(self._baseline)
         if begins:
-            self._answer(
+            self._respond(
                 step.number,
                 f"Loss spike at step {step.number}: the loss is {step.loss:.4g} and the gradient "
                 f"norm {step.grad_norm:.3g}, after about {before['loss']:.4g} and "
@@ -69,7 +69,7 @@ class SpikeMonitor(Callback):
     def _is_spike(self, loss: float, norm: float) -> bool:
         return baselines.is_spike(self._baseline, loss, norm, self._settings.threshold)
 
-    def _answer(self, step: int, finding: str) -> None:
+    def _respond(self, step: int, finding: str) -> None:
         action, progress = self._settings.action, self.trainer.progress
         if action == "rollback" and not self._has_rollbacks_left:
             answer = "The run has used up spikes.max_rollbacks, and goes on."

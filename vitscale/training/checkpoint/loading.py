@@ -82,8 +82,8 @@ class Loader:
             rows[:] = value.mean(0)
         numbers = {each: number for number, each in enumerate(old)}
         pairs = [(n, numbers[c]) for n, c in enumerate(self._job.model.classes) if c in numbers]
-        ours, theirs = map(list, zip(*pairs, strict=True))
-        rows[ours] = value[theirs]
+        new_rows, old_rows = map(list, zip(*pairs, strict=True))
+        rows[new_rows] = value[old_rows]
         return rows
 
     def _report_classes(self, old: list[str], new: list[str]) -> None:
@@ -127,22 +127,25 @@ class Loader:
         for number, file in enumerate(files):
             tensors = mine.pop(file.name, {})
             for name in file.tensors:
-                value = tensors[name] if tensors else torch.empty(**self._form(name, classes))
+                if tensors:
+                    value = tensors[name]
+                else:
+                    value = torch.empty(**self._tensor_spec(name, classes))
                 yield file.kind, name, self._state.broadcast(value, number % world.size)
 
     def _read(self, folder: Location, file: TensorFile, classes: int) -> dict[str, Tensor]:
         tensors = read_tensors(folder, file)
         for name, tensor in tensors.items():
             stored = {"size": tuple(tensor.shape), "dtype": tensor.dtype}
-            form = self._form(name, classes)
-            if stored != form:
+            spec = self._tensor_spec(name, classes)
+            if stored != spec:
                 raise UserError(
-                    f"{name} has {stored} in {folder}, but {form} now. Restore the "
+                    f"{name} has {stored} in {folder}, but {spec} now. Restore the "
                     "code that began the run, or choose another run.dir."
                 )
         return tensors
 
-    def _form(self, name: str, classes: int) -> dict[str, Any]:
+    def _tensor_spec(self, name: str, classes: int) -> dict[str, Any]:
         """The size and type of a tensor, as stored by a run with that many classes."""
         shape = self._state.shapes[name]
         size = (classes, *shape[1:]) if name in _HEAD else shape

@@ -118,8 +118,8 @@ class Footprint:
         """Two buckets of gradients in flight and one being joined, or the gathered weights."""
         if layout.ranks == 1 or not layout.is_lean:
             return 0
-        traffic = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
-        gradients = self.bucket_size(layout.ranks) * (2 * traffic + self.value_bytes)
+        comm_bytes = 4 if self.recipe.train.gradient_dtype == "fp32" else 2
+        gradients = self.bucket_size(layout.ranks) * (2 * comm_bytes + self.value_bytes)
         shares_masters = has_after_step(self.objective) and self.value_bytes < 4
         return max(gradients, self.cost.parameters * (8 if shares_masters else self.value_bytes))
 

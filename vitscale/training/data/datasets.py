@@ -50,7 +50,8 @@ def open_dataset(recipe: Recipe) -> Dataset:
     for name, each in sorted(data.mix.items()):
         if each.weight:
             dataset = _opened(recipe, f"data.mix.{name}", each.root, each.split, each.version)
-            others.append(Mixed(f"data.mix.{name}", _anchored(dataset), each.split, each.weight))
+            dataset = _with_absolute_paths(dataset)
+            others.append(Mixed(f"data.mix.{name}", dataset, each.split, each.weight))
     if not others:
         return main
     names = [name for each in (main, *(other.dataset for other in others)) for name in each.classes]
@@ -116,7 +117,7 @@ def _as_recorded(newest: Dataset, section: str, split: str, record: RunRecord) -
     return then if split in then.manifest.splits and then.fingerprint(split) in recorded else newest
 
 
-def _anchored(dataset: Dataset) -> Dataset:
+def _with_absolute_paths(dataset: Dataset) -> Dataset:
     """The dataset with absolute paths, so that one cache and one copy of the indexes serve all."""
     root, manifest = dataset.root, dataset.manifest.model_copy(deep=True)
     for shard in (shard for split in manifest.splits.values() for shard in split.shards):

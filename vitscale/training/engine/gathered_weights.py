@@ -42,9 +42,10 @@ def gathered_weights(engine: "ZeroEngine") -> Iterator[NamedWeights]:
                 yield name, given[name][0]
                 continue
             whole = (master_of if parameter.requires_grad else engine.whole)(parameter).float()
-            witness = whole.detach()  # It shares the count of changes, and then drops the memory.
-            witness.data = whole.new_empty(0)
-            watched.append((name, witness, witness._version))
+            # It shares the tensor's version counter, and then drops the memory.
+            version_probe = whole.detach()
+            version_probe.data = whole.new_empty(0)
+            watched.append((name, version_probe, version_probe._version))
             yield name, whole
 
     with import_deepspeed().zero.GatheredParameters(list(writable.values()), modifier_rank=0):

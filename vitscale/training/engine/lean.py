@@ -32,12 +32,12 @@ class LeanZero:
     def __init__(
         self,
         engine: Any,
-        traffic: torch.dtype,
+        comm_dtype: torch.dtype,
         bucket_sizes: tuple[float, float],
         sum_over_ranks: Callable[[Tensor], float],
         clock: Callable[[str], None],
     ) -> None:
-        self._traffic, self._sum_over_ranks, self._clock = traffic, sum_over_ranks, clock
+        self._comm_dtype, self._sum_over_ranks, self._clock = comm_dtype, sum_over_ranks, clock
         self._zero = zero = engine.optimizer
         self._process_group = zero.dp_process_group
         self._ranks = self._process_group.size()
@@ -141,7 +141,7 @@ class LeanZero:
         else:
             if len(self._in_flight) == _IN_FLIGHT:
                 self._receive()
-            gradient = bucket.take_gradient(self._ranks, self._traffic)
+            gradient = bucket.take_gradient(self._ranks, self._comm_dtype)
             total = gradient.new_empty(len(gradient) // self._ranks)
             work = reduce_scatter(total, gradient, group=self._process_group, async_op=True)
             self._in_flight.append((work, bucket, total))

@@ -68,7 +68,7 @@ class ZeroState:
         if isinstance(engine.optimizer, Muon):
             engine.optimizer.whole = self
         if isinstance(engine.optimizer, Lamb):
-            self._show_tensors_to(engine.optimizer)
+            self._set_lamb_pieces(engine.optimizer)
         if engine.precision != "fp32":
             # DeepSpeed copied its master weights from parameters that were already rounded.
             for name in self._trained:
@@ -123,9 +123,9 @@ class ZeroState:
         try:
             yield
         except Stopped:  # After any other failure the ranks cannot be counted on to take part.
-            self._go_back_to(masters)
+            self._restore_masters(masters)
             raise
-        self._go_back_to(masters)
+        self._restore_masters(masters)
 
     def loss_scaler(self) -> dict[str, float]:
         if self._engine.precision != "fp16" or not self._zero.loss_scaler.dynamic:
@@ -139,7 +139,7 @@ class ZeroState:
         for field in self.loss_scaler().keys() & progress.loss_scaler.keys():
             setattr(self._zero.loss_scaler, field, progress.loss_scaler[field])
 
-    def _show_tensors_to(self, lamb: Lamb) -> None:
+    def _set_lamb_pieces(self, lamb: Lamb) -> None:
         """Tells LAMB where each tensor lies in the flat shares, which each stage lays out anew."""
         pieces: list[dict[int, slice]] = [{} for _ in self._masters]
         for group_number, group in enumerate(lamb.param_groups):
@@ -180,7 +180,7 @@ class ZeroState:
         with self._deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
             parameter.data.copy_(value)
 
-    def _go_back_to(self, masters: list[Tensor]) -> None:
+    def _restore_masters(self, masters: list[Tensor]) -> None:
         for flat, saved in zip(self._masters, masters, strict=True):
             flat.data.copy_(saved)
         for name in self._trained:

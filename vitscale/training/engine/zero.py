@@ -62,9 +62,9 @@ class ZeroEngine:
         self._lean: LeanZero | None = None
         if layout.is_lean:
             sizes = last_bucket_size(model.config, bucket), bucket
-            traffic = DTYPES[train.gradient_dtype]
+            comm_dtype = DTYPES[train.gradient_dtype]
             self._lean = LeanZero(
-                self.deepspeed, traffic, sizes, self._exchange_scalars, lambda p: self.clock(p)
+                self.deepspeed, comm_dtype, sizes, self._exchange_scalars, lambda p: self.clock(p)
             )
         self.state = ZeroState(self, group.world, initial, objective)
 
