@@ -65,10 +65,10 @@ class Classifier(nn.Module):
         keep: Tensor | None = None,
         through: Callable[[Any, Tensor], Any] | None = None,
     ) -> Tensor:
-        """Computes an output.
+        """Computes the logits, or the features that `output` names.
 
-        All come through here, since ZeRO-3 gathers weights only for a `forward`. `through(model,
-        images)` stands in for the usual pass, and may call any of the modules.
+        Every output comes through here, since ZeRO-3 gathers weights only for a `forward`.
+        `through(model, images)` stands in for the usual pass, and may call any of the modules.
         """
         if through:
             return through(self, images)
@@ -108,7 +108,7 @@ def pre_logits(width: int) -> nn.Sequential:
 
 
 def lecun_normal(layer: nn.Linear | nn.Conv2d) -> None:
-    """Initialises to variance 1 / fan-in, from a normal cut at two std, and with a zero bias."""
+    """LeCun initialisation: variance 1 / fan-in, cut at two standard deviations; a zero bias."""
     std_after_cut = 0.87962566
     std = layer.weight[0].numel() ** -0.5 / std_after_cut
     nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
