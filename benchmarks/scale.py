@@ -18,7 +18,9 @@ import storage_load
 from tests.mock_gpu.process import mock_h100
 from tests.mock_gpu.steps import Measured, measure_recipe
 from vitscale.config.recipes import load_recipe
-from vitscale.tools.plan.estimate import Cluster, plan_facts, workload
+from vitscale.tools.plan.estimate import plan_facts
+from vitscale.tools.plan.speed import Cluster
+from vitscale.tools.plan.workload import workload
 
 PAPER = "l16_i21k"
 RECIPES = [PAPER, "l16_deit3_i21k", "l16_mae", "l16_dino"]
@@ -27,7 +29,7 @@ Figure = tuple[str, float, float]  # Its name, its value and its budget.
 
 def planned(recipe: str, settings: list[str], ranks: int) -> tuple[float, float]:
     """What `plan` says of a rank's step: its FLOPs and its peak memory."""
-    work = workload(recipe, load_recipe(recipe, settings), None, None)
+    work = workload(load_recipe(recipe, settings), None, None)
     cluster = Cluster.of("h100", 1, 8, 0.4, 400).resized(ranks)
     facts = plan_facts(work, cluster)
     flops = facts["step_ms"]["computing"] / 1e3 * cluster.mfu * cluster.gpu.tflops * 1e12

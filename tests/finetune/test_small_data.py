@@ -102,7 +102,7 @@ def test_a_run_a_plan_and_a_sweep_size_alike_on_any_ranks(cli, trained, dataset)
     words = [*places(trained, dataset), "data.holdout=0.1", "small_data.train.epochs=40"]
     job = plan(["finetune_dinov2", *words], ranks=4)
     assert (job.steps, job.recipe.train.batch_size) == (225, 16)
-    assert workload("", load_recipe("finetune_dinov2", words), None, None).recipe == job.recipe
+    assert workload(load_recipe("finetune_dinov2", words), None, None).recipe == job.recipe
     for trial in Sweep.of("finetune_dinov2", words).resolve_jobs(ranks=1):
         assert (trial.steps, trial.recipe.augment) == (job.steps, job.recipe.augment)
     printed = cli("plan", "finetune_dinov2", *words, "--gpus-per-node=1", "--json").out
@@ -115,4 +115,4 @@ def test_the_default_recipe_takes_a_resnet_at_any_size(dataset):
     train(small(dataset, "resnet", *shape))
     recipe = load_recipe("finetune_adamw", places("resnet", dataset))
     for images in (100, 10**6):
-        assert workload("", recipe, images, None).model.kind == "resnet"
+        assert workload(recipe, images, None).model.kind == "resnet"

@@ -8,7 +8,7 @@ from tests.support.runs import on_ranks, small
 from vitscale.config.recipes import load_recipe
 from vitscale.models.resnet import ResNet
 from vitscale.models.vit import ViT
-from vitscale.tools.plan.estimate import workload
+from vitscale.tools.plan.workload import workload
 from vitscale.training.blocks import speed_up_blocks
 from vitscale.training.phases import phases
 
@@ -46,7 +46,7 @@ def kept_bytes(model, images):
 
 def test_activation_bytes_are_what_autograd_keeps():
     recipe = load_recipe("s16_plain_i1k", ["train.precision=fp32"])
-    work = workload("s16_plain_i1k", recipe, None, None)
+    work = workload(recipe, None, None)
     kept = kept_bytes(ViT(work.model), torch.zeros(1, 3, 224, 224))
     assert work.memory.activation_bytes == pytest.approx(kept, rel=0.05)
 
@@ -56,7 +56,7 @@ def test_activation_bytes_are_what_autograd_keeps():
 def test_a_resnets_bytes_are_what_autograd_keeps(recompute):
     settings = ["train.precision=fp32", f"train.activation_checkpointing={recompute}"]
     recipe = load_recipe("r50x1_i21k", [*settings, "model.resolution=128"])
-    work = workload("r50x1_i21k", recipe, None, None)
+    work = workload(recipe, None, None)
     speed_up_blocks(model := ResNet(work.model), recipe.train, torch.device("cpu"))
     copies = work.memory.state_bytes(1, 1)["weights"] - 4 * work.model.parameters
     one, two = (kept_bytes(model, torch.zeros(count, 3, 128, 128)) for count in (1, 2))
@@ -67,7 +67,7 @@ def test_a_resnets_bytes_are_what_autograd_keeps(recompute):
 
 def test_dropping_patches_spares_a_hybrids_resnet_nothing():
     recipe = load_recipe("r50_b16_i21k", ["train.patch_drop=0.5"])
-    cheap, full = phases(recipe.train, workload("r50_b16_i21k", recipe, None, None).model, 10)
+    cheap, full = phases(recipe.train, workload(recipe, None, None).model, 10)
     assert (cheap.flops, full.flops) == pytest.approx((75e9, 129.5e9), rel=0.02)
 
 

@@ -20,12 +20,13 @@ from tests.support.archives import parquet_of, tar_of, zip_of
 from tests.support.pictures import colour_files, encode, odd_images, picture, write_files
 from tests.support.runs import BIN, execute, small, started, train, wait_until
 from vitscale.api import load
+from vitscale.data.files import ImageFile
 from vitscale.data.sources import listing
 from vitscale.errors import UserError
 from vitscale.evaluation.parts import PartWriter
 from vitscale.evaluation.predict import parts
 from vitscale.evaluation.predict.inputs import Entry, Inputs
-from vitscale.evaluation.predict.predictor import Predictor, predict
+from vitscale.evaluation.predict.predictor import Predictor
 from vitscale.evaluation.predict.tables import as_text
 from vitscale.storage.locations import Location, StorageError
 
@@ -392,8 +393,9 @@ def test_lower_precision_is_close_and_outputs_that_are_not_finite_are_refused(cl
     assert 0 < (full - half).abs().max() < 0.02
     model, preprocess, _ = load(trained)
     model.head.bias.data[0] = torch.nan
+    image = ImageFile("photo", next(photos.glob("*/*")).read_bytes())
     with pytest.raises(Exception, match="not finite"):
-        list(predict(model, preprocess.info, [str(next(photos.glob("*/*")))]))
+        list(Predictor(model, preprocess.info).predictions([[image]]))
 
 
 @given(st.lists(st.text(), unique=True, max_size=60), st.integers(0, 60))

@@ -6,7 +6,9 @@ import pytest
 
 from tests.mock_gpu.steps import measure_recipe
 from vitscale.config.recipes import load_recipe
-from vitscale.tools.plan.estimate import Cluster, plan_facts, workload
+from vitscale.tools.plan.estimate import plan_facts
+from vitscale.tools.plan.speed import Cluster
+from vitscale.tools.plan.workload import workload
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +29,7 @@ def step(on_h100):
 
 
 def planned_bytes(recipe, *settings):
-    work = workload(recipe, load_recipe(recipe, settings), None, None)
+    work = workload(load_recipe(recipe, settings), None, None)
     facts = plan_facts(work, Cluster.of("h100", 1, 8, 0.4, 400))
     return facts["zero"][str(facts["zero_stage"])]["total"]
 

@@ -19,7 +19,7 @@ from vitscale.training.job import Job
 
 
 def flagship(ranks, *overrides):
-    work = workload("", load_recipe("l16_i21k", overrides), None, None)
+    work = workload(load_recipe("l16_i21k", overrides), None, None)
     return work.layout(GPUS["h100"], ranks), work.model
 
 

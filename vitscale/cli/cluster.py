@@ -88,7 +88,7 @@ def plan(
     from vitscale.tools.plan.workload import workload
 
     name, overrides = split_recipe("pretrain", words or [])
-    work = workload(name, load_recipe(name, overrides), samples, classes)
+    work = workload(load_recipe(name, overrides), samples, classes)
     if measured and (gpu or mfu or tflops):
         raise UserError("--measured gives the GPU and its speed. Drop --gpu, --mfu and --tflops.")
     report = Report.read(measured) if measured else None

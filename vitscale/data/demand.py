@@ -40,7 +40,7 @@ def _extra_nanoseconds(augment: AugmentSettings, filter: str) -> float:
         (12 if filter == "bicubic" else 0)
         + (0.5 if augment.vertical_flip else 0)
         + (1.5 if augment.quarter_turns else 0)
-        + (14 if augment.color_jitter else 0)
+        + (14 if augment.color_jitter or augment.saturation_jitter else 0)
         + (40 if augment.hue_jitter else 0)
         + (6 if augment.three_augment else 0)
         + 4 * augment.randaugment_ops

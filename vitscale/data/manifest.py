@@ -193,7 +193,7 @@ class Dataset:
     def classes_up_to(self, split: str) -> list[str]:
         """The classes, less the last ones if appends may have added them and the split has none."""
         counts = self.split(split).class_counts
-        last = max(number for number, count in enumerate(counts) if count)
+        last = max((n for n, count in enumerate(counts) if count), default=len(self.classes))
         return self.classes[: last + 1] if self.manifest.appends else self.classes
 
     def held_out_split(self) -> str | None:

@@ -46,7 +46,7 @@ def judge_bandwidth(recipe: Recipe, group: Group, bandwidth: float, ranks: int) 
         raise UserError("a job of several nodes needs a measurement on at least two.")
     precision = choose_precision(recipe.train.precision, device)
     train = recipe.train.model_copy(update={"precision": precision})
-    work = workload("", recipe.model_copy(update={"train": train}), None, None)
+    work = workload(recipe.model_copy(update={"train": train}), None, None)
     tflops = peak_flops(device, DTYPES[precision]) / 1e12
     gpu = GPU("", tflops, device_memory(device) / 1e9, link_gb_per_s=bandwidth / 1e9)
     step = step_time(work, Cluster("", gpu, 1, ranks, _USUAL_MFU, network_gbit=0))

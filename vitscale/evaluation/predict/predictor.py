@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
-from vitscale.console.redaction import redact
 from vitscale.data.files import FileFeed, ImageFile, Stored, decoded
 from vitscale.data.images import MAX_BYTES
 from vitscale.data.intensity import Intensity
@@ -118,13 +117,6 @@ class Predictor:
                     f"The model's outputs for {escaped(names[row])} are not finite numbers. "
                     f"{'Use --precision bf16 or fp32.' if self.precision == 'fp16' else remedy}"
                 )
-
-
-def predict(model: Classifier, info: ModelInfo, images: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Classifies files. Each result has its `image`, and `predictions` or the `error` it caused."""
-    predictor = Predictor(model, info)
-    files = (ImageFile(redact(name), Stored(Location.of(name))) for name in images)
-    return map(predictor.as_json, predictor.predictions([files]))
 
 
 def read_image(name: str, intensity: Intensity | None = None) -> Image.Image:

@@ -7,11 +7,9 @@ from vitscale.console import byte_size, counted
 from vitscale.data.demand import cache_warning, core_seconds, requests_a_step
 from vitscale.data.order import SampleOrder
 from vitscale.tools.plan.speed import HOP_SECONDS, Cluster, advice, step_time
-from vitscale.tools.plan.workload import Workload, workload
+from vitscale.tools.plan.workload import Workload
 from vitscale.training.cost.layout import Layout
 from vitscale.training.cost.memory import USABLE_MEMORY
-
-__all__ = ["Cluster", "Workload", "plan_facts", "plan_text", "workload"]
 
 _POOR_EFFICIENCY = 0.7
 _S3_REQUESTS = 5500  # A second, for one prefix.

@@ -116,11 +116,8 @@ def planned_dataset(recipe: Recipe) -> tuple[str, int, int, float]:
     return KNOWN_DATASETS[recipe.data.planned_for or "imagenet-21k"]
 
 
-def workload(name: str, recipe: Recipe, samples: int | None, classes: int | None) -> Workload:
-    """The recipe's workload.
-
-    `samples` and `classes` replace the dataset's. The recipe's `name` does not matter.
-    """
+def workload(recipe: Recipe, samples: int | None, classes: int | None) -> Workload:
+    """The recipe's workload. `samples` and `classes` replace the dataset's."""
     shuffled, mixed_in = True, 0
     if recipe.data.root:
         dataset = open_dataset(recipe)

@@ -16,6 +16,7 @@ from vitscale.data.names import sample_names
 from vitscale.data.reader import SplitReader
 from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError, first_few
+from vitscale.evaluation.splits import spread
 from vitscale.models.classifier import Classifier
 from vitscale.models.vit import ViT
 from vitscale.runs.metrics import Row
@@ -78,8 +79,7 @@ def attention_sections(
     if dataset is None:
         return [Section("Attention", "These figures need images. Give a dataset with --data.")]
     device, transform = next(model.parameters()).device, EvalTransform.of(info)
-    normalise, size = Normalise(info.preprocessing, device), dataset.split(split).samples
-    reader = SplitReader(dataset, split, only=range(min(count, size)))
+    normalise, reader = Normalise(info.preprocessing, device), spread(dataset, split, count)
     distances, pairs, captions = [], list[Image.Image](), []
     with progress("attention", len(reader)) as advance:
         for first in range(0, len(reader), _BATCH):
