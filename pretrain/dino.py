@@ -77,9 +77,12 @@ class Embeddings(NamedTuple):
 class DINO(Objective):
     """The three losses, and the teacher and centres that follow the student after each step."""
 
-    uses_labels, gathers = False, True
-    saved, result = ("teacher", "centres"), "teacher"
-    inherited = ("hidden", "bottleneck", "prototypes")
+    uses_labels = False
+    gathers = True  # KoLeo compares images across ranks.
+    saved = ("teacher", "centres")  # Checkpoints hold these attributes.
+    result = "teacher"  # It is evaluated and exported, and the student is not.
+    inherited = ("hidden", "bottleneck", "prototypes")  # Settings that `init` may bring.
+    # These have weight decay although they are no matrices.
     decayed = ("cls_token", "reg_token", "pos_embed", "objective.mask.", "objective.prototypes.")
 
     def __init__(
@@ -101,7 +104,7 @@ class DINO(Objective):
         start_temperature: Positive = 0.04,
         temperature: Positive = 0.07,
         temperature_fraction: Share = 0.3,
-        frozen_prototypes: Rate = 0.01,
+        frozen_prototypes: Rate = 0.01,  # This and the next are fractions of the run.
         frozen_backbone: Rate = 0.0,
         backbone_rate: Positive = 1.0,
     ) -> None:
@@ -167,7 +170,7 @@ class DINO(Objective):
     def build_model(self, starting_model: Callable[[], Classifier]) -> Classifier:
         model = starting_model()
         head = Head(self.config.width, self.hidden, self.bottleneck, self.prototypes)
-        model = attach(model, head, self.setup.recipe)
+        model = attach(model, head, self.setup.recipe)  # The head is now `model.objective`.
         self._trained = {name for name, each in model.named_parameters() if each.requires_grad}
         self.teacher: Any = copy.deepcopy(model).requires_grad_(False).eval()
         self.centres = torch.zeros(2, self.prototypes)  # Of class tokens' logits, and of patches'.
@@ -213,10 +216,11 @@ class DINO(Objective):
         global_crops = torch.stack([batch.images, batch.views[0]])
         masks = self._masks(batch)
 
+        # `_student_forward` runs inside the model's `forward`, where ZeRO-3 gathers the weights.
         through = partial(self._student_forward, batch, masks)
         features, embeddings, prototypes = model(global_crops.flatten(0, 1), through=through)
         student = _split(embeddings, prototypes, (2 + self.local_crops) * images)
-        with computing_in(prototypes.dtype, prototypes.device):
+        with computing_in(prototypes.dtype, prototypes.device):  # Autocast, with no gradients.
             teacher = self._teacher_forward(global_crops[:, batch.own].flatten(0, 1), masks)
 
         temperature = masks.weights.new_full((), self.temperature(batch.step, batch.steps))
@@ -244,7 +248,7 @@ class DINO(Objective):
         patches = student.objective.mask(student.patch_embed(global_crops), masks.is_masked)
         # A new model's class tokens differ by less than bf16 resolves, so KoLeo needs an fp32 one.
         exact_token = bool(self.koleo_weight) and self.config.pool == "token"
-        z, token = student.residual_stream(patches, None, False, exact_token)
+        z, token = student.residual_stream(patches, exact=exact_token)
         features, masked = _read_out(student, z, token, batch.own, masks.rows, masks.places)
         tokens = [_own_crops(features, batch.own)]
         if self.local_crops:
@@ -256,7 +260,7 @@ class DINO(Objective):
     def _teacher_forward(self, global_crops: Tensor, masks: Masks) -> Embeddings:
         """The teacher's embeddings of the global crops, which it sees unmasked."""
         teacher = self.teacher
-        z, token = teacher.residual_stream(teacher.patch_embed(global_crops), None, False)
+        z, token = teacher.residual_stream(teacher.patch_embed(global_crops))
         features, masked = _read_out(teacher, z, token, slice(None), masks.rows, masks.places)
         embeddings, prototypes = teacher.objective(features, masked)
         return _split(embeddings, prototypes, len(global_crops))
@@ -294,8 +298,9 @@ class DINO(Objective):
 
         Each is compared with the same crop of other images.
         """
-        groups, own = batch.gather(_by_image(features, len(batch.positions)))
-        return koleo_loss(groups.transpose(0, 1), self.group_size)[:, own].sum(0).mean()
+        # An all-gather that gradients flow back through.
+        groups, own_rows = batch.gather(_by_image(features, len(batch.positions)))
+        return koleo_loss(groups.transpose(0, 1), self.group_size)[:, own_rows].sum(0).mean()
 
     def after_step(self, step: AppliedStep) -> None:
         (tokens, patches), masked = step.statistics["logits"], step.statistics["masked"]

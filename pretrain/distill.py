@@ -146,7 +146,7 @@ class Distill(Supervised):
             projection = getattr(network, "objective", nn.Identity())
             return network.head(network.pre_logits(y)), projection(features)
 
-        logits, features = model(batch.images, through=student)
+        logits, features = model(batch.images, keep=batch.keep, through=student)
         with computing_in(logits.dtype, logits.device):
             output = "logits" if self.source.gives_logits else "pooled"
             teacher_outputs = self.teacher(self._for_teacher(batch.images), output).float()

@@ -46,7 +46,10 @@ def rates_and_decays(job, model, step):
     factors = job.objective.rate_factors(step, job.steps)
     optimizer = build_optimizer(model, job.recipe.train, None, None, factors, job.objective.decayed)
     groups = {name: group for group in optimizer.param_groups for name in group["names"]}
-    rates = {name: each["scale"] * factors.get(each["part"], 1) for name, each in groups.items()}
+    rates = {
+        name: each["lr_scale"] * factors.get(each["name_prefix"], 1)
+        for name, each in groups.items()
+    }
     return rates, {name for name, group in groups.items() if group["weight_decay"]}
 
 

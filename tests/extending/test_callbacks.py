@@ -94,6 +94,45 @@ def test_state_and_scores_survive_a_resume_on_two_ranks(module, dataset, other_s
     assert ours[-1]["eval_accuracy"] == expected[-1]["eval_accuracy"]
 
 
+def test_a_state_that_has_become_empty_stays_so(module, dataset, tmp_path):
+    module("""
+        class Once(api.Callback):
+            state = {"pending": True}
+
+            def metrics(self, step):
+                state, self.state = self.state, {}
+                return {"pending": len(state)}
+
+            def state_dict(self):
+                return self.state
+
+            def load_state_dict(self, state):
+                self.state = state
+    """)
+    words = "train.callback=mine:Once", "train.steps=3", "train.checkpoint_every=1"
+    train(small(dataset, "run", *words))
+    train(small(dataset, rewind(tmp_path / "run", tmp_path / "resumed", 1), *words))
+    assert column("resumed", "pending") == [1, 0, 0]
+
+
+def test_a_job_that_loses_its_lock_while_evaluating_logs_nothing_more(cli, module, dataset):
+    module("""
+        import pathlib
+
+        class TakenOver(api.Callback):
+            def post_step(self, step):
+                if step.number == 2:
+                    pathlib.Path("run/locks/9").write_text("{}")
+                    try:
+                        self.trainer.run.before_write()  # As the lock's heartbeat would.
+                    except api.UserError:
+                        pass
+    """)
+    words = small(dataset, "run", "train.callback=mine:TakenOver", "eval.every=2")
+    assert "taken over" in cli("pretrain", *words, expect=2).err
+    assert column("run", "step") == [1]
+
+
 def test_an_evaluator_gives_what_evaluate_does_and_ranks_checkpoints(
     cli, module, dataset, other_site
 ):

@@ -73,6 +73,12 @@ def test_a_student_learns_the_classes_from_unlabelled_images(cli, trained, image
     assert json.loads(cli("evaluate", "run", dataset, "--json").out)["top1"] > 0.9
 
 
+def test_the_student_drops_patches(trained, dataset):
+    train(taught_by(trained, dataset, "train.steps=2", "train.patch_drop=0.5"))
+    train(taught_by(trained, dataset, "train.steps=2", "run.dir=whole"))
+    assert metrics("run")[-1]["loss"] != metrics("whole")[-1]["loss"]
+
+
 def test_fine_tuning_takes_a_teacher_too_and_validates(trained, dataset):
     words = tune(trained, dataset, "run", "train.objective=distill", f"objective.teacher={trained}")
     assert train([*words, "objective.label_weight=0.5"]).stage == "finetune"

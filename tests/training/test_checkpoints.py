@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -20,7 +21,9 @@ from tests.support.runs import (
 )
 from vitscale.errors import UserError
 from vitscale.storage.locations import Location
+from vitscale.training.callbacks import checkpointer
 from vitscale.training.callbacks.evaluation import Evaluation
+from vitscale.training.checkpoint.saving import Checkpoints
 from vitscale.weights.tensors import TensorBuffer
 
 
@@ -93,6 +96,20 @@ def test_the_last_few_and_the_best_are_kept(dataset, tmp_path, monkeypatch, keep
 def test_checkpoints_by_the_clock(dataset, tmp_path):
     train(small(dataset, "run", "train.steps=3", "train.checkpoint_minutes=1e-9"))
     assert steps(tmp_path / "run") == [1, 2, 3]
+
+
+def test_the_clock_starts_when_a_slow_save_has_ended(dataset, tmp_path, monkeypatch):
+    clock, save = SimpleNamespace(now=0), Checkpoints.save
+
+    def slow_save(*arguments):
+        clock.now += 3600
+        save(*arguments)
+
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    words = "train.steps=5", "train.checkpoint_every=2", "train.checkpoint_minutes=1"
+    train(small(dataset, "run", *words))
+    assert steps(tmp_path / "run") == [2, 4, 5]
 
 
 def test_training_goes_on_during_a_write_which_still_saves_its_own_step(

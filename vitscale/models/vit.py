@@ -72,7 +72,11 @@ class ViT(Classifier):
         return self.norm(z) if self.config.last_norm == "before_pool" else z
 
     def residual_stream(
-        self, patches: Tensor, keep: Tensor | None, first_only: bool, exact: bool = False
+        self,
+        patches: Tensor,
+        keep: Tensor | None = None,
+        first_only: bool = False,
+        exact: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """z_L. If it has 16 bits, `exact` also gives its first token summed in fp32.
 

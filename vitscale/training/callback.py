@@ -36,8 +36,9 @@ class RollBack(Exception):
 class Callback:
     """Something that watches training. A subclass defines the hooks that it needs.
 
-    Every rank calls each hook, in the order in which they stand here. The parameters of a
-    subclass's `__init__` are its settings: `callback.NAME` in a recipe.
+    Every rank calls each hook, in the order in which they stand here, except that a run's first
+    checkpoint may be saved before `pre_train`. The parameters of a subclass's `__init__` are its
+    settings: `callback.NAME` in a recipe.
     """
 
     trainer: Trainer  # It is set before the first hook.

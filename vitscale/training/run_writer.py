@@ -82,6 +82,11 @@ class RunWriter:
     def lock_is_lost(self) -> bool:
         return bool(self._lock and self._lock.lost)
 
+    def raise_if_lock_is_lost(self) -> None:
+        """Raises if the lock's heartbeat has found it taken over. It makes no request."""
+        if self._lock and self._lock.lost:
+            self._lock.check()
+
     def before_write(self) -> None:
         """Checks the lock, and flushes the metrics, which must not lag behind a checkpoint."""
         if self._lock and self._metrics:

@@ -27,9 +27,11 @@ class Supervised(Objective):
         return recipe.plugin("loss") or _built_in(recipe.train.loss)
 
     def loss(self, model: Model, batch: Batch) -> Tensor | Outcome:
+        # `keep` has the patches that train.patch_drop leaves, or is None.
         return self.label_loss(model(batch.images, keep=batch.keep), batch)
 
     def label_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The mean loss. Each image's target is its `labels`, in the shares of their `weights`."""
         smoothing = self.setup.recipe.train.label_smoothing
         arguments = logits.float(), batch.labels, batch.weights, smoothing
         if self.setup.class_weights is None:

@@ -1,14 +1,16 @@
 """The trainer: it fetches batches, takes steps, logs them, and calls the callbacks' hooks.
 
 `Trainer.fit` is the whole of a run, and `Trainer.train_step` is one step. The objective turns a
-batch into a loss, and the engine turns losses into an update. All else is a callback.
+batch into a loss, and the engine turns losses into an update. All else is a callback, and
+callbacks/defaults.py lists them: `Checkpointer` asks for saves, `Evaluation` validates, and
+`SpikeMonitor` raises `RollBack`.
 """
 
 import json
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -58,8 +60,8 @@ class Trainer:
         self.job, self.objective, self.engine, self.group = job, objective, engine, group
         self.watchdog, self._stop = watchdog, stop
         self.progress = Progress()
-        self.first_step = 0  # The step that this start, or its latest rollback, went on from.
-        self.seconds = defaultdict[str, float](float)  # That this rank has spent, by activity.
+        self.first_step = 0  # The step of the checkpoint that training last went on from.
+        self.seconds = defaultdict[str, float](float)  # This rank's time, by activity.
         self.tags: dict[str, str] = {}  # Facts about the run, for MLflow.
         self.loader = loader_needs(job, group, engine.dtype)
 
@@ -70,7 +72,8 @@ class Trainer:
         self._objective_metrics = Means()  # Of the latest step.
         self._recorded: Row | None = None  # For the latest step's row, if a callback wants one.
         self._checkpoint_requested = False
-        self._stop_signal = 0  # That any rank has had.
+        self._stop_signal = 0  # The number of a signal that any rank has received, or 0.
+        self._batches: Generator[Batch, None, None]  # This rank's, while training has `started`.
 
     def fit(self, run: RunWriter) -> None:
         """Trains from the run's newest checkpoint to its end, and stores the final weights."""
@@ -104,12 +107,14 @@ class Trainer:
         """Takes the next optimizer step, over all of this rank's micro-batches."""
         job, train, engine = self.job, self.job.recipe.train, self.engine
         number = self.progress.step + 1
-        self._objective_metrics, statistics = Means(), Means()
+        self._objective_metrics = Means()  # These are logged,
+        statistics = Means()  # and these go to the objective's `after_step`.
         lr = learning_rate(number, job.steps, job.warmup_steps, train)
 
         with engine.training():
             for _ in range(job.layout.accumulation):
                 batch = self._next_batch(number)
+                # The objective calls the engine as its model, which is the forward pass.
                 outcome = checked_outcome(self.objective.loss(engine, batch))
                 self._objective_metrics.add(outcome.metrics)
                 statistics.add(outcome.statistics)
@@ -129,7 +134,16 @@ class Trainer:
         self.watchdog.feed()
         self._stop_signal = int(result.rank_flags["stop_signal"].max())
 
-        step = Step(number, is_last=number == job.steps, lr=lr, **result._asdict())
+        step = Step(
+            number=number,
+            is_last=number == job.steps,
+            lr=lr,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            finite=result.finite,
+            applied=result.applied,
+            rank_flags=result.rank_flags,
+        )
         for callback in self.callbacks:
             callback.post_step(step)
         return step
@@ -137,7 +151,7 @@ class Trainer:
     def _next_batch(self, step: int) -> Batch:
         with self.timed("data"):
             batch = next(self._batches)._replace(step=step, steps=self.job.steps)
-        self.engine.clock("data")
+        self.engine.mark_end_of("data")
         for callback in self.callbacks:
             callback.pre_forward(batch)
         # Dropout is seeded by the batch's place in the run, so there is no generator to save.
@@ -161,14 +175,14 @@ class Trainer:
             means = statistics.over_ranks(job.ranks)
             with torch.no_grad(), engine.gathered_weights() as weights:
                 self.objective.after_step(AppliedStep(progress.step, job.steps, means, weights))
-            engine.clock("update")
+            engine.mark_end_of("update")
         if decay := job.recipe.train.average:
             engine.state.update_average(decay, progress.step - progress.skipped_steps)
 
     # Logging.
 
     def record(self, metrics: Mapping[str, float]) -> None:
-        """Has the step that was just taken logged, with these values added to its row."""
+        """Has the latest step logged, with these values in its row. Every rank must ask alike."""
         self._recorded = {**(self._recorded or {}), **metrics}
 
     def _is_logged(self, step: Step) -> bool:
@@ -240,9 +254,8 @@ class Trainer:
         """Copies the state to memory, from where a thread writes it."""
         for callback in self.callbacks:
             callback.pre_checkpoint()
-        self.progress.callbacks = {
-            n: state for n, state in self._callback_states().items() if state
-        }
+        states, initial = self._callback_states(), self._initial_states
+        self.progress.callbacks = {n: state for n, state in states.items() if state or initial[n]}
         self.checkpoints.save(self.progress)
         self._checkpoint_requested = False
 

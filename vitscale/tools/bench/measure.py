@@ -79,7 +79,7 @@ def measure(
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         group.gather([0])  # The clocks start together, with the devices idle.
-        engine.clock = stopwatch = Stopwatch(device)
+        engine.mark_end_of = stopwatch = Stopwatch(device)
         monitor.restart()
         progress.skipped_steps = 0
         last = deadline.take_steps(seconds)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 
+from vitscale.data.loader import Batch
 from vitscale.runs.retention import is_milestone
 from vitscale.training.callback import Callback, Step
 
@@ -12,16 +13,22 @@ class Checkpointer(Callback):
 
     def pre_train(self) -> None:
         trainer, job = self.trainer, self.trainer.job
-        self._saved_at = time.monotonic()
+        self._due: float | None = None  # When the next save is, by the clock.
         # A fork's parent may delete its own checkpoint, and a spike may come before the first save.
         if trainer.checkpoints.saved_step is None and (
             job.parent or job.recipe.spikes.may_roll_back
         ):
             trainer.save_checkpoint()
 
+    def pre_forward(self, batch: Batch) -> None:
+        minutes = self.trainer.job.recipe.train.checkpoint_minutes
+        # The interval starts after a save, which may have waited long for the one before it.
+        if self._due is None and minutes is not None:
+            self._due = time.monotonic() + 60 * minutes
+
     def rank_flags(self) -> Mapping[str, float]:
-        trainer, minutes = self.trainer, self.trainer.job.recipe.train.checkpoint_minutes
-        is_overdue = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        trainer = self.trainer
+        is_overdue = self._due is not None and time.monotonic() > self._due
         cannot_save = trainer.checkpoints.failed or trainer.run.lock_is_lost
         return {"checkpoint_overdue": is_overdue, "cannot_save": cannot_save}
 
@@ -40,4 +47,4 @@ class Checkpointer(Callback):
             trainer.request_checkpoint()
 
     def pre_checkpoint(self) -> None:
-        self._saved_at = time.monotonic()
+        self._due = None

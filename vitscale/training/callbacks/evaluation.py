@@ -53,6 +53,8 @@ class Evaluation(Callback):
         scores: Row = {}
         with suppress(Stopped):  # Only a step that is saved can be evaluated after a resume.
             scores = self.scores(due, may_stop=step.applied and not step.is_last)
+        # An evaluation takes long, and another job may have taken the run over meanwhile.
+        self.trainer.group.on_leader(self.trainer.run.raise_if_lock_is_lost)
         self.trainer.record(scores)
         self.trainer.poll_stop()
 

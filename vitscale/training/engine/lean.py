@@ -35,9 +35,10 @@ class LeanZero:
         comm_dtype: torch.dtype,
         bucket_sizes: tuple[float, float],
         sum_over_ranks: Callable[[Tensor], float],
-        clock: Callable[[str], None],
+        mark_end_of: Callable[[str], None],
     ) -> None:
-        self._comm_dtype, self._sum_over_ranks, self._clock = comm_dtype, sum_over_ranks, clock
+        self._comm_dtype, self._sum_over_ranks = comm_dtype, sum_over_ranks
+        self._mark_end_of = mark_end_of
         self._zero = zero = engine.optimizer
         self._process_group = zero.dp_process_group
         self._ranks = self._process_group.size()
@@ -77,10 +78,10 @@ class LeanZero:
         while self._unsent:
             self._send(self._unsent.popleft())
         self._unsent.extend(self._buckets)
-        self._clock("backward")
+        self._mark_end_of("backward")
         while self._in_flight:
             self._receive()
-        self._clock("communication")
+        self._mark_end_of("communication")
 
     @torch.no_grad()
     def step(self) -> None:
@@ -169,7 +170,7 @@ class LeanZero:
     def _gather_into(self, flats: list[Tensor]) -> None:
         """Gathers all masters in one collective, since nothing hides its latency."""
         mine = torch.cat(self._masters).to(flats[0].dtype)
-        self._clock("update")
+        self._mark_end_of("update")
         gathered = mine.new_empty(self._ranks * len(mine))
         all_gather(gathered, mine, group=self._process_group)
         torch.split_with_sizes_copy(
@@ -178,4 +179,4 @@ class LeanZero:
             dim=1,
             out=[flat.view(self._ranks, -1) for flat in flats],
         )
-        self._clock("communication")
+        self._mark_end_of("communication")

@@ -59,7 +59,7 @@ class Engine(Protocol):
     precision: str  # "fp32", "bf16" or "fp16",
     dtype: torch.dtype  # and its type.
     has_dropped_patches: bool  # Whether any call has had `keep`.
-    clock: Callable[[str], None]  # Told as each part of a step ends, for `vitscale bench`.
+    mark_end_of: Callable[[str], None]  # Told as each part of a step ends, for `vitscale bench`.
 
     @property
     def state(self) -> EngineState: ...

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +44,7 @@ class ZeroEngine:
         self.precision = choose_precision(train.precision, device)
         self.dtype = DTYPES[self.precision]
         self.has_dropped_patches = False
-        self.clock: Callable[[str], None] = lambda part: None
+        self.mark_end_of: Callable[[str], None] = lambda part: None  # Only `bench` times them.
         if self.precision == "fp32":
             torch.backends.cudnn.allow_tf32 = False
 
@@ -56,7 +57,7 @@ class ZeroEngine:
         self._attention = attention_backend(train.attention, device)
 
         bucket = Footprint(job.recipe, model.config, self.precision).bucket_size(job.ranks)
-        self._start_deepspeed(job, bucket)
+        self._start_deepspeed(objective, job, bucket)
         self.process_group = self.deepspeed.seq_data_parallel_group
         group.share_timeout(self.process_group)
         self._lean: LeanZero | None = None
@@ -64,12 +65,19 @@ class ZeroEngine:
             sizes = last_bucket_size(model.config, bucket), bucket
             comm_dtype = DTYPES[train.gradient_dtype]
             self._lean = LeanZero(
-                self.deepspeed, comm_dtype, sizes, self._exchange_scalars, lambda p: self.clock(p)
+                self.deepspeed,
+                comm_dtype,
+                sizes,
+                self._exchange_scalars,
+                lambda p: self.mark_end_of(p),
             )
         self.state = ZeroState(self, group.world, initial, objective)
 
         self._accumulation = layout.accumulation
         self._losses: list[Tensor] = []  # Of this step's micro-batches.
+        self._own_flags: Mapping[str, float] = {}
+        self._loss = 0.0  # That of the global batch, which `_exchange_scalars` sets,
+        self._all_flags: dict[str, np.ndarray] = {}  # along with every rank's flags.
         self._is_skipped = False  # Whether this step was finite, and yet was not applied.
 
     @property
@@ -84,6 +92,7 @@ class ZeroEngine:
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        """Begins a step, in training mode and with the recipe's attention and compilation."""
         if not self.model.training:  # DeepSpeed's own flag never changes.
             self.deepspeed.train()
         self._losses, self._is_skipped = [], False
@@ -91,7 +100,8 @@ class ZeroEngine:
             yield
 
     def backward(self, loss: Tensor) -> None:
-        self.clock("forward")
+        """Adds a micro-batch's gradient to the step's, and sends it when the stage calls for it."""
+        self.mark_end_of("forward")
         self._losses.append(loss.detach())
         is_last = len(self._losses) == self._accumulation
         if self._lean:
@@ -99,7 +109,7 @@ class ZeroEngine:
             return
         # The factor is 1, or NaN for a non-finite loss, which all ranks see in the norm.
         self.deepspeed.backward(loss * (1 + 0 * loss.detach()))
-        self.clock("backward")
+        self.mark_end_of("backward")
         if not is_last:
             self.deepspeed.step()  # It only counts the micro-batch.
 
@@ -110,17 +120,20 @@ class ZeroEngine:
         weight_decay: float | None,
         rank_flags: Mapping[str, float],
     ) -> StepResult:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["scale"] * rate_factors.get(group["part"], 1)
-            if weight_decay is not None and group["decays"]:
-                group["weight_decay"] = weight_decay
+        """Clips the gradient and updates the weights, unless some rank's values are not finite."""
+        for param_group in self.optimizer.param_groups:
+            multiplier = rate_factors.get(param_group["name_prefix"], 1)
+            param_group["lr"] = lr * param_group["lr_scale"] * multiplier
+            if weight_decay is not None and param_group["decays"]:
+                param_group["weight_decay"] = weight_decay
         self._own_flags = rank_flags
         if self._lean:
             self._lean.step()  # It calls `_exchange_scalars`, with the gradient's squared norm.
         else:
+            # DeepSpeed finds the norm itself, so only the losses and the flags are shared.
             self._exchange_scalars(self._losses[0].new_zeros(()))
             self.deepspeed.step()
-        self.clock("update")
+        self.mark_end_of("update")
         zero = self.deepspeed.optimizer
         finite = not zero.overflow
         return StepResult(
@@ -192,7 +205,7 @@ class ZeroEngine:
         trained: list[Tensor] = [each for each in self.model.parameters() if each.requires_grad]
         return {parameter: gathered(parameter) for parameter in trained}.__getitem__
 
-    def _start_deepspeed(self, job: Job, bucket: int) -> None:
+    def _start_deepspeed(self, objective: Objective, job: Job, bucket: int) -> None:
         deepspeed, model, layout = import_deepspeed(), self.model, job.layout
         if layout.zero_stage == 3:
             # One gather for a whole block, outside of what is compiled or recomputed.
@@ -207,8 +220,8 @@ class ZeroEngine:
             job.recipe.train,
             bucket if layout.is_lean else None,
             plugin,
-            job.objective.rate_factors(1, 1).keys(),
-            job.objective.decayed,
+            objective.rate_factors(1, 1).keys(),
+            objective.decayed,
         )
         config = deepspeed_config(job, self.precision, self.device)
         try:

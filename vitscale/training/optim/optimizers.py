@@ -26,11 +26,11 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """The recipe's optimizer. Weight matrices decay, and the names that begin with `decayed`.
 
-    Each group also has the `scale` of its rate, its parameters' `names`, the `kinds`
+    Each group also has the `lr_scale` of its rate, its parameters' `names`, the `kinds`
     of state that a checkpoint keeps for them, whether that state `counts_steps`, and whether Muon
     treats them as `matrices`.
 
-    Its `part` is the longest of `parts` that its names begin with. With `bucket_size`,
+    Its `name_prefix` is the longest of `parts` that its names begin with. With `bucket_size`,
     the groups are cut to that many values, to be sent one by one.
     """
     top, listed = model.config.depth + 1, list[dict[str, Any]]()
@@ -60,8 +60,8 @@ def build_optimizer(
             groups[key] = {
                 "params": [],
                 "names": [],
-                "scale": scale,
-                "part": part,
+                "lr_scale": scale,
+                "name_prefix": part,
                 "decays": decays,
                 "matrices": matrices,
                 "counts_steps": counts_steps,
