@@ -133,4 +133,4 @@ def test_a_stated_metric_on_an_unnamed_test_split_is_refused(with_only_test, met
 
 
 def test_the_training_split_is_not_validated_on_unasked(dataset):
-    assert plan(small(dataset, "run", "data.train_split=val")).val_split is None
+    assert plan(small(dataset, "run", "data.train_split=val")).sampling.val_split is None
