@@ -25,6 +25,7 @@ from vitscale.models.vit import ViT
 from vitscale.training.loader.batches import training_feed
 from vitscale.training.optim.optimizers import build_optimizer
 from vitscale.training.optim.schedule import learning_rate
+from vitscale.training.startup import objective_and_model
 
 SHAPE = ["model.width=64", "model.depth=2", "model.heads=2", "model.resolution=32"]
 
@@ -36,9 +37,8 @@ def brief(recipe, dataset, *more, run="run"):
 
 def built(words):
     """The job, and the model that it would begin with."""
-    job, models = plan(words), []
-    STAGES[job.stage].run(job, trainer=lambda _, build, *rest: models.append(build()))
-    return job, models[0]
+    job = plan(words)
+    return job, objective_and_model(job, STAGES[job.stage].starting_model)[1]
 
 
 def rates_and_decays(job, model, step):

@@ -114,15 +114,15 @@ def test_subsets_are_nested_and_never_hold_a_held_out_image(dataset, shuffled):
     def images_of(part, *overrides):
         job = plan(small(dataset, "run", "data.holdout=0.15", *overrides))
         job.dataset.split("train").shuffled = shuffled
-        reader = getattr(job, f"{part}_samples")()
+        reader = getattr(job.sampling, f"{part}_reader")()
         return {sample.image for sample in reader.read(np.arange(len(reader)))}
 
-    held_out = images_of("validation")
+    held_out = images_of("held_out")
     small_set, half, whole = (images_of("training", f"data.subset={s}") for s in (0.2, 0.6, 1))
     assert list(map(len, (held_out, small_set, half, whole))) == [15, 17, 51, 85]
     assert small_set < half < whole
     assert not whole & held_out
-    assert images_of("validation", "seed=3", "data.subset=0.2") == held_out
+    assert images_of("held_out", "seed=3", "data.subset=0.2") == held_out
 
 
 def test_a_share_of_sorted_shards_is_spread_over_them(dataset):

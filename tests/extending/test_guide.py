@@ -13,7 +13,8 @@ def test_its_examples_train_together(module, dataset):
     names += ["train.objective=mine:Calm", "train.callback=mine:SmoothedLoss"]
     names += ["train.optimizer=torch.optim:RMSprop", "optimizer.alpha=0.9", "train.lr=0.001"]
     train(small(dataset, "run", *names))
-    first, *_, last = metrics("run")
+    start, first, *_, last = metrics("run")
+    assert start["eval_other_feature_norm"] > 1
     assert last["loss"] < first["loss"]
     assert last["train_drift"] > 0 and last["eval_feature_norm"] > 1
     assert last["eval_other_feature_norm"] == last["eval_feature_norm"]  # The split is the same.

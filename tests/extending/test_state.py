@@ -1,8 +1,11 @@
 """Checkpoints hold all that users' code keeps from one step to the next."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from launch.stages import PRETRAIN
 from tests.support.runs import (
     assert_identical,
     column,
@@ -16,6 +19,7 @@ from tests.support.runs import (
 from vitscale.config.code import code_digest
 from vitscale.config.recipes import load_recipe
 from vitscale.models.vit import ViT
+from vitscale.training.startup import objective_and_model
 from vitscale.training.startup import train as train_function
 
 LAST = "checkpoints/step-00000010"
@@ -166,6 +170,13 @@ def test_an_objective_gives_one_result_in_every_layout(module, dataset, tmp_path
         assert column(tmp_path / name) == pytest.approx(column(whole), rel=1e-4)
         found = stored(tmp_path / name / LAST)["model", "objective.weight"]
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_what_an_objective_draws_when_it_is_created_depends_only_on_the_seed(module, dataset):
+    module(TWICE)
+    job = replace(plan(small(dataset, "run", "train.objective=mine:Twice")))  # With nothing cached.
+    first, second = (objective_and_model(job, PRETRAIN.starting_model)[0] for _ in range(2))
+    assert torch.equal(first.noise, second.noise)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

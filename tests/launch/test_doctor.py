@@ -41,7 +41,7 @@ def test_the_network_is_judged_by_what_the_recipe_sends(monkeypatch, gigabits, s
     """Two nodes of H100s, of which only the measurements are made up."""
     monkeypatch.setattr(doctor, "bus_bandwidth", lambda group: gigabits * 1e9 / 8)
     monkeypatch.setattr(fabric, "peak_flops", lambda *_: 989e12)
-    group = SimpleNamespace(world=World(0, 16, 0, 8), device=torch.device("cpu"), lead=call)
+    group = SimpleNamespace(world=World(0, 16, 0, 8), device=torch.device("cpu"), on_leader=call)
     recipe = load_recipe("l16_i21k", ["train.precision=bf16"])
     found = doctor._network(recipe, group, 16)
     assert (found.status, "InfiniBand" in found.remedy) == (status, status == "fail")

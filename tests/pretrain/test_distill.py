@@ -11,6 +11,7 @@ from tests.support.runs import metrics, plan, rewind, small, train, tune
 from vitscale import api
 from vitscale.data.loader import Batch
 from vitscale.runs.loading import load_model
+from vitscale.training.startup import objective_and_model
 
 
 def taught_by(teacher, dataset, *more):
@@ -18,9 +19,9 @@ def taught_by(teacher, dataset, *more):
 
 
 def built(words):
-    found, job = [], plan(words)
-    STAGES[job.stage].run(job, trainer=lambda _, build, it, stop: found.extend([it, build()]))
-    return found[0], scrambled(found[1])
+    job = plan(words)
+    objective, model = objective_and_model(job, STAGES[job.stage].starting_model)
+    return objective, scrambled(model)
 
 
 def batch_of(size=16):

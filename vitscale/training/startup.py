@@ -95,10 +95,12 @@ def new_trainer(
 
 def objective_and_model(job: Job, starting_model: StartingModel) -> tuple[Objective, Classifier]:
     """The objective and its model at step 0, the same on every rank and at every start."""
+    # This comes before the seeding, since it may create the job's own instance, which draws too.
+    setup = replace(job.objective.setup, class_weights=class_weights(job))
     seed = generator(job.recipe.seed, "objective", 0).getrandbits(32)
     torch.manual_seed(seed)
     np.random.seed(seed)
-    objective = new_objective(replace(job.objective.setup, class_weights=class_weights(job)))
+    objective = new_objective(setup)
     torch.manual_seed(job.recipe.seed)
     model = objective.build_model(partial(starting_model, job))
     _check_loadable(model, job)
