@@ -22,7 +22,7 @@ from vitscale.errors import UserError
 # "auto": the images await the range that spans them all. None: the dataset has no range, so 16-bit
 # images keep their upper 8 bits, and other deep ones await one.
 Scaling = Intensity | Literal["auto"] | None
-_MOST_FLAT = 0.1  # The share of images that may be nearly blank, as empty tiles are.
+_RUINED_LEVELS = 4
 _STEPS = 4  # Images are binned by their contrast, in so many steps for each doubling.
 
 
@@ -61,13 +61,13 @@ class DeepImages(BaseModel):
                 whole._add_bin(step, images)
         return whole
 
-    def flattened_by(self, intensity: Intensity) -> list[_Bin]:
-        """The images that the range leaves with few of the 256 levels."""
+    def flattened_by(self, intensity: Intensity, levels: int) -> list[_Bin]:
+        """The images that the range leaves with at most so many of the 256 levels."""
         low, high = intensity
         return [
             each
             for step, each in sorted(self.bins.items())
-            if 2 ** (step / _STEPS) * 255 <= FEW_LEVELS * (high - low)
+            if 2 ** (step / _STEPS) * 255 <= levels * (high - low)
             or not (each.bulk[0] < high and each.bulk[1] > low)
         ]
 
@@ -134,13 +134,15 @@ def choose_range(job: ShardJob, scaling: Scaling, deep: DeepImages) -> Intensity
     fills_16_bits = is_16_bit and (scaling is None or 2 * (high - low) > SIXTEEN_BITS[1])
     intensity = fixed or (SIXTEEN_BITS if fills_16_bits else span)
 
-    flat = deep.flattened_by(intensity)
+    # Some images may be much fainter than the rest, since their brightness is part of the signal.
+    flat = deep.flattened_by(intensity, FEW_LEVELS)
+    ruined = deep.flattened_by(intensity, _RUINED_LEVELS)
     total = _count(deep.bins.values())
     evidence = (
         f"With the intensity range {intensity_text(intensity)}, {_count(flat):,} of "
         f"{counted(total, 'image')} keep at most {FEW_LEVELS} of 256 levels"
     )
-    if _count(flat) > _MOST_FLAT * total:
+    if 2 * _count(flat) > total or 10 * _count(ruined) > total:
         if scaling == "auto" and not (is_16_bit or deep.typical_range()):
             log.info("No one intensity range suits most images, so each is scaled by its own.")
             return None
@@ -153,8 +155,8 @@ def choose_range(job: ShardJob, scaling: Scaling, deep: DeepImages) -> Intensity
 
 def refuse_unscaled(job: ShardJob, deep: DeepImages) -> None:
     """Stop `index` if 16-bit images would be nearly black, as it loads their upper 8 bits."""
-    flat = deep.flattened_by(SIXTEEN_BITS)
-    if _count(flat) > _MOST_FLAT * _count(deep.bins.values()):
+    flat = deep.flattened_by(SIXTEEN_BITS, FEW_LEVELS)
+    if 2 * _count(flat) > _count(deep.bins.values()):
         evidence = (
             f"{counted(_count(flat), 'image')}, such as {flat[0].example}, use little of their 16 "
             "bits and would be nearly black, since index cannot rescale them."

@@ -193,3 +193,16 @@ def test_without_the_extra_heic_files_stop_the_job(cli, tmp_path, monkeypatch):
     assert "vitscale[heic]" in said
     cli(*advised(said, "--include"))
     assert len(samples(tmp_path / "out")) == 2
+
+
+@pytest.mark.parametrize(("faint", "status"), [(1, 0), (3, 2)])
+def test_faint_images_keep_their_brightness_unless_they_are_most(cli, tmp_path, faint, status):
+    tops = [200 + n for n in range(faint)] + [4000 + n for n in range(4 - faint)]
+    write_files(
+        tmp_path, {f"source/{top % 2}/{top}.tif": tiff(RAMP * top, np.uint16) for top in tops}
+    )
+    said = cli("shard", "source", "out", "--layout=CLASS", "--workers=1", expect=status).err
+    assert f"{faint} of 4 images keep at most 16 of 256 levels" in said
+    if not status:
+        brightest = [np.asarray(image).max() for image, _ in open_dataset("out")]
+        assert sorted(brightest) == [13, 255, 255, 255]
