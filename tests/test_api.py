@@ -62,6 +62,7 @@ def test_frozen_weights_stay_frozen_at_another_resolution(trained):
     assert trainable == ["head.weight", "head.bias"]
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(trained, dataset, images):
     page = (CHECKOUT / "docs/python.md").read_text().partition("## Using a model")[2]
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.S))
@@ -72,6 +73,7 @@ def test_the_manuals_examples_run(trained, dataset, images):
     assert names["label"] == "red"
 
 
+@pytest.mark.slow
 def test_forked_workers_read_from_s3_after_their_parent_has(dataset, s3):
     fsspec.filesystem("s3").put(str(dataset), s3, recursive=True)
     remote = open_dataset(s3, transform=Image.Image.tobytes)

@@ -39,6 +39,7 @@ def scores(text):
 
 
 @pytest.mark.parametrize("options", [[], ["--batch-size=5", "--workers=2"]])
+@pytest.mark.slow
 def test_scores_match_a_plain_loop(cli, trained, mislabelled, options):
     out = cli("evaluate", trained, mislabelled.parent / "shards", "--json", *options).out
     assert scores(out) == by_hand(trained, mislabelled)

@@ -82,6 +82,7 @@ def test_the_linear_probe_on_two_ranks_is_scikit_learns(cli, trained, hard):
     assert found["top1"] == pytest.approx(expected, abs=0.015)
 
 
+@pytest.mark.slow
 def test_the_logged_effective_rank_is_that_of_the_training_images(dataset):
     train(small(dataset, "run", "train.objective=masked_patch", "model.pre_logits=false"))
     values = np.linalg.svd(features_of("run", dataset, "train")[0].double(), compute_uv=False)
@@ -89,6 +90,7 @@ def test_the_logged_effective_rank_is_that_of_the_training_images(dataset):
 
 
 @pytest.mark.parametrize("command", ["knn", "linear"])
+@pytest.mark.slow
 def test_a_probe_needs_labels_and_a_second_split(cli, trained, images, command):
     cli("shard", images / "train", "one")
     assert "--val-per-class" in cli(command, trained, "one", expect=2).err
@@ -96,6 +98,7 @@ def test_a_probe_needs_labels_and_a_second_split(cli, trained, images, command):
     assert "at least two classes" in cli(command, trained, "none", expect=2).err
 
 
+@pytest.mark.slow
 def test_a_probe_stops_at_images_that_the_run_or_its_init_was_trained_on(
     cli, trained, dataset, images, hard
 ):

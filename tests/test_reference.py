@@ -27,6 +27,7 @@ def test_every_key_says_what_it_means():
     assert [key for key, field in declared_keys().items() if not field.description] == []
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_real_recipes():
     jsonschema.Draft202012Validator.check_schema(recipe_schema())
     for file in [*RECIPES.glob("*.yaml"), CHECKOUT / "examples/recipe.yaml"]:
@@ -49,6 +50,7 @@ def test_the_schema_finds_mistakes(text):
     assert problems(text)
 
 
+@pytest.mark.slow
 def test_help_lists_each_recipe_under_its_stage(cli):
     pretraining, finetuning = (cli(stage, "--help").out for stage in ("pretrain", "finetune"))
     for name in recipe_names():

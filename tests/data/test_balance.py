@@ -129,6 +129,7 @@ def test_a_fork_can_turn_it_on(long_tail):
     assert Counter(each.labels[0] for each in drawn(fork, 120)) == {0: 40, 1: 40, 2: 40}
 
 
+@pytest.mark.slow
 def test_plan_counts_a_request_for_each_image(cli):
     facts = json.loads(cli("plan", "l16_i21k", "data.balance=1", "--json").out)
     assert facts["storage_requests_per_second"] == pytest.approx(

@@ -75,6 +75,7 @@ def pool():
     side=st.integers(4, 40),
     in_workers=st.booleans(),
 )
+@pytest.mark.slow
 def test_reading_steps_together_changes_no_batch(
     dataset, pool, micro, rank, steps, side, in_workers
 ):
@@ -96,6 +97,7 @@ def test_workers_that_were_left_in_the_middle_serve_the_next_feed_rightly(datase
     assert batches(feed, spans[::-1], pool) == batches(feed, spans[::-1], 0)
 
 
+@pytest.mark.slow
 def test_workers_last_through_phases_and_validations(dataset):
     settings = ["data.workers=1", "eval.every=2", "train.start_resolution=8", "train.average=0.5"]
     with mock.patch("vitscale.data.workers.subprocess", wraps=subprocess) as processes:
@@ -139,6 +141,7 @@ def large_dataset(dataset, tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_run_with_lanes_resumes_exactly_and_one_without_stays_without(large_dataset, tmp_path):
     def words(run, *more):
         return small(large_dataset, tmp_path / run, *LARGE, "train.checkpoint_every=3", *more)

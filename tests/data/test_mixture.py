@@ -29,6 +29,7 @@ def check(sources, samples, slack):
 
 
 @given(SOURCES, st.integers(0, 100), st.sampled_from([(12, 1, 12), (12, 3, 2), (96, 4, 8)]))
+@pytest.mark.slow
 def test_weights_and_epochs_hold_on_any_layout(sources, seed, layout):
     batch_size, ranks, micro = layout
     order = MixedOrder.for_training(sources, seed, batch_size, lanes=True)

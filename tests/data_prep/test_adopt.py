@@ -26,6 +26,7 @@ def pairs(count, seed=0):
     return random.Random(0).sample(found, count)
 
 
+@pytest.mark.slow
 def test_shardwriters_shards_train_where_they_are(cli, tmp_path):
     write_webdataset(tmp_path / "theirs/imagenet22k-train-%04d.tar", pairs(95), 20)
     write_webdataset(tmp_path / "theirs/imagenet22k-validation-%04d.tar", pairs(21, seed=1))
@@ -51,6 +52,7 @@ def test_indexing_in_place_leaves_timms_files_alone_and_can_be_moved(cli, tmp_pa
     assert (tmp_path / "moved/_info.json").read_text() == '{"name": "theirs"}'
 
 
+@pytest.mark.slow
 def test_class_sorted_shards_are_noticed_and_still_train_on_mixed_batches(cli, tmp_path):
     write_webdataset(tmp_path / "theirs/%d.tar", sorted(pairs(2100), key=lambda p: p[1]), 500)
     assert "sorted by class" in cli("index", "theirs", "ours", "--workers=1").err

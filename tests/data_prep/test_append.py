@@ -43,6 +43,7 @@ def content(root, split="train"):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_in_parts_it_gives_what_sharding_all_at_once_does(tmp_path, seed):
     rng, options = random.Random(seed), {"short_side": 24 if seed % 2 else None}
     numbers = itertools.count()
@@ -86,12 +87,14 @@ def more(images, tmp_path):
     return write_files(tmp_path / "more", files | {"red/broken.jpg": b"no image"})
 
 
+@pytest.mark.slow
 def test_the_same_images_again_change_nothing(cli, images, base):
     before = checksums(base)
     assert "is unchanged" in cli("shard", images, base, "--append").err
     assert checksums(base) == before
 
 
+@pytest.mark.slow
 def test_images_that_were_held_out_stay_out_of_training(cli, tmp_path):
     photos = write_files(tmp_path / "photos", colour_files(30))
     cli("shard", photos, "data", "--val-per-class", 2)
@@ -201,6 +204,7 @@ def test_on_s3(images, base, more, s3):
     assert Dataset.open(s3).manifest == Dataset.open(base).manifest
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_data_and_a_fork_takes_the_new(cli, base, more, tmp_path):
     words = small(base, "whole", "train.checkpoint_every=5")
     train(words)
@@ -243,6 +247,7 @@ def test_older_weights_are_still_evaluated_and_added_labels_survive_a_copy(
     assert content("again") == content(base)
 
 
+@pytest.mark.slow
 def test_a_class_list_chooses_among_the_new_images(cli, base, more, tmp_path):
     (tmp_path / "classes.txt").write_text("red\namber\n")
     cli("shard", more, base, "--append", "--classes", "classes.txt")

@@ -32,6 +32,7 @@ def sorted_archive(tmp_path_factory):
 
 
 @pytest.mark.parametrize("held_out", [0, 50])
+@pytest.mark.slow
 def test_each_shard_of_a_class_sorted_source_has_the_wholes_class_mix(
     sorted_archive, tmp_path, held_out
 ):
@@ -48,6 +49,7 @@ def test_each_shard_of_a_class_sorted_source_has_the_wholes_class_mix(
     assert kstest(p_values, "uniform").pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_memory_limits_do_not_change_the_output(sorted_archive, tmp_path, monkeypatch):
     shard(ShardJob(source=str(sorted_archive), dataset="plain", val_per_class=5))
     monkeypatch.setattr(merge, "_RECORDS_IN_MEMORY", 100)
@@ -111,6 +113,7 @@ def test_the_21k_p_recipe(cli, tmp_path):
     assert Dataset.open("out").split("test").class_counts == [0, 2]
 
 
+@pytest.mark.slow
 def test_holding_out_leaves_every_class_an_image(cli, tmp_path):
     cli(
         "shard",
@@ -121,6 +124,7 @@ def test_holding_out_leaves_every_class_an_image(cli, tmp_path):
     assert Dataset.open("out").split("val").class_counts == [4, 1]
 
 
+@pytest.mark.slow
 def test_impossible_curation_is_refused(cli, images):
     assert "largest has 34" in cli("shard", images, "out", "--min-per-class=500", expect=2).err
     assert "no val split" in cli("shard", images, "other", "--val-per-class=2", expect=2).err

@@ -108,6 +108,7 @@ def test_the_evident_reading_is_taken_without_a_warning(cli, tmp_path, kind):
         (["real_images/", "fake_images/"], "real_images fake_images"),
     ],
 )
+@pytest.mark.slow
 def test_classes_that_only_resemble_something_else(cli, tmp_path, paths, classes):
     assert "Warning" not in shard(cli, tmp_path, images_at(*paths)).err
     assert set(summary(tmp_path / "out")["train"].split()) == set(classes.split())
@@ -465,6 +466,7 @@ def test_folders_that_all_link_to_each_other_are_listed_quickly(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [zip_of, lambda files: tar_of(files, "gz")], ids=["zip", "gz"])
+@pytest.mark.slow
 def test_a_huge_inner_tar_is_not_held_in_memory(cli, tmp_path, monkeypatch, pack):
     oak = images_at("0.jpg") | {"film.raw": bytes(40_000_000)}
     (tmp_path / "source").write_bytes(

@@ -105,6 +105,7 @@ def test_a_class_does_not_lose_its_last_training_image_for_being_a_copy():
 @either_release
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("held_out", ["val", "test_2024"])
+@pytest.mark.slow
 def test_of_two_splits_the_later_gives_way(is_early, append, held_out):
     for first, second in (("train", held_out), (held_out, "train")):
         run("first", photos(range(8)), first, split=first)

@@ -52,6 +52,7 @@ def test_a_rerun_does_only_what_is_missing(cli, archive, tmp_path, monkeypatch):
     assert "1,500 samples" in cli("verify", "out").out
 
 
+@pytest.mark.slow
 def test_a_rerun_with_other_settings_keeps_nothing_stale(cli, archive, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "commit", lambda *arguments: sys.exit(1))

@@ -171,6 +171,7 @@ def test_a_rerun_after_any_change_equals_a_fresh_run_or_is_refused(tmp_path, mon
         assert isinstance(fresh, str) or not list(tmp_path.glob("scratch/*"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_write_leaves_nothing_in_the_way(tmp_path, monkeypatch):
     source = str(write_files(tmp_path / "source", trees_under("train", "val")))
     pipeline.shard(ShardJob(source=source, dataset="fresh"))
@@ -194,6 +195,7 @@ def test_an_archive_that_is_replaced_after_the_scan_is_not_misread(tmp_path):
         pipeline.run_stage(job, "check", workers=1)
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_on_s3_is_read_again(s3, tmp_path):
     def put(seed):
         for name in ("elm", "oak"):
@@ -218,6 +220,7 @@ def test_a_second_command_is_refused_while_the_first_lives(cli, images, monkeypa
 
 
 @pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.slow
 def test_a_command_that_wakes_after_losing_the_lock_writes_nothing(
     tmp_path, monkeypatch, request, remote
 ):

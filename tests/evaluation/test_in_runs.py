@@ -85,6 +85,7 @@ def test_one_rank_and_three_give_scikit_learns_metrics(
                 assert three["intervals"][key] == pytest.approx(ends, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_multi_label_dataset_is_split_scored_and_listed_as_one(cli, tagged, tmp_path):
     held, rest = labelled(tagged, "val"), labelled(tagged)
     assert not held.keys() & rest.keys()
@@ -107,6 +108,7 @@ def test_a_multi_label_dataset_is_split_scored_and_listed_as_one(cli, tagged, tm
     assert plan(small(tagged, "soft", "train.steps=1")).model.loss == "softmax"  # As it began.
 
 
+@pytest.mark.slow
 def test_any_metric_chooses_the_best_checkpoint_and_a_resume_may_change_it(
     cli, imbalanced, tmp_path
 ):
@@ -133,6 +135,7 @@ def test_any_metric_chooses_the_best_checkpoint_and_a_resume_may_change_it(
         assert progress(tmp_path / name)["best_step"] == step
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_any_metric_in_its_own_direction(cli, imbalanced):
     words = small(imbalanced, "out", "train.steps=6", "train.lr=1e-5,3e-3")
     for lr in ("1e-5", "3e-3"):
@@ -147,6 +150,7 @@ def test_a_sweep_ranks_by_any_metric_in_its_own_direction(cli, imbalanced):
         assert (values[0] > values[1]) == falling
 
 
+@pytest.mark.slow
 def test_class_weights_rescue_a_model_that_predicts_one_class(cli, imbalanced, tmp_path):
     settings = ["train.steps=16", "train.lr=3e-4", "train.checkpoint_every=8"]
     assert "nearly one class: blue" in cli("pretrain", *small(imbalanced, "plain", *settings)).err

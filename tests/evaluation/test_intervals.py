@@ -38,6 +38,7 @@ def test_a_model_that_makes_no_mistake_is_not_certain_to_be_perfect():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_on_a_large_split_they_are_as_wide_as_scipys_bootstrap(kind, monkeypatch):
     logits, truth = made_up(0, 3000, 2, kind[1], signal=1)
     logits, truth = np.vstack([logits, logits[:, ::-1]]), np.vstack([truth, truth[:, ::-1]])
@@ -96,6 +97,7 @@ def test_seeds_add_students_margin_to_that_of_the_images():
         ("multi-label", 1500, True),
     ],
 )
+@pytest.mark.slow
 def test_they_hold_the_true_value(name, images, binned):
     """benchmarks/intervals.py in small. So few trials leave each figure some points of noise."""
     simulation = importlib.import_module("benchmarks.intervals")

@@ -145,6 +145,7 @@ def test_an_evaluator_gives_what_evaluate_does_and_ranks_checkpoints(
     assert (rows[0]["eval_accuracy_low"], rows[0]["eval_accuracy_high"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_an_evaluator_may_not_score_the_training_images(cli, module, dataset, images):
     module(ACCURACY)
     cli("shard", images / "train", "leaky", "--val-per-class", "5")

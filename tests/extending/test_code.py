@@ -45,6 +45,7 @@ def test_the_users_imports_are_followed_and_libraries_are_not(module):
     assert code_digest(load_recipe("tiny")) is None
 
 
+@pytest.mark.slow
 def test_each_change_is_accepted_on_its_own_and_a_new_setting_is_then_fixed(module, dataset):
     def words(steps, *more):
         return small(dataset, "run", "train.loss=mine:f", *FLAT, f"train.steps={steps}", *more)

@@ -33,6 +33,7 @@ def test_a_teacher_adds_a_third_of_the_flops_and_its_weights(cli, dataset):
         ("torch.distributed.all_reduce(torch.ones(1))", "it calls torch.distributed itself"),
     ],
 )
+@pytest.mark.slow
 def test_one_that_cannot_be_traced_still_trains(cli, module, dataset, line, cause):
     module(f"""
         class O(api.Supervised):
@@ -67,6 +68,7 @@ def test_planning_has_none_of_a_runs_side_effects(cli, module, dataset, tmp_path
     assert not list(tmp_path.glob("from *"))
 
 
+@pytest.mark.slow
 def test_a_teachers_weights_are_read_once_to_train_and_never_to_plan(cli, dataset, trained):
     words = unlabelled("distill", dataset, "run", "train.steps=1", teacher=trained)
     with mock.patch.object(distill, "load_model", wraps=distill.load_model) as load:

@@ -143,6 +143,7 @@ def test_refusals(cli, module, dataset, tmp_path, kind):
         ),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_that_show_by_the_first_step(cli, module, dataset, body, words):
     module(OBJECTIVE.format(body))
     settings = small(dataset, "run", "train.objective=mine:O", "train.patch_drop=0.5")
@@ -152,6 +153,7 @@ def test_mistakes_that_show_by_the_first_step(cli, module, dataset, body, words)
 
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("weight", ["dict(step.weights())['head.bias']", "self.model.head.bias"])
+@pytest.mark.slow
 def test_a_trained_weight_is_not_changed_by_hand(cli, module, dataset, stage, weight):
     keeping = "def build_model(self, start): self.model = start(); return self.model\n"
     module(OBJECTIVE.format(f"{keeping}  def after_step(self, step): {weight}.zero_()"))
@@ -204,6 +206,7 @@ def test_a_resume_allows_free_settings_and_edited_comments(cli, module, dataset,
 
 
 @pytest.mark.parametrize("name", ["RMSprop", "RAdam", "Adamax"])
+@pytest.mark.slow
 def test_the_optimizers_that_the_guide_names_are_accepted(dataset, name):
     train(small(dataset, "run", f"train.optimizer=torch.optim:{name}", "train.steps=2"))
     assert len(column("run")) == 2
@@ -214,6 +217,7 @@ def test_an_optimizer_that_deepspeed_would_replace_is_refused(cli, dataset):
     assert "Adagrad" in cli("pretrain", *words, expect=2).err
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_an_evaluators_metric(cli, module, dataset):
     module("def e(inference, samples, size=0.0): return {'stop_size': size}")
     words = small(dataset, "out", "train.steps=1", "eval.evaluator=mine:e", "evaluator.size=7,3")

@@ -101,6 +101,7 @@ UNSAVED = """
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_change_that_is_not_saved_is_refused(cli, module, dataset, tmp_path, change, name):
     module(UNSAVED.format(change))
     words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
@@ -180,6 +181,7 @@ def test_what_an_objective_draws_when_it_is_created_depends_only_on_the_seed(mod
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_a_frozen_average_follows_in_bf16_too(module, dataset, stage):
     module(TWICE)
     words = "train.objective=mine:Twice", "train.lr=0.002", f"train.zero_stage={stage}"
@@ -211,6 +213,7 @@ def test_what_one_rank_alone_does_holds_up_no_other(module, dataset, tmp_path, m
     assert on_ranks(2, jobs, tmp_path).count("read torch.float32") == 2
 
 
+@pytest.mark.slow
 def test_other_state_does_not_discard_the_checkpoints(cli, module, dataset, tmp_path):
     words = small(dataset, "run", "train.objective=mine:O", "train.steps=2")
     module("class O(api.Supervised): saved, a = ('a',), torch.zeros(2)")

@@ -27,6 +27,7 @@ def with_recipe(name, dataset, *more):
         ("siglip", "positions 4x4 to 3x3 (bicubic_centres)"),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_trains_its_backbone_which_then_reaches_both_libraries(cli, dataset, name, change):
     saved_by_transformers(name, "saved")
     assert change in cli("finetune", *with_recipe(name, dataset)).err

@@ -138,6 +138,7 @@ def test_stopped_and_resumed_at_another_world_size(trained, dataset, tmp_path):
 STILL = ["train.steps=1", "train.lr=1e-30", "model.resolution=16"]
 
 
+@pytest.mark.slow
 def test_a_kept_head_follows_the_class_names(cli, trained, images, tmp_path):
     for old, new in (("red", "a"), ("blue", "b")):
         shutil.copytree(images / "train" / old, tmp_path / "source" / new)
@@ -153,6 +154,7 @@ def test_a_kept_head_follows_the_class_names(cli, trained, images, tmp_path):
     assert "different experiment" in cli("finetune", *words, "transfer.classes=names", expect=2).err
 
 
+@pytest.mark.slow
 def test_an_mlp_head_starts_from_the_old_hidden_layer_if_there_is_one(trained, dataset):
     key = "model", "pre_logits.fc.weight"
     train(tune(trained, dataset, "old", *STILL, "transfer.head=mlp"))

@@ -84,6 +84,7 @@ def test_a_bad_section_is_refused_at_any_size(setting, message):
         sized(10**6, setting)
 
 
+@pytest.mark.slow
 def test_a_run_says_its_sizes_and_resumes_by_its_command_or_its_config(cli, trained, dataset):
     words = [*places(trained, dataset), "train.checkpoint_every=95", "eval.every=100"]
     said = cli("finetune", *words).err

@@ -45,6 +45,7 @@ def test_fine_tuning_learns_new_classes_and_resumes(cli, trained, tmp_path):
     assert_identical(copy / "final", tmp_path / "run/final")
 
 
+@pytest.mark.slow
 def test_average_pooling_with_fixed_positions_transfers(dataset):
     train(small(dataset, "plain", "model.pool=mean", "model.position=sincos"))
     train(tune("plain", dataset, "run", "train.precision=bf16"))
@@ -75,6 +76,7 @@ def test_other_starting_weights_are_another_experiment(cli, trained, dataset):
     assert "different experiment" in refusal
 
 
+@pytest.mark.slow
 def test_a_restart_resumes_although_the_pretraining_run_has_gone_on(trained, dataset, tmp_path):
     source = rewind(trained, tmp_path / "source", 10)
     train(tune(source, dataset, "whole", "train.checkpoint_every=4"))

@@ -114,6 +114,7 @@ def test_the_finetune_script_asks_for_weights():
     assert "init=RUN" in execute(["bash", SCRIPT.with_stem("finetune")], expect=2).stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(images):
     ours, theirs = pty.openpty()
     command = [BIN / "vitscale", "shard", images, "out", "--workers=1"]

@@ -165,6 +165,7 @@ def test_unreadable_files_are_listed_and_the_rest_are_labelled(cli, trained, pho
     assert not (photos / "a.csv.unreadable.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_multi_label_model_lists_every_class_over_the_threshold(cli, dataset, photos):
     train(small(dataset, "run", "train.loss=sigmoid", "train.steps=20"))
     expected, counts = scores("run", FILES.values()), set()
@@ -261,6 +262,7 @@ def test_a_rerun_labels_only_what_is_missing_or_has_changed(cli, trained, photos
 @pytest.mark.parametrize(
     ("method", "after"), [("write", 1), ("remove", 0), ("remove", 2), ("take", 0), ("take", 1)]
 )
+@pytest.mark.slow
 def test_it_recovers_from_a_cut_while_it_replaces_its_table(
     cli, trained, photos, monkeypatch, method, after
 ):
@@ -399,6 +401,7 @@ def test_lower_precision_is_close_and_outputs_that_are_not_finite_are_refused(cl
 
 
 @given(st.lists(st.text(), unique=True, max_size=60), st.integers(0, 60))
+@pytest.mark.slow
 def test_parts_hold_each_entry_once_and_a_new_one_changes_no_earlier_part(names, place):
     entries = [Entry(name, 0) for name in names]
     found = list(parts.divided(entries))

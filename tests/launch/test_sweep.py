@@ -106,6 +106,7 @@ def holdouts(name, *overrides):
     return {trial.recipe.data.holdout for trial in trials}
 
 
+@pytest.mark.slow
 def test_a_validation_split_is_used_and_a_test_split_only_by_name(cli, dataset, images):
     assert holdouts("finetune_cifar", f"data.root={dataset}") == {0}
     assert holdouts("finetune_cifar", f"data.root={dataset}", "data.holdout=0.1") == {0.1}
@@ -134,6 +135,7 @@ def test_later_trials_hold_out_what_the_first_did(dataset):
     assert holdouts(*words) == {0.1}
 
 
+@pytest.mark.slow
 def test_scores_of_other_images_or_other_code_are_not_ranked(cli, images, tmp_path, monkeypatch):
     def shard():
         shutil.rmtree("data", ignore_errors=True)

@@ -34,6 +34,7 @@ def test_hybrids_have_the_published_parameter_counts(name, parameters):
 
 
 @pytest.mark.parametrize("size", ["50x1", "101x3", "152x2"])
+@pytest.mark.slow
 def test_resnets_have_timms_parameter_counts(size):
     config = named(f"R{size}")
     with torch.device("meta"):
@@ -50,6 +51,7 @@ def test_resnets_have_timms_parameter_counts(size):
         ["S/16", "model.stride=8", "model.pool=mean"],
     ],
 )
+@pytest.mark.slow
 def test_the_flop_formula_agrees_with_torchs_counter(words):
     config = named(*words)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
@@ -65,6 +67,7 @@ def test_the_flop_formula_agrees_with_torchs_counter(words):
         ("resnetv2_50x1_bit", {}),
     ],
 )
+@pytest.mark.slow
 def test_timms_weights_give_timms_logits(tmp_path, name, options):
     torch.manual_seed(0)
     oracle = timm.create_model(name, num_classes=7, **options).eval()

@@ -106,6 +106,7 @@ def test_masks_are_boxes_on_half_of_the_crops_and_depend_only_on_the_position():
     np.testing.assert_equal(block_masks(0, range(130, 137), (14, 16)), masks[:, 130:137])
 
 
+@pytest.mark.slow
 def test_the_teacher_is_the_moving_average_and_is_what_is_loaded_and_scored(cli, dataset):
     more = ["train.steps=4", "train.checkpoint_every=1", f"knn.data={dataset}", "knn.every=3"]
     train(unlabelled("dino", dataset, "run", *more, "train.lr=0.02"))
@@ -147,6 +148,7 @@ def test_the_teachers_logits_are_exact_beside_a_student_in_bf16():
     assert entropy.item() == pytest.approx(stats.entropy(probs, axis=-1).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_koleo_tells_a_new_models_images_apart_in_bf16(dataset):
     """LayerScale leaves their class tokens closer than bf16 resolves."""
     more = ["model.layer_scale=1e-5", "model.pool=token", "train.steps=1"]
@@ -164,6 +166,7 @@ def test_the_number_of_masked_tokens_is_static():
         assert sum((weights > 0).sum() for _, _, weights in found) == masks.sum()
 
 
+@pytest.mark.slow
 def test_the_heads_learn_before_the_backbone_moves(trained, dataset):
     more = [f"init={trained}", "train.checkpoint_every=1", "objective.frozen_backbone=0.3"]
     train(unlabelled("dino", dataset, "run", *more))
@@ -182,6 +185,7 @@ def test_the_heads_learn_before_the_backbone_moves(trained, dataset):
     assert moved(2, "objective.mlp.0.weight", first)
 
 
+@pytest.mark.slow
 def test_a_longer_run_would_have_had_other_schedules_and_is_refused(cli, dataset):
     words = unlabelled("dino", dataset, "run", "train.schedule=constant", "train.warmup_steps=1")
     cli("pretrain", *words, "train.steps=3", "train.final_weight_decay=null")
@@ -190,6 +194,7 @@ def test_a_longer_run_would_have_had_other_schedules_and_is_refused(cli, dataset
 
 
 @pytest.mark.parametrize(("rate", "collapses"), [(1e-3, False), (3, True)])
+@pytest.mark.slow
 def test_a_bad_learning_rate_gets_the_collapse_warning(cli, dataset, rate, collapses):
     more = [f"train.lr={rate}", "objective.koleo_weight=0", "train.steps=20"]
     said = cli("pretrain", *unlabelled("dino", dataset, "run", *more)).err
@@ -197,6 +202,7 @@ def test_a_bad_learning_rate_gets_the_collapse_warning(cli, dataset, rate, colla
     assert np.isfinite(column("run", "train_teacher_entropy")).all()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_still_knows_its_starting_rank(cli, dataset, tmp_path):
     more = ["train.lr=3", "objective.koleo_weight=0", "train.steps=20", "train.checkpoint_every=10"]
     train(unlabelled("dino", dataset, "run", *more))
@@ -206,6 +212,7 @@ def test_a_resumed_run_still_knows_its_starting_rank(cli, dataset, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_published_mask_token_is_restored(dataset):
     theirs = saved_by_transformers("dinov2", "saved")
     more = ["init=saved", "model.resolution=32", "train.steps=1", "train.lr=1e-30"]

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 from timm.task import LogitDistillationTask
 from torch.nn import functional as F
@@ -68,24 +69,28 @@ def test_a_sigmoid_teacher_gives_binary_divergences(cli, dataset):
     torch.testing.assert_close(objective.loss(student, batch).loss, expected)
 
 
+@pytest.mark.slow
 def test_a_student_learns_the_classes_from_unlabelled_images(cli, trained, images, dataset):
     cli("shard", images / "train", "photos", "--unlabelled")
     train(taught_by(trained, "photos", "train.steps=20", "augment.mixup=1"))
     assert json.loads(cli("evaluate", "run", dataset, "--json").out)["top1"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_student_drops_patches(trained, dataset):
     train(taught_by(trained, dataset, "train.steps=2", "train.patch_drop=0.5"))
     train(taught_by(trained, dataset, "train.steps=2", "run.dir=whole"))
     assert metrics("run")[-1]["loss"] != metrics("whole")[-1]["loss"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_a_teacher_too_and_validates(trained, dataset):
     words = tune(trained, dataset, "run", "train.objective=distill", f"objective.teacher={trained}")
     assert train([*words, "objective.label_weight=0.5"]).stage == "finetune"
     assert metrics("run")[-1]["val_top1"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_teacher_may_move_but_not_change(cli, trained, dataset, tmp_path):
     rewind(trained, tmp_path / "teacher", 10)
     train(taught_by("teacher", dataset, "train.steps=1"))

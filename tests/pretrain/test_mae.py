@@ -77,6 +77,7 @@ def test_continuing_the_published_model_starts_at_its_loss(dataset):
     torch.testing.assert_close(fresh.pos_embed, ours.objective.pos_embed, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_from_another_resolution_restores_the_decoder_and_starts_at_its_loss(cli, dataset):
     saved_by_transformers("mae", "saved")
     words = continuing("saved", dataset, "model.resolution=48")

@@ -55,6 +55,7 @@ def test_a_masked_patchs_pixels_do_not_reach_the_model():
 
 
 @pytest.mark.parametrize(("prefix", "options"), [("", []), ("2019/trip/", ["--unlabelled"])])
+@pytest.mark.slow
 def test_an_unlabelled_folder_pretrains_and_the_run_fine_tunes(
     cli, dataset, tmp_path, prefix, options
 ):

@@ -86,6 +86,7 @@ def test_gradients_agree_on_one_two_and_three_ranks(words, tmp_path):
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.slow
 def test_bf16_learns_as_fp32_does(words, name):
     for precision in ("fp32", "bf16"):
         train(words(name, precision, *RECORDED, f"train.precision={precision}"))
@@ -109,6 +110,7 @@ def test_compiled_it_learns_the_same_with_whole_graphs_from_the_first_step(words
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", NEW)
+@pytest.mark.slow
 def test_a_resume_and_a_fork_are_bit_identical(words, tmp_path, name, precision):
     more = [f"train.precision={precision}", "model.drop_path=0.1"]
     train(words(name, "whole", *more))
@@ -136,6 +138,7 @@ def test_a_killed_dino_run_resumes_with_its_teacher_and_centres(words, tmp_path)
 
 
 @pytest.mark.parametrize("name", [*OBJECTIVES, "supervised"])
+@pytest.mark.slow
 def test_pretraining_continues_with_the_objectives_own_layers(cli, words, dataset, name):
     def of(run, *more):
         return small(dataset, run, *more) if name == "supervised" else words(name, run, *more)
@@ -181,6 +184,7 @@ def test_plan_and_bench_cover_it(cli, words, dataset, name):
     assert speed["gflops_per_image"] == pytest.approx(flops(words(name, "run")))
 
 
+@pytest.mark.slow
 def test_plan_and_bench_cover_a_fork(cli, words):
     train(words("dino", "run"))
     fork = words("dino", "fork", "fork=run/checkpoints/step-00000003")
@@ -191,6 +195,7 @@ def test_plan_and_bench_cover_a_fork(cli, words):
     assert speed["gflops_per_image"] == pytest.approx(rest["gflops_per_image"])
 
 
+@pytest.mark.slow
 def test_knn_starts_at_step_0_chooses_the_best_checkpoint_and_would_rank_a_sweep(
     cli, words, dataset
 ):
@@ -233,12 +238,14 @@ def test_a_setting_with_no_meaning_is_refused_by_name(cli, words, tmp_path, name
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.slow
 def test_finetune_sends_it_to_a_command_that_works(cli, words, trained, name):
     arguments = words(name, "run", f"init={trained}", "model.width=32", "train.steps=1")
     assert "as `vitscale pretrain`" in cli("finetune", *arguments, expect=2).err
     cli("pretrain", *arguments)
 
 
+@pytest.mark.slow
 def test_a_decoder_is_never_read_with_another_number_of_heads(cli, words):
     train(words("mae", "run"))
     other = words("mae", "other", "objective.decoder_heads=4")

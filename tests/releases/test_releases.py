@@ -98,6 +98,7 @@ def released_groups(monkeypatch):
 
 @since_7c0677d
 @pytest.mark.parametrize("name", ["dino", "mae"])
+@pytest.mark.slow
 def test_a_resume_takes_the_same_samples_with_the_corrected_groups(cli, record, name):
     run, step = record["runs"][name], record["stopped_at"]
     cli(*run["command"])
@@ -109,6 +110,7 @@ def test_a_resume_takes_the_same_samples_with_the_corrected_groups(cli, record, 
 @pytest.mark.usefixtures("released_groups")
 @pytest.mark.parametrize("layout", [[], ["train.zero_stage=2", "data.workers=1"]], ids=str)
 @pytest.mark.parametrize(("release", "name"), RUNS)
+@pytest.mark.slow
 def test_its_runs_resume_to_its_losses(cli, record, name, layout):
     run, step = record["runs"][name], record["stopped_at"]
     times = column(name, "time")
@@ -119,6 +121,7 @@ def test_its_runs_resume_to_its_losses(cli, record, name, layout):
 
 @pytest.mark.usefixtures("released_groups")
 @pytest.mark.parametrize(("release", "name"), [("cca2c1e", "adamw"), ("7c0677d", "dino")])
+@pytest.mark.slow
 def test_a_runs_own_config_resumes_it(cli, record, name):
     times = column(name, "time")
     cli("pretrain", f"{name}/config.yaml")

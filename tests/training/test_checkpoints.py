@@ -54,6 +54,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.slow
 def test_a_bad_newest_checkpoint_falls_back_with_a_warning(cli, trained, dataset, tmp_path, harm):
     run = rewind(trained, tmp_path / "run", 20)
     HARMS[harm](run / "checkpoints/step-00000020")
@@ -82,6 +83,7 @@ def test_a_newer_checkpoint_is_refused_and_not_passed_over(cli, trained, dataset
 
 
 @pytest.mark.parametrize(("keep_best", "expected"), [(True, [3, 8, 10]), (False, [8, 10])])
+@pytest.mark.slow
 def test_the_last_few_and_the_best_are_kept(dataset, tmp_path, monkeypatch, keep_best, expected):
     accuracies = iter([0.9, 0.5, 0.9, 0.8])
     scores = {"val_balanced_accuracy": 0.5}
@@ -157,6 +159,7 @@ def small_disk(tmp_path):
     execute(["umount", "--lazy", disk])
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_spares_the_last_checkpoint(
     cli, trained, dataset, small_disk
 ):
@@ -179,6 +182,7 @@ def test_a_damaged_checkpoint_is_not_kept_in_place_of_a_good_one(dataset, tmp_pa
     assert steps(run) == [4, 10]
 
 
+@pytest.mark.slow
 def test_an_old_checkpoint_that_cannot_be_deleted_does_not_end_the_run(cli, dataset, monkeypatch):
     remove = Location.remove
 

@@ -22,6 +22,7 @@ def left_unfinished(words, folder):
     file.write_text(json.dumps(record))
 
 
+@pytest.mark.slow
 def test_a_recipes_correction_is_taken_once_and_a_users_change_is_refused(trained, dataset):
     words = [*BRIEF, f"init={trained}", f"data.root={dataset}", "run.dir=run"]
     released = ["train.schedule=cosine", "augment.randaugment_variant=vit"]
@@ -41,6 +42,7 @@ def test_a_recipes_correction_is_taken_once_and_a_users_change_is_refused(traine
         plan(["finetune_dinov2", *words, *released])
 
 
+@pytest.mark.slow
 def test_a_command_with_no_recipe_resumes_the_run_that_it_began(cli, trained, dataset):
     words = [*BRIEF, "train.warmup_steps=1", f"init={trained}", f"data.root={dataset}"]
     left_unfinished(["finetune_imagenet_384", *words], "runs/finetune_imagenet_384")

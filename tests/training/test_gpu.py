@@ -51,6 +51,7 @@ def on_gpu(gpus, gpu_environment):
         (["train.fp8=true", "train.compile=true"], 0.15),
     ],
 )
+@pytest.mark.slow
 def test_losses_follow_the_cpus(on_gpu, dataset, settings, tolerance):
     if "train.fp8=true" in settings:
         pytest.importorskip("torchao")

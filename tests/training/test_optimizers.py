@@ -28,6 +28,7 @@ def group_of(name, parameter):
 
 
 @pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.slow
 def test_updates_with_decay_clipping_and_layer_decay(dataset, name):
     words = small(dataset, "run", *SETTINGS, f"train.optimizer={name}")
     job = plan(words)

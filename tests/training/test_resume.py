@@ -85,6 +85,7 @@ def test_a_runs_config_is_a_recipe_for_it(cli, trained, tmp_path):
     assert_identical(tmp_path / "again/final", trained / "final")
 
 
+@pytest.mark.slow
 def test_validation_leaves_dropout_on(dataset):
     train(small(dataset, "validated", *NOISY, "eval.every=2"))
     train(small(dataset, "not", *NOISY, "eval.every=1000"))

@@ -64,6 +64,7 @@ def test_lines_that_no_run_wrote_are_kept_and_not_used(cli, dataset, trained, tm
     assert (run / "metrics.jsonl").read_text().splitlines()[:4] == foreign
 
 
+@pytest.mark.slow
 def test_the_best_score_is_forgotten_with_the_validation_images(cli, dataset, tmp_path):
     def best(run):
         return json.loads((tmp_path / run / "final/model.json").read_text())["progress"][
@@ -80,6 +81,7 @@ def test_the_best_score_is_forgotten_with_the_validation_images(cli, dataset, tm
 
 
 @pytest.mark.parametrize("settings", [[], ["train.log_every=99", "train.checkpoint_every=4"]])
+@pytest.mark.slow
 def test_a_folder_that_is_moved_ends_the_job_and_is_not_made_again(
     cli, dataset, tmp_path, monkeypatch, settings
 ):

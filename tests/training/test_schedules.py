@@ -59,6 +59,7 @@ def runs(dataset, tmp_path_factory):
     return folder / "8", folder / "16"
 
 
+@pytest.mark.slow
 def test_lengthened_before_its_cooldown_a_run_equals_the_longer_one(dataset, runs, tmp_path):
     run = rewind(runs[0], tmp_path / "run", 5)  # Only the cooldown has kept this checkpoint.
     train(small(dataset, run, *OPEN, "train.steps=16"))
@@ -77,6 +78,7 @@ def test_after_its_cooldown_it_is_offered_a_fork_that_equals_the_longer_one(
     assert_identical(tmp_path / "a run-fork/final", runs[1] / "final")
 
 
+@pytest.mark.slow
 def test_a_finished_run_with_no_cooldown_grows_and_keeps_its_old_end(dataset, tmp_path):
     flat = ["train.schedule=constant", "train.warmup_steps=1", "train.keep_checkpoints=1"]
     flat += ["train.average=0.5", "train.keep_best=false"]
@@ -96,6 +98,7 @@ def test_a_finished_run_with_no_cooldown_grows_and_keeps_its_old_end(dataset, tm
         (["train.warmup_fraction=0.3"], ["train.steps=12"], "add train.warmup_steps=2"),
     ],
 )
+@pytest.mark.slow
 def test_a_length_that_would_change_the_past_is_refused(dataset, tmp_path, begun, asked, message):
     warmup = [] if "warmup" in str(begun) else ["train.warmup_steps=2"]
     words = small(dataset, tmp_path, "train.schedule=constant", "train.steps=6", *warmup, *begun)
@@ -113,6 +116,7 @@ def test_impossible_schedules_are_refused(dataset, setting, message):
         plan(small(dataset, "run", setting))
 
 
+@pytest.mark.slow
 def test_milestones_outlive_the_setting_and_plan_counts_them(cli, dataset, tmp_path):
     words = ["train.keep_checkpoints=1", "train.keep_best=false", "train.checkpoint_every=1"]
     words += ["train.schedule=constant", "train.warmup_steps=0"]

@@ -50,6 +50,7 @@ def test_cheaper_steps_learn_and_resume_exactly(dataset, tmp_path, settings, sta
     assert metrics("whole")[-1]["val_top1"] > 0.9
 
 
+@pytest.mark.slow
 def test_fp8_is_close_to_fp32_but_not_the_same(cli, dataset):
     settings = [*RECORDED, "train.optimizer=sgd", "train.lr=0.05", "train.steps=4"]
     for fp8 in ("true", "false"):
@@ -78,6 +79,7 @@ def test_the_largest_micro_batch_that_fits_is_chosen(cli, dataset, monkeypatch):
     assert [facts["micro_batch_size"] for facts in sizes] == [32, 128]
 
 
+@pytest.mark.slow
 def test_a_profile_holds_that_many_steps(dataset, tmp_path):
     train(small(dataset, "run", "train.profile=2"))
     events = json.loads((tmp_path / "run/profiles/step-00000004.json").read_text())["traceEvents"]
@@ -87,6 +89,7 @@ def test_a_profile_holds_that_many_steps(dataset, tmp_path):
 
 
 @pytest.mark.parametrize(("share", "warnings"), [(0, 1), (1.1, 0)])
+@pytest.mark.slow
 def test_the_log_says_when_the_loader_is_the_bottleneck(cli, dataset, monkeypatch, share, warnings):
     monkeypatch.setattr(bottleneck_monitor, "STARVED_SHARE", share)
     monkeypatch.setattr(bottleneck_monitor, "STARVED_SECONDS", 0)

@@ -108,7 +108,7 @@ RECOMPUTED = [
 ]
 
 
-# Any setting that lean_zero.py does not obey leaves the reduction and the update to DeepSpeed.
+# Any setting that engine/lean.py does not obey leaves the reduction and the update to DeepSpeed.
 UNAIDED = [
     (recipe, stage, 3, precision, "deepspeed.zero_optimization.reduce_scatter=true")
     for recipe, precision in (("sgd", "fp32"), ("adamw", "bf16"))
@@ -188,6 +188,7 @@ def test_fp16_skips_steps_until_the_loss_scale_fits(dataset, tmp_path, emulated_
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.slow
 def test_bf16_starts_from_unrounded_master_weights(dataset, tmp_path, stage):
     finals = []
     for precision in ("fp32", "bf16"):

@@ -216,6 +216,7 @@ def assert_round_trip(model, format, head=True):
         ("clip-classifier", "clip", None),
     ],
 )
+@pytest.mark.slow
 def test_each_family_goes_back_to_transformers(name, as_classifier, as_backbone):
     saved_by_transformers(name, "saved")
     model = trained(load_model("saved")[0])
@@ -265,6 +266,7 @@ def random_config(rng):
 
 
 @pytest.mark.parametrize("format", ["hf", "timm"])
+@pytest.mark.slow
 def test_any_mix_of_options_is_exported_rightly_or_refused(format, tmp_path):
     rng, refused = np.random.default_rng(0), 0
     for number in range(60):
@@ -291,6 +293,7 @@ def test_any_mix_of_options_is_exported_rightly_or_refused(format, tmp_path):
     ],
     ids=["hybrid", "resnet"],
 )
+@pytest.mark.slow
 def test_hybrids_and_resnets_go_to_timm(config, epsilons):
     torch.manual_seed(0)
     model = scrambled(model_type(config)(replace(config, epsilons=epsilons)))
@@ -349,6 +352,7 @@ def test_onnx_takes_any_batch(cli, name):
         )
 
 
+@pytest.mark.slow
 def test_a_graph_that_computes_something_else_is_not_kept(monkeypatch):
     model = scrambled(model_type(SMALL)(replace(SMALL, depth=1)))
     run = onnxruntime.InferenceSession.run
@@ -359,6 +363,7 @@ def test_a_graph_that_computes_something_else_is_not_kept(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["dinov2-registers", "dinov3", "siglip"])
+@pytest.mark.slow
 def test_torch_export_keeps_the_batch_dynamic_and_the_model_usable(name):
     saved_by_transformers(name, "saved")
     model, batch = api.load("saved", (40, 16)).model, ({0: torch.export.Dim("batch")},)

@@ -94,6 +94,7 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("file", CHECKPOINTS)
+@pytest.mark.slow
 def test_a_checkpoint_with_one_model_loads(file):
     model = configured()
     torch.save(CHECKPOINTS[file](model.state_dict()) | training_state(model), file)
@@ -194,6 +195,7 @@ def test_settings_that_cannot_be_right(cli, options, message):
 @pytest.mark.parametrize(
     "name", ["deit-distilled", "dinov2-swiglu", "mae", "siglip", "clip", "dinov3"]
 )
+@pytest.mark.slow
 def test_a_folder_of_transformers_with_no_config(cli, name):
     model = saved_by_transformers(name, "saved")
     for file in Path("saved").glob("*.json"):

@@ -72,6 +72,7 @@ def test_the_preprocessing_goes_along(run, tmp_path, format, crop):
 @pytest.mark.parametrize(
     "setting", ["model.pool=attention model.position=sincos", "model.qk_norm=true"]
 )
+@pytest.mark.slow
 def test_what_transformers_has_no_class_for_reaches_it_as_a_timm_model(cli, dataset, setting):
     train(small(dataset, "run", "model.pre_logits=false", *setting.split()))
     assert "timm must be installed" in cli("export", "run", "out", "--format=hf").err
@@ -108,6 +109,7 @@ def test_a_pretrained_model_goes_out_as_a_backbone(cli, trained, format):
         ("model.stages=[1]", "hybrid"),
     ],
 )
+@pytest.mark.slow
 def test_variants_are_exported_or_refused_by_name(cli, dataset, setting, message):
     train(small(dataset, "run", "model.pre_logits=false", "train.steps=3", setting))
     said = cli("export", "run", "out", "--format=hf", expect=2 if message else 0).err
@@ -185,6 +187,7 @@ def test_a_hybrids_npz_reads_as_timm_reads_it():
     close(load_model("hybrid.npz")[0](images), oracle(images))
 
 
+@pytest.mark.slow
 def test_a_npz_is_scored_only_once_its_outputs_are_named_and_fine_tunes(cli, dataset, tmp_path):
     arrays = googles_arrays() | {"head/kernel": np.zeros((32, 3), np.float32)}
     arrays |= {"pre_logits/kernel": np.eye(32, dtype=np.float32), "pre_logits/bias": np.zeros(32)}
@@ -210,6 +213,7 @@ def test_a_npz_with_no_positions_needs_its_resolution(cli):
     assert (shape["position"], shape["resolution"]) == ("sincos", [24, 40])
 
 
+@pytest.mark.slow
 def test_a_folder_that_transformers_saved(cli, images):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.ViTConfig(

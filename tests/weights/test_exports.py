@@ -62,6 +62,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("command", [["export", "--format=hf"], ["import"]])
+@pytest.mark.slow
 def test_an_interruption_leaves_nothing_that_loads_or_blocks_the_rerun(cli, monkeypatch, command):
     saved_by_timm("vit_tiny_patch16_224", TIMM_SIZE | {"depth": 1}, "saved")
     cli(*command, "saved", "whole")

@@ -188,6 +188,7 @@ def test_one_output_is_a_sigmoid(oracle):
     assert load_model("vit")[1].loss == "sigmoid"
 
 
+@pytest.mark.slow
 def test_a_pytorch_file_in_shards_is_read_and_the_trainers_other_files_are_not(oracle):
     Path("vit/model.safetensors").unlink()
     tensors = list(oracle.state_dict().items())
