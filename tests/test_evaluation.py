@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.pictures import COLOURS, encode, odd_images, picture, write_files
+from tests.support.pictures import COLOURS, colour_files, encode, odd_images, picture, write_files
 from tests.support.runs import BIN, execute, free_port, metrics, rewind, small, train
 from vitscale.runs.loading import load_model
 
@@ -145,3 +145,16 @@ def test_deep_images_that_were_scaled_by_another_range_are_refused(cli, tmp_path
         assert "--intensity 0,4000" in cli(command, "run", "own", *more, expect=2).err
     cli("shard", "narrow", "alike", "--split=test", "--intensity=0,4000", "--workers=1")
     cli("evaluate", "run", "alike")
+
+
+def test_a_split_that_has_only_negatives_is_scored(cli, trained, tmp_path):
+    files = colour_files(9, "train/") | colour_files(3, "val/", seed=1)
+    rows = ["file,blue,green,red"]
+    for name in files:
+        split, colour, _ = name.split("/")
+        marks = (split == "train" and colour == each for each in ("blue", "green", "red"))
+        rows.append(",".join([name, *(str(int(mark)) for mark in marks)]))
+    write_files(tmp_path / "source", files | {"labels.csv": "\n".join(rows).encode()})
+    cli("shard", "source", "healthy", "--labels=labels.csv", "--workers=1")
+    found = json.loads(cli("evaluate", trained, "healthy", "--json").out)
+    assert (found["count"], found["top1"], found["map"]) == (3, None, None)
