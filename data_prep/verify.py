@@ -8,6 +8,7 @@ from vitscale.data.manifest import EXCLUSIONS_FOLDER, Dataset, Shard
 from vitscale.data.signatures import SIGNATURE
 from vitscale.storage.locations import Location, MissingFileError
 
+_RANGE_BYTES = 32_000_000  # `Location.open` would make eight times as many requests.
 _PARALLEL_READS = 8
 
 
@@ -42,5 +43,7 @@ def _problem(file: Location, sha256: str, size: int | None = None) -> str | None
         return f"{file} is missing."
     if size not in (None, actual):
         return f"{file} has {actual:,} bytes and should have {size:,}."
-    digest = hashlib.file_digest(file.open(size=actual), "sha256")  # type: ignore[call-overload]
+    digest = hashlib.sha256()
+    for start in range(0, actual, _RANGE_BYTES):
+        digest.update(file.read(start, min(start + _RANGE_BYTES, actual)))
     return None if digest.hexdigest() == sha256 else f"{file} has changed: its checksum differs."
