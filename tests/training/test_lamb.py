@@ -5,13 +5,11 @@ import functools
 import pytest
 import torch
 from timm.optim import Lamb
-from torch.nn import functional as F
 
 from tests.support.gradients import assert_learns_alike
+from tests.support.plain_loop import backward_passes
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
-from vitscale.training.loader.batches import training_batches
-from vitscale.training.optim.schedule import learning_rate
 
 pytestmark = pytest.mark.slow
 
@@ -28,11 +26,9 @@ def with_timm(dataset):
         {"params": [p], "weight_decay": 0.05 * (p.ndim in (2, 4))} for p in model.parameters()
     ]
     lamb = Lamb(groups, betas=(0.9, 0.95), eps=1e-5, max_grad_norm=1)
-    for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
-        model.zero_grad()
-        F.cross_entropy(model(batch.images), batch.labels[:, 0]).backward()
+    for lr in backward_passes(job, model):
         for group in lamb.param_groups:
-            group["lr"] = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+            group["lr"] = lr
         lamb.step()
     return {("model", name): p.detach() for name, p in model.named_parameters()}
 

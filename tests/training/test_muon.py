@@ -4,14 +4,12 @@ import functools
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from tests.support.gradients import assert_learns_alike
+from tests.support.plain_loop import backward_passes
 from tests.support.runs import assert_identical, on_ranks, plan, rewind, small, stored, train
 from vitscale.models.vit import ViT
-from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.muon import orthogonalised
-from vitscale.training.optim.schedule import learning_rate
 
 pytestmark = pytest.mark.slow
 
@@ -40,11 +38,7 @@ def plain_pytorch(dataset):
         if name not in matrices
     ]
     adamw = torch.optim.AdamW(rest, betas=(0.9, 0.95), eps=job.recipe.train.eps)
-    for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
-        model.zero_grad()
-        F.cross_entropy(model(batch.images), batch.labels[:, 0]).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        lr = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+    for lr in backward_passes(job, model, clip=1):
         for group in adamw.param_groups:
             group["lr"] = lr
         adamw.step()

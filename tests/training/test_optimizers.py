@@ -3,12 +3,11 @@
 import pytest
 import torch
 from timm.optim import Lamb
-from torch.nn import functional as F
 
+from tests.support.plain_loop import backward_passes
 from tests.support.runs import plan, small, stored, train
 from vitscale.config.schema import TrainSettings
 from vitscale.models.vit import ViT
-from vitscale.training.loader.batches import training_batches
 from vitscale.training.optim.schedule import learning_rate
 
 SETTINGS = ["train.steps=6", "train.eps=1e-5", "train.betas=[0.8,0.9]", "train.momentum=0.7"]
@@ -35,11 +34,7 @@ def test_updates_with_decay_clipping_and_layer_decay(dataset, name):
     torch.manual_seed(0)
     model = ViT(job.model.architecture)
     optimizer = ORACLES[name]([group_of(*named) for named in model.named_parameters()])
-    for step, batch in enumerate(training_batches(job, 0, 0, 0, torch.device("cpu")), 1):
-        model.zero_grad()
-        F.cross_entropy(model(batch.images), batch.labels[:, 0]).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        rate = learning_rate(step, job.steps, job.warmup_steps, job.recipe.train)
+    for rate in backward_passes(job, model, clip=0.5):
         for group in optimizer.param_groups:
             group["lr"] = rate * group["scale"]
         optimizer.step()
